@@ -1,0 +1,3 @@
+"""Relume runs language models on your own hardware."""
+
+__version__ = "0.1.0"

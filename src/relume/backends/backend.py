@@ -1,0 +1,75 @@
+"""What loading and the engine need from a device."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from relume.backends.ops import KVCache, Matrix, Rows, Vector
+from relume.formats.tensors import TensorType
+
+# Rows may be packed in pieces of any multiple of this; the pieces, end to end, are the packed whole.
+PACK_ROWS = 16
+
+# Called as `forward(ops, *inputs)`, with each input array turned into `Rows`.
+Forward: TypeAlias = Callable[..., Rows]
+# int32 or float32, of one or two dimensions. A one-dimensional array is a column.
+Inputs: TypeAlias = Sequence[NDArray[Any]]
+
+
+@dataclass(frozen=True, slots=True)
+class PackedRows:
+    """Rows of a matrix, all of one type, in a back end's layout."""
+
+    type: TensorType
+    rows: int
+    columns: int
+    data: NDArray[np.uint8]
+
+
+@dataclass(frozen=True, slots=True)
+class KVShape:
+    layers: int
+    kv_heads: int
+    head_size: int
+
+
+class Graph(Protocol):
+    def replay(self, inputs: Inputs) -> NDArray[np.float32]:
+        """Run on inputs no longer than those captured. The result is valid until the next replay."""
+
+
+class Backend(Protocol):
+    layout: str  # names the packed form, in the model cache's keys
+
+    def describe(self) -> str:
+        """The device, for people: "CPU (avx2, 2 threads)"."""
+
+    def packed_size(self, stored_as: TensorType, rows: int, columns: int) -> int:
+        """The bytes that `pack` writes."""
+
+    def pack(self, stored_as: TensorType, rows: NDArray[np.uint8], out: NDArray[np.uint8]) -> None:
+        """Lay out `rows`, of shape (rows, bytes a row), in the flat `out`. Threads may call this at once."""
+
+    def matrix(self, parts: Sequence[PackedRows]) -> Matrix:
+        """One matrix of the parts' rows. Parts of one type that lie end to end in memory run as one."""
+
+    def vector(self, values: NDArray[np.float32]) -> Vector:
+        """Weights for a norm, a bias or a rope."""
+
+    def kv_block_bytes(self, shape: KVShape, block_size: int) -> int:
+        """The memory of one block, over all layers."""
+
+    def kv_cache(self, shape: KVShape, blocks: int, block_size: int) -> KVCache:
+        """A pool that never moves."""
+
+    def copy_blocks(self, cache: KVCache, copies: Sequence[tuple[int, int]]) -> None:
+        """Copy each (source, target) pair of blocks, in order."""
+
+    def capture(self, forward: Forward, largest: Inputs) -> Graph:
+        """Record `forward` for inputs of up to these shapes."""
+
+    def run(self, forward: Forward, inputs: Inputs) -> NDArray[np.float32]:
+        """Run `forward` op by op, with no graph."""

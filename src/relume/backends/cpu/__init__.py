@@ -1,0 +1,1 @@
+"""The back end on Relume's native kernels."""

@@ -1,0 +1,1 @@
+"""The `relume` command line: one file a command."""

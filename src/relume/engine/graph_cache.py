@@ -1,0 +1,66 @@
+"""The least-recently-used cache of captured graphs."""
+
+import os
+from collections import OrderedDict
+from collections.abc import Callable, Hashable
+
+import numpy as np
+from numpy.typing import NDArray
+
+from relume.backends.backend import Backend, Forward, Graph, Inputs
+from relume.types.errors import ConfigError
+
+DEFAULT_CAPACITY = 12
+CAPACITY_VARIABLE = "RELUME_GRAPH_CACHE_CAPACITY"
+
+
+def choose_capacity(requested: object) -> int:
+    """The capacity asked for, else the environment's, else the default."""
+    name = "graph_cache_capacity"
+    if requested is None:
+        name, text = CAPACITY_VARIABLE, os.environ.get(CAPACITY_VARIABLE, "").strip()
+        requested = int(text) if text.isdecimal() else text or DEFAULT_CAPACITY
+    if isinstance(requested, bool) or not isinstance(requested, int | np.integer) or requested < 0:
+        raise ConfigError(f"{name} must be a whole number, 0 (no graphs) or more, not {requested!r}")
+    return int(requested)
+
+
+class GraphCache:
+    """One for each engine, shared by its decoder, draft model and vision tower."""
+
+    def __init__(self, capacity: int | None = None) -> None:
+        self.capacity = choose_capacity(capacity)
+        self.captures = self.hits = self.evictions = 0
+        self._graphs: OrderedDict[Hashable, Graph] = OrderedDict()
+
+    def __len__(self) -> int:
+        return len(self._graphs)
+
+    def run(
+        self,
+        backend: Backend,
+        key: Hashable,
+        forward: Forward,
+        inputs: Inputs,
+        largest: Callable[[], Inputs] | None = None,
+    ) -> NDArray[np.float32]:
+        """Run `forward` through the graph under `key`, which must name all that shapes it.
+
+        A new graph is captured for inputs as large as `largest()`, or else as these.
+        The result is valid until the next run.
+        """
+        if not self.capacity:
+            return backend.run(forward, inputs)
+        if key in self._graphs:
+            self.hits += 1
+            self._graphs.move_to_end(key)
+        else:
+            if len(self._graphs) == self.capacity:
+                self._graphs.popitem(last=False)
+                self.evictions += 1
+            self._graphs[key] = backend.capture(forward, largest() if largest else inputs)
+            self.captures += 1
+        return self._graphs[key].replay(inputs)
+
+    def clear(self) -> None:
+        self._graphs.clear()

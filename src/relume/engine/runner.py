@@ -1,0 +1,101 @@
+"""Runs a step's chunks through the decoder, in replays of bounded size."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+
+import numpy as np
+from numpy.typing import NDArray
+
+from relume.backends.backend import Backend, Inputs
+from relume.backends.ops import Batch, KVCache, Ops, Rows
+from relume.engine.graph_cache import GraphCache
+from relume.models.decoder import Decoder
+
+REPLAY_TOKENS = 512
+REPLAY_LOGIT_ROWS = 64
+
+
+@dataclass(slots=True)
+class Chunk:
+    """Consecutive tokens of one sequence, to be computed in this step."""
+
+    tokens: Sequence[int]
+    start: int  # the cache index of the first token
+    blocks: Sequence[int]  # the sequence's blocks, from its first to at least the one that holds the last token
+    logit_rows: int  # how many of the last tokens need logits
+
+
+@dataclass(slots=True)
+class _Replay:
+    """The part of a step that one replay computes."""
+
+    tokens: list[int] = field(default_factory=list)
+    cache_indices: list[int] = field(default_factory=list)
+    table_starts: list[int] = field(default_factory=list)
+    block_table: list[int] = field(default_factory=list)
+    logit_rows: list[int] = field(default_factory=list)
+
+    def take(self, chunk: Chunk, done: int, block_size: int) -> int:
+        """Add what fits of `chunk` after its first `done` tokens, and return how far that gets."""
+        first_wanted = max(done, len(chunk.tokens) - chunk.logit_rows)
+        end = min(
+            len(chunk.tokens),
+            done + REPLAY_TOKENS - len(self.tokens),
+            first_wanted + REPLAY_LOGIT_ROWS - len(self.logit_rows),
+        )
+        if end > done:
+            shift = len(self.tokens) - done
+            self.logit_rows += range(first_wanted + shift, end + shift)
+            self.tokens += chunk.tokens[done:end]
+            self.cache_indices += range(chunk.start + done, chunk.start + end)
+            self.table_starts += [len(self.block_table)] * (end - done)
+            self.block_table += chunk.blocks[: -(-(chunk.start + end) // block_size)]
+        return end
+
+    def inputs(self) -> Inputs:
+        column = partial(np.array, dtype=np.int32)
+        indices = column(self.cache_indices)
+        positions = indices.repeat(3).reshape(-1, 3)
+        tables = column(self.table_starts), column(self.block_table)
+        return column(self.tokens), positions, indices, indices, *tables, column(self.logit_rows)
+
+
+def _forward(decoder: Decoder, cache: KVCache, ops: Ops, *inputs: Rows) -> Rows:
+    return decoder.forward(ops, Batch(*inputs), cache)
+
+
+class Runner:
+    """Owns a decoder's KV pool. Token and block ids must be in range: the engine checks them on entry."""
+
+    def __init__(self, decoder: Decoder, backend: Backend, graphs: GraphCache, blocks: int, block_size: int) -> None:
+        self._backend, self._graphs, self._block_size = backend, graphs, block_size
+        self._cache = backend.kv_cache(decoder.kv_shape, blocks, block_size)
+        self._forward = partial(_forward, decoder, self._cache)
+        self._longest_table = min(blocks, -(-decoder.context_length // block_size))
+
+    def copy_blocks(self, copies: Sequence[tuple[int, int]]) -> None:
+        self._backend.copy_blocks(self._cache, copies)
+
+    def run(self, chunks: Sequence[Chunk]) -> Iterator[NDArray[np.float32]]:
+        """Yield every wanted row of logits, in order, computing them on the way.
+
+        A row may be written to, and is valid until the next is asked for. Only an exhausted
+        iterator has computed all chunks.
+        """
+        replay = _Replay()
+        for chunk in chunks:
+            done = 0
+            while (done := replay.take(chunk, done, self._block_size)) < len(chunk.tokens):
+                yield from self._replay(replay)
+                replay = _Replay()
+        if replay.tokens:
+            yield from self._replay(replay)
+
+    def _replay(self, replay: _Replay) -> NDArray[np.float32]:
+        return self._graphs.run(self._backend, self._forward, self._forward, replay.inputs(), self._largest)
+
+    def _largest(self) -> Inputs:
+        empty = partial(np.empty, dtype=np.int32)
+        column, table = empty(REPLAY_TOKENS), empty(REPLAY_TOKENS * self._longest_table)
+        return column, empty((REPLAY_TOKENS, 3)), column, column, column, table, empty(REPLAY_LOGIT_ROWS)

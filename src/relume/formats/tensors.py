@@ -1,0 +1,57 @@
+"""Tensors as model files store them."""
+
+from dataclasses import dataclass
+from enum import Enum
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+class TensorType(Enum):
+    """A storage type that Relume runs: its GGUF id, and the values and bytes in one block."""
+
+    F32 = (0, 1, 4)
+    F16 = (1, 1, 2)
+    BF16 = (30, 1, 2)
+    Q4_0 = (2, 32, 18)
+    Q4_1 = (3, 32, 20)
+    Q5_0 = (6, 32, 22)
+    Q5_1 = (7, 32, 24)
+    Q8_0 = (8, 32, 34)
+    Q2_K = (10, 256, 84)
+    Q3_K = (11, 256, 110)
+    Q4_K = (12, 256, 144)
+    Q5_K = (13, 256, 176)
+    Q6_K = (14, 256, 210)
+    IQ4_NL = (20, 32, 18)
+    IQ4_XS = (23, 256, 136)
+    MXFP4 = (39, 32, 17)
+
+    def __init__(self, gguf_id: int, block_values: int, block_bytes: int) -> None:
+        self.gguf_id = gguf_id
+        self.block_values = block_values
+        self.block_bytes = block_bytes
+
+    @property
+    def is_float(self) -> bool:
+        return self.block_values == 1
+
+    def row_bytes(self, columns: int) -> int:
+        return columns // self.block_values * self.block_bytes
+
+
+@dataclass(frozen=True, slots=True)
+class StoredTensor:
+    """A tensor in a file. `shape` is in NumPy's order; `data` is a flat view of the file's bytes."""
+
+    name: str
+    type: TensorType
+    shape: tuple[int, ...]
+    data: NDArray[np.uint8]
+
+
+def to_float32(data: NDArray[np.uint8], stored_as: TensorType) -> NDArray[np.float32]:
+    """Widen the bytes of a float type. The last axis must be contiguous."""
+    if stored_as is TensorType.BF16:
+        return (data.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
+    return data.view({TensorType.F32: np.float32, TensorType.F16: np.float16}[stored_as]).astype(np.float32)

@@ -1,0 +1,1 @@
+"""The public pipelines, all over the one engine."""

@@ -1,0 +1,17 @@
+"""Every error that Relume raises on purpose. A message is one line: the cause, then the next step."""
+
+
+class RelumeError(RuntimeError):
+    """The base of all of Relume's errors."""
+
+
+class ModelError(RelumeError):
+    """A model cannot be found, read or run."""
+
+
+class ConfigError(RelumeError):
+    """An option is unknown, unsupported or out of range."""
+
+
+class InputError(RelumeError):
+    """A prompt, chat or picture cannot be used."""
