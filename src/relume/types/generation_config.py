@@ -223,7 +223,7 @@ class GenerationConfig(Settings):
         require(has_length or not self.ignore_eos, "ignore_eos needs max_new_tokens or max_length")
         require(
             has_length or self.stop_token_ids or self.stop_strings,
-            "nothing ends this generation; set max_new_tokens, max_length, eos_token_id, stop_token_ids or stop_strings",
+            "nothing ends this generation; set max_new_tokens, max_length, stop_token_ids or stop_strings",
         )
 
     def _validate_choosing(self) -> None:

@@ -165,7 +165,7 @@ class VLMPerfMetrics(PerfMetrics):
     def get_total_image_slice_count(self) -> int:
         return sum(self.vlm_raw_metrics.per_image_slice_counts)
 
-    def __add__(self, other: Self) -> Self:  # type: ignore[override]
+    def __add__(self, other: Self) -> Self:
         return replace(super().__add__(other), vlm_raw_metrics=_pooled(self.vlm_raw_metrics, other.vlm_raw_metrics))
 
 

@@ -1,6 +1,5 @@
 """The base of the config classes: named fields that check their type when they are set."""
 
-import math
 from collections.abc import Callable, Iterable, Mapping
 from numbers import Integral, Real
 from reprlib import Repr
@@ -9,6 +8,7 @@ from typing import Any, ClassVar, Self
 from relume.types.errors import ConfigError
 
 MAX = 2**64 - 1  # "unset", wherever a field is a limit
+_LARGEST = 2.0**127  # logits are float32. NaN fails a comparison with this too
 
 brief = Repr().repr  # a value cut short enough for a one-line message
 
@@ -50,8 +50,7 @@ def count(name: str, value: Any) -> int:
 
 
 def number(name: str, value: Any) -> float:
-    # The bound is float32's, in which logits are computed. NaN fails the comparison too.
-    if isinstance(value, bool) or not isinstance(value, Real) or not abs(value) < math.ldexp(1, 127):
+    if isinstance(value, bool) or not isinstance(value, Real) or not (value < _LARGEST and -value < _LARGEST):
         raise ConfigError(f"{name} must be a finite number, not {brief(value)}")
     return float(value)
 

@@ -49,5 +49,5 @@ class StructuredOutputConfig(Settings):
         given = self.changed_fields()
         require(
             len(given) == 1,
-            f"StructuredOutputConfig needs exactly one of json_schema, regex and grammar; it has {' and '.join(given) or 'none'}",
+            f"set exactly one of json_schema, regex and grammar, not {' and '.join(given) or 'none'}",
         )

@@ -29,7 +29,7 @@ def token_rows(value: Any) -> list[list[int]]:
     array = as_array(value)
     if array.ndim not in (1, 2) or (array.size and array.dtype.kind not in "iu"):
         raise InputError(
-            f"token ids must be integers shaped [length] or [batch, length], not {array.dtype} shaped {list(array.shape)}"
+            f"token ids must be integers, [length] or [batch, length], not {array.dtype} {list(array.shape)}"
         )
     rows: list[list[int]] = np.atleast_2d(array).tolist()
     return rows
