@@ -1,0 +1,74 @@
+"""Read a safetensors model, whole or sharded."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, TypeGuard
+
+from relume.formats.checkpoint import Checkpoint
+from relume.formats.files import ModelFile, parse_json_object, quoted
+from relume.formats.tensors import StoredTensor, TensorType
+
+MAX_HEADER_BYTES = 1 << 24  # room for over 100,000 tensors in one file
+MAX_RANK = 8
+
+_WEIGHT_TYPES = {"F32": TensorType.F32, "F16": TensorType.F16, "BF16": TensorType.BF16}
+
+
+def read_safetensors(shards: Sequence[ModelFile], config: dict[str, Any]) -> Checkpoint:
+    checkpoint = Checkpoint("safetensors", config, {})
+    for file in shards:
+        _add_shard(checkpoint, file)
+    return checkpoint
+
+
+def _add_shard(checkpoint: Checkpoint, file: ModelFile) -> None:
+    entries, data_start = _read_header(file)
+    spans = []
+    for name, entry in entries.items():
+        if name in checkpoint.tensors or name in checkpoint.other_tensors:
+            raise file.damaged(f"tensor {quoted(name)} is also in another shard")
+        dtype, shape, start, size = _read_entry(file, name, entry)
+        data = file.view(name, data_start + start, size)
+        spans.append((start, size, name))
+        stored_as = _WEIGHT_TYPES.get(dtype)
+        if stored_as and size != stored_as.row_bytes(math.prod(shape)):
+            raise file.damaged(f"tensor {quoted(name)} has {size:,} bytes, which is not {dtype} with shape {shape}")
+        if stored_as and size:
+            checkpoint.tensors[name] = StoredTensor(name, stored_as, shape, data)
+        else:
+            checkpoint.other_tensors[name] = dtype
+    file.refuse_overlaps(spans)
+
+
+def _read_header(file: ModelFile) -> tuple[dict[str, Any], int]:
+    file.refuse_failed_download()
+    if len(file.content) <= 8:
+        raise file.cut_off("its header", 10)
+    if file.content[8:9] != b"{":
+        raise file.damaged("it does not start as a safetensors file does")
+    end = 8 + int.from_bytes(file.content[:8], "little")
+    if end > len(file.content):
+        raise file.cut_off("its header", end)
+    if end > MAX_HEADER_BYTES:
+        raise file.damaged(f"its header is over the limit of {MAX_HEADER_BYTES >> 20} MiB")
+    entries = parse_json_object(file.content[8:end].decode("utf-8", "replace"), f"the header of {file.name}")
+    entries.pop("__metadata__", None)
+    return entries, end
+
+
+def _read_entry(file: ModelFile, name: str, entry: object) -> tuple[str, tuple[int, ...], int, int]:
+    """A tensor's type and shape, and the start and size of its bytes."""
+    match entry:
+        case {"dtype": str(dtype), "shape": shape, "data_offsets": [start, end]} if (
+            dtype.isidentifier() and _are_sizes(shape) and _are_sizes([start, end]) and start <= end
+        ):
+            return dtype, tuple(shape), start, end - start
+    raise file.damaged(f"tensor {quoted(name)} has no valid dtype, shape and offsets")
+
+
+def _are_sizes(values: object) -> TypeGuard[list[int]]:
+    return (
+        isinstance(values, list)
+        and len(values) <= MAX_RANK
+        and all(type(value) is int and 0 <= value < 1 << 64 for value in values)
+    )

@@ -1,0 +1,68 @@
+"""Turn whatever names a model into its files."""
+
+import os
+from pathlib import Path
+
+from relume.sources.folder import Folder, choose_model, gguf_source, shard_names
+from relume.sources.hub import HUB_NAME, resolve_hub
+from relume.sources.source import Source
+from relume.types.errors import ModelError
+
+__all__ = ["Source", "resolve"]
+
+_FILE_SUFFIXES = (".gguf", ".safetensors", ".bin", ".json")
+
+
+def resolve(model: str | os.PathLike[str] | bytes, progress: bool = False, *, weights: bool = True) -> Source:
+    """Find a GGUF file, a folder, a hub name (downloading it if need be) or a GGUF in memory.
+
+    Without `weights` only the tokenizer is wanted, and a Hugging Face model need have nothing else.
+    """
+    if isinstance(model, bytes | bytearray | memoryview):
+        return Source("the model in memory", "gguf", {"weights.0": bytes(model)})
+    if not isinstance(model, str | os.PathLike) or not (text := os.fsdecode(model)) or "\0" in text:
+        raise ModelError(f"{model!r:.60} does not name a model; give a path, a hub name or the bytes of a GGUF file")
+    path = Path(os.path.expanduser(text))  # noqa: PTH111 - Path.expanduser raises on an unknown user
+    try:
+        if path.is_dir():
+            return choose_model(Folder.on_disk(path, str(path)), path.resolve().name, weights=weights)
+        if path.is_file():
+            return _resolve_file(path)
+        hub_name = None if os.path.lexists(path) else HUB_NAME.fullmatch(text)
+        if hub_name and (hub_name["tag"] or not text.lower().endswith(_FILE_SUFFIXES)):
+            return resolve_hub(hub_name["repository"], hub_name["tag"], progress, weights)
+        raise _not_found(path, text)
+    except OSError as error:
+        raise ModelError(f"cannot read {text}: {error.strerror}; check the path and its permissions") from error
+
+
+def _resolve_file(path: Path) -> Source:
+    # A link may stand for a shard whose siblings lie beside its target. The hub's cache links on to nameless blobs.
+    links = [path]
+    while links[-1].is_symlink():
+        links.append(links[-1].parent / links[-1].readlink())
+    shards = [link for link in links if len(shard_names(link.name)) > 1]
+    if not shards:
+        return Source(path.name, "gguf", {"weights.0": path})
+    best = max(shards, key=lambda shard: len(_shards_beside(shard)))
+    folder = Folder(f"the folder of {best}", _shards_beside(best), best.with_name)
+    return gguf_source(folder, best.name, shard_names(path.name)[0])
+
+
+def _shards_beside(shard: Path) -> set[str]:
+    return {name for name in shard_names(shard.name) if shard.with_name(name).is_file()}
+
+
+def _not_found(path: Path, text: str) -> ModelError:
+    if path.exists():
+        return ModelError(f"{text} is not a regular file or a folder; save the model to a file first")
+    if path.is_symlink():
+        return ModelError(f"{text} is a link to {path.readlink()}, which does not exist; mend the link")
+    if text.startswith(("http://", "https://", "hf.co/", "huggingface.co/")):
+        return ModelError(f"{text} is a web address; give a hub name instead, as owner/name or owner/name:Q4_K_M")
+    from difflib import get_close_matches
+
+    neighbours = [file.name for file in path.parent.iterdir()] if path.parent.is_dir() else []
+    if close := get_close_matches(path.name, neighbours, n=1, cutoff=0.8):
+        return ModelError(f"{text} does not exist; did you mean {path.with_name(close[0])}?")
+    return ModelError(f"{text} does not exist; give a GGUF file, a model's folder or a hub name such as owner/name")
