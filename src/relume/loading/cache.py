@@ -1,0 +1,73 @@
+"""The model cache's folder: the names of its entries, and keeping it within its size."""
+
+import json
+import os
+import re
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from xxhash import xxh3_128_hexdigest
+
+from relume.loading.digests import DigestIndex
+from relume.loading.entry import Entry
+from relume.types.errors import ModelError
+
+
+class ModelCache:
+    """The folder may hold other people's files too. Only those with the names below are ever touched."""
+
+    def __init__(self, folder: str | os.PathLike[str]) -> None:
+        self.folder = Path(folder).expanduser().absolute()
+        self._index = DigestIndex(self.folder / "relume-index")
+
+    def entry_for(self, files: Mapping[str, Path | bytes], settings: Mapping[str, Any]) -> Entry:
+        """The entry, written or not, for files of this content converted with these settings."""
+        digests = {role: self._digest(file) for role, file in files.items()}
+        key = xxh3_128_hexdigest(json.dumps([digests, settings], sort_keys=True).encode())
+        return Entry(self.folder / f"relume-{key}", self._index)
+
+    def entries(self) -> list[Entry]:
+        """All entries, whole or not, the most recently used first."""
+        folders = [
+            folder
+            for folder in self.folder.glob("relume-*")
+            if re.fullmatch("relume-[0-9a-f]{32}", folder.name) and folder.is_dir() and not folder.is_symlink()
+        ]
+        return sorted((Entry(folder, self._index) for folder in folders), key=Entry.last_used, reverse=True)
+
+    def prune(self, limit: int) -> list[int]:
+        """Remove what dead writers left, then the least recently used entries over `limit`. Return their sizes."""
+        entries = [(entry, entry.size()) for entry in self.entries()]
+        total = sum(size for _, size in entries)
+        removed = []
+        for entry, size in reversed(entries):
+            if self.remove_if(entry, (lambda _: True) if total > limit else _is_unfinished):
+                total -= size
+                removed.append(size)
+        self._index.tidy()
+        return removed
+
+    @staticmethod
+    def remove_if(entry: Entry, is_unwanted: Callable[[Entry], bool]) -> bool:
+        """Remove an unwanted entry, unless it is being written or belongs to another user."""
+        if is_unwanted(entry):
+            with suppress(TimeoutError, PermissionError), entry.locked(timeout=0):
+                if is_unwanted(entry):  # its writer may just have finished
+                    entry.remove()
+                    return True
+        return False
+
+    def _digest(self, file: Path | bytes) -> str:
+        if not isinstance(file, Path):
+            return xxh3_128_hexdigest(file)
+        try:
+            with file.open("rb") as stream:
+                return self._index.digest(file, stream)
+        except OSError as error:
+            raise ModelError(f"Cannot read {file}: {error.strerror}. Check the file and its permissions.") from error
+
+
+def _is_unfinished(entry: Entry) -> bool:
+    return entry.manifest() is None

@@ -1,0 +1,111 @@
+"""Turns a plan's weights into a back end's layout, a few megabytes at a time."""
+
+import os
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from relume.backends.backend import PACK_ROWS, Backend
+from relume.formats.checkpoint import Checkpoint
+from relume.formats.tensors import TensorType, to_float32
+from relume.loading.layout import Layout, Plan, target_type
+from relume.loading.options import LoadOptions
+from relume.loading.quantize import quantize
+
+Bytes = NDArray[np.uint8]
+
+PIECE_BYTES = 2 << 20
+
+
+@dataclass(frozen=True, slots=True)
+class _Piece:
+    """Consecutive rows, and where they go."""
+
+    rows: Bytes
+    stored_as: TensorType
+    target: TensorType
+    start: int
+    size: int
+    spent: Bytes | None  # the file's bytes that are not needed after this piece
+
+
+@dataclass(frozen=True, slots=True)
+class Conversion:
+    name: str
+    checkpoint: Checkpoint
+    plan: Plan
+    layout: Layout
+    backend: Backend
+    options: LoadOptions
+
+    def run(self, write: Callable[[Bytes], None]) -> None:
+        """Give `write` all the layout's bytes, in order."""
+        threads = self.options.threads or _usable_cores()
+        written = 0
+        with ThreadPoolExecutor(threads, "relume-convert") as pool, self._progress_bar() as show:
+            for start, data in self._converted(pool, ahead=threads + 1):
+                if start > written:
+                    write(np.zeros(start - written, np.uint8))
+                write(data)
+                written = start + len(data)
+                show(written)
+
+    def _converted(self, pool: ThreadPoolExecutor, ahead: int) -> Iterator[tuple[int, Bytes]]:
+        pending: deque[tuple[_Piece, Future[Bytes]]] = deque()
+        pieces = self._pieces()
+        while True:
+            while len(pending) < ahead and (following := next(pieces, None)):
+                pending.append((following, pool.submit(self._pack, following)))
+            if not pending:
+                break
+            piece, packed = pending.popleft()
+            yield piece.start, packed.result()
+            if piece.spent is not None:
+                self.checkpoint.release(piece.spent)
+        for name, values in self.plan.vectors.items():
+            yield self.layout.vectors[name][0], values.ravel().view(np.uint8)
+
+    def _pieces(self) -> Iterator[_Piece]:
+        for name, parts in self.plan.matrices.items():
+            start = self.layout.matrices[name][0].start
+            for part in parts:
+                target = target_type(name, part, self.options.quantize)
+                rows = part.read()
+                in_file = rows.flags.c_contiguous and np.may_share_memory(rows, part.origin)
+                step = max(1, PIECE_BYTES // (rows.shape[1] * PACK_ROWS)) * PACK_ROWS
+                for first in range(0, part.rows, step):
+                    some = rows[first : first + step]
+                    size = self.backend.packed_size(target, len(some), part.columns)
+                    spent = part.origin if first + step >= part.rows else some.ravel() if in_file else None
+                    yield _Piece(some, part.type, target, start, size, spent)
+                    start += size
+
+    def _pack(self, piece: _Piece) -> Bytes:
+        rows = np.ascontiguousarray(piece.rows)
+        if piece.target is not piece.stored_as:
+            rows = quantize(to_float32(rows, piece.stored_as), piece.target)
+        packed = np.zeros(piece.size, np.uint8)
+        self.backend.pack(piece.target, rows, packed)
+        return packed
+
+    @contextmanager
+    def _progress_bar(self) -> Iterator[Callable[[int], None]]:
+        if not self.options.progress:
+            yield lambda done: None
+            return
+        from rich.console import Console
+        from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn, TimeRemainingColumn
+
+        columns = TextColumn("{task.description}", markup=False), BarColumn(), DownloadColumn(), TimeRemainingColumn()
+        with Progress(*columns, console=Console(stderr=True), redirect_stdout=False) as bar:
+            task = bar.add_task(f"Converting {self.name}", total=self.layout.size)
+            yield lambda done: bar.update(task, completed=done)
+
+
+def _usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -1,0 +1,179 @@
+"""One entry of the model cache: a folder with a manifest, the converted weights and the tokenizer.
+
+The manifest is written last and removed first, and holds the hashes of the other files. No file is ever
+rewritten in place. So a reader needs no lock, and keeps what it has mapped even if the entry is removed.
+"""
+
+import os
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+from numpy.typing import NDArray
+from xxhash import xxh3_128, xxh3_128_hexdigest
+
+from relume.loading.digests import TIME_STEP_NS, DigestIndex, Identity, hash_file
+from relume.loading.layout import Layout
+from relume.loading.memory import HUGE_PAGE, map_file
+from relume.loading.records import encode_record, read_record
+from relume.loading.stages import Stages
+from relume.text.spec import TokenizerSpec
+
+MANIFEST, NEW_MANIFEST, WEIGHTS, TOKENIZER = "manifest.json", "manifest.new", "weights.bin", "tokenizer.json"
+LOCK = "lock"
+_CONTENTS = (MANIFEST, NEW_MANIFEST, WEIGHTS, TOKENIZER)
+
+Write = Callable[[NDArray[np.uint8]], None]
+
+
+@dataclass(frozen=True, slots=True)
+class Contents:
+    """All that an entry holds beside the weights' bytes."""
+
+    layout: Layout
+    details: dict[str, Any]
+    tokenizer: TokenizerSpec | None
+
+
+class Entry:
+    def __init__(self, folder: Path, index: DigestIndex) -> None:
+        self.folder = folder
+        self._index = index
+
+    def manifest(self) -> dict[str, Any] | None:
+        manifest: dict[str, Any] | None = read_record(self.folder / MANIFEST)
+        return manifest if manifest and manifest["entry"] == self.folder.name else None
+
+    def size(self) -> int:
+        return sum(status.st_size for name in _CONTENTS if (status := self._status(name)))
+
+    def last_used(self) -> float:
+        return status.st_mtime if (status := self._status(MANIFEST)) else 0.0
+
+    def open(self, stages: Stages) -> tuple[Contents, NDArray[np.uint8]] | None:
+        """The entry with its weights mapped, or None if it is absent or damaged."""
+        try:
+            with stages.timing("map"):
+                if not (manifest := self.manifest()):
+                    return None
+                with (self.folder / WEIGHTS).open("rb") as file:
+                    if self._index.digest(self.folder / WEIGHTS, file) != manifest["digests"][WEIGHTS]:
+                        return None
+                    data = map_file(file)
+            tokenizer = None
+            if TOKENIZER in manifest["digests"]:
+                with stages.timing("tokenizer"):
+                    definition = (self.folder / TOKENIZER).read_bytes()
+                    if xxh3_128_hexdigest(definition) != manifest["digests"][TOKENIZER]:
+                        return None
+                    tokenizer = TokenizerSpec(definition.decode(), manifest["tokenizer"])
+        except OSError:
+            return None
+        with suppress(OSError):
+            os.utime(self.folder / MANIFEST)
+        return Contents(Layout(**manifest["layout"]), manifest["details"], tokenizer), data
+
+    def is_sound(self) -> bool:
+        """Read every byte, whatever the index says."""
+        if not (manifest := self.manifest()):
+            return False
+        try:
+            for name, digest in manifest["digests"].items():
+                with (self.folder / name).open("rb") as file:
+                    if hash_file(file) != digest:
+                        return False
+        except (FileNotFoundError, IsADirectoryError):
+            return False
+        return True
+
+    @contextmanager
+    def locked(self, timeout: float) -> Iterator[None]:
+        """Keep other writers and removers out, or raise `TimeoutError`. The lock ends with the process that holds it."""
+        from filelock import FileLock
+
+        self.folder.mkdir(parents=True, exist_ok=True)
+        with FileLock(self.folder / LOCK, timeout=timeout):
+            yield
+
+    def write(
+        self, label: dict[str, Any], contents: Contents, convert: Callable[[Write], None], stages: Stages
+    ) -> NDArray[np.uint8]:
+        """Write the entry and map its weights. The caller holds the lock and has cleared the entry."""
+        with (self.folder / WEIGHTS).open("xb+") as file:
+            writer = _HugePageWriter(file, stages)
+            convert(writer.write)
+            digests = {WEIGHTS: writer.finish()}
+            # Dated back, so that even a write within the same tick of the clock shows.
+            os.utime(file.fileno(), ns=(time.time_ns(), time.time_ns() - 2 * TIME_STEP_NS))
+            os.fsync(file.fileno())
+            self._index.remember(self.folder / WEIGHTS, Identity.of(file.fileno()), digests[WEIGHTS])
+            data = map_file(file)
+        manifest = {"entry": self.folder.name, **label, "digests": digests, "details": contents.details}
+        if contents.tokenizer:
+            definition = contents.tokenizer.definition.encode()
+            self._write_file(TOKENIZER, definition)
+            digests[TOKENIZER] = xxh3_128_hexdigest(definition)
+            manifest["tokenizer"] = contents.tokenizer.settings
+        self._write_file(NEW_MANIFEST, encode_record(manifest | {"layout": contents.layout._asdict()}))
+        (self.folder / NEW_MANIFEST).replace(self.folder / MANIFEST)
+        return data
+
+    def clear(self) -> None:
+        for name in _CONTENTS:
+            (self.folder / name).unlink(missing_ok=True)
+
+    def remove(self) -> None:
+        """The caller holds the lock. A folder that someone has put other files in stays, with those files."""
+        self.clear()
+        with suppress(OSError):
+            (self.folder / LOCK).unlink(missing_ok=True)
+            self.folder.rmdir()
+
+    def _status(self, name: str) -> os.stat_result | None:
+        try:
+            return (self.folder / name).stat()
+        except OSError:
+            return None
+
+    def _write_file(self, name: str, content: bytes) -> None:
+        with (self.folder / name).open("xb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+
+
+class _HugePageWriter:
+    """Writes whole, aligned huge pages: only then does Linux cache the file in huge pages, ready to be mapped."""
+
+    def __init__(self, file: BinaryIO, stages: Stages) -> None:
+        self._file = file
+        self._stages = stages
+        self._page = np.empty(HUGE_PAGE, np.uint8)
+        self._filled = 0
+        self._digest = xxh3_128()
+
+    def write(self, data: NDArray[np.uint8]) -> None:
+        while len(data):
+            count = min(len(data), HUGE_PAGE - self._filled)
+            self._page[self._filled : self._filled + count] = data[:count]
+            self._filled += count
+            data = data[count:]
+            if self._filled == HUGE_PAGE:
+                self._flush()
+
+    def finish(self) -> str:
+        """Write what is left, and return the hash of it all."""
+        self._flush()
+        return self._digest.hexdigest()
+
+    def _flush(self) -> None:
+        with self._stages.timing("write"):
+            page = self._page[: self._filled].data
+            self._digest.update(page)
+            self._file.write(page)
+            self._file.flush()
+        self._filled = 0

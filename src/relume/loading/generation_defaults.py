@@ -1,0 +1,49 @@
+"""The generation settings that a model comes with, spelt as in generation_config.json."""
+
+import math
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from relume.sources.resolve import Source
+from relume.types.errors import ModelError
+
+# A GGUF does not say whether to sample, so its model stays greedy until the caller asks for sampling.
+_GGUF_SAMPLING = {
+    "temp": "temperature",
+    "top_k": "top_k",
+    "top_p": "top_p",
+    "min_p": "min_p",
+    "penalty_repeat": "repetition_penalty",
+}
+
+
+def read_generation_defaults(source: Source, metadata: Mapping[str, Any]) -> dict[str, Any]:
+    """`eos_token_id` is always a list."""
+    if source.kind == "gguf":
+        defaults, eos = _from_gguf(metadata), metadata.get("tokenizer.ggml.eos_token_id")
+    else:
+        defaults = {
+            key: value for key, value in source.read_json("generation_config.json").items() if value is not None
+        }
+        eos = defaults.get("eos_token_id", metadata.get("eos_token_id"))
+    ids = [] if eos is None else eos if isinstance(eos, list) else [eos]
+    if not all(type(token) is int for token in ids):
+        raise ModelError(f"The eos_token_id of {source.name} is {eos!r:.60}. Make it a token id or a list of them.")
+    return defaults | {"eos_token_id": [token for token in ids if token >= 0]}
+
+
+def with_stop_tokens(defaults: Mapping[str, Any], stop_token_ids: Iterable[int]) -> dict[str, Any]:
+    """Add the tokenizer's end-of-generation ids after the model's own, whose first is the end of sequence."""
+    ids = list(dict.fromkeys([*defaults["eos_token_id"], *sorted(stop_token_ids)]))
+    others = {key: value for key, value in defaults.items() if key != "eos_token_id"}
+    return others | {"eos_token_id": ids} if ids else others
+
+
+def _from_gguf(metadata: Mapping[str, Any]) -> dict[str, Any]:
+    defaults: dict[str, Any] = {}
+    for key, name in _GGUF_SAMPLING.items():
+        value = metadata.get(f"general.sampling.{key}")
+        if isinstance(value, int | float) and math.isfinite(value):
+            # A float32 holds 0.7 as 0.699999988, and llama.cpp takes any top_k below 1 as none.
+            defaults[name] = max(int(value), 0) if name == "top_k" else float(f"{value:.6g}")
+    return defaults

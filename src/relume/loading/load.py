@@ -1,0 +1,72 @@
+"""From whatever names a model to a decoder that is ready to run."""
+
+import os
+from dataclasses import dataclass
+from typing import Any
+
+from relume.backends.backend import Backend
+from relume.backends.devices import open_backend
+from relume.formats.checkpoint import Checkpoint
+from relume.loading.generation_defaults import read_generation_defaults, with_stop_tokens
+from relume.loading.loader import Loader, Recipe
+from relume.loading.options import LoadOptions
+from relume.models.config import DecoderConfig
+from relume.models.decoder import Decoder
+from relume.sources.resolve import Source, resolve
+from relume.text.spec import SPEC_VERSION, read_tokenizer_spec
+from relume.text.tokenizer import Tokenizer
+from relume.types.errors import ConfigError
+from relume.types.metrics import LoadReport
+
+
+@dataclass(frozen=True)
+class LoadedModel:
+    name: str
+    decoder: Decoder
+    backend: Backend
+    tokenizer: Tokenizer
+    generation_defaults: dict[str, Any]  # spelt as in generation_config.json; `eos_token_id` is a list, or absent
+    report: LoadReport
+
+
+def load_model(
+    model: str | os.PathLike[str] | bytes, options: LoadOptions, tokenizer: Tokenizer | None = None
+) -> LoadedModel:
+    """Load a GGUF file or its bytes, a folder or a hub name. With `tokenizer`, the model's own is not read."""
+    loader = Loader(options)
+    backend = open_backend(options.device, options.threads)  # first, so that a wrong device costs no download
+    with loader.stages.timing("read"):
+        source = resolve(model, options.progress)
+    return load_decoder(loader, source, backend, tokenizer)
+
+
+def load_decoder(loader: Loader, source: Source, backend: Backend, tokenizer: Tokenizer | None = None) -> LoadedModel:
+    """The report also covers the parts that `loader` has loaded before."""
+
+    def read_recipe(checkpoint: Checkpoint) -> Recipe:
+        from relume.models.families import plan_model
+
+        plan = plan_model(checkpoint)
+        context_length(plan.config, loader.options.max_context)  # refused before converting, not after
+        details = {"config": plan.config.to_json(), "generation": read_generation_defaults(source, checkpoint.metadata)}
+        with loader.stages.timing("tokenizer"):
+            return Recipe(plan, details, read_tokenizer_spec(source, checkpoint) if tokenizer is None else None)
+
+    settings = {"tokenizer": SPEC_VERSION if tokenizer is None else None}
+    part = loader.load(source, "decoder", read_recipe, backend, settings)
+    config = DecoderConfig.from_json(part.details["config"])
+    decoder = Decoder(config, part.weights, context_length(config, loader.options.max_context))
+    if tokenizer is None:
+        assert part.tokenizer is not None
+        tokenizer = Tokenizer.from_spec(part.tokenizer)
+    defaults = with_stop_tokens(part.details["generation"], tokenizer.stop_token_ids)
+    return LoadedModel(source.name, decoder, backend, tokenizer, defaults, loader.report(source.name))
+
+
+def context_length(config: DecoderConfig, max_context: int | None) -> int:
+    if max_context is not None and max_context > config.context_length:
+        raise ConfigError(
+            f"max_context is {max_context}, but the model's context is {config.context_length} tokens. "
+            "Lower it or leave it out."
+        )
+    return max_context or config.context_length

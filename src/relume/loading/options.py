@@ -1,0 +1,58 @@
+"""How a model is loaded."""
+
+import os
+import re
+from dataclasses import dataclass
+
+from relume.types.errors import ConfigError
+
+QUANTIZATIONS = ("q8_0", "q4_0")
+DEFAULT_CACHE_LIMIT = "50GB"
+
+
+@dataclass(frozen=True, slots=True)
+class LoadOptions:
+    device: str = "CPU"
+    threads: int | None = None
+    cache_dir: str | os.PathLike[str] | None = None  # None or "": write nothing
+    cache_limit: int | str | None = None  # bytes, or a size such as "20GB"
+    quantize: str | None = None
+    max_context: int | None = None
+    progress: bool = False
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.device, str):
+            raise ConfigError(f'device must be a name such as "CPU", not {self.device!r}.')
+        for name in ("threads", "max_context"):
+            value = getattr(self, name)
+            if value is not None and (type(value) is not int or value < 1):
+                raise ConfigError(f"{name} must be a whole number above 0, not {value!r}.")
+        if not isinstance(self.cache_dir, str | os.PathLike | None):
+            raise ConfigError(f"cache_dir must be the path of a folder, not {self.cache_dir!r}.")
+        if self.cache_limit is not None:
+            parse_size(self.cache_limit)
+        if self.quantize is not None:
+            if str(self.quantize).lower() not in QUANTIZATIONS:
+                raise ConfigError(f"quantize must be {' or '.join(QUANTIZATIONS)}, not {self.quantize!r}.")
+            object.__setattr__(self, "quantize", self.quantize.lower())
+
+    @property
+    def cache_limit_bytes(self) -> int:
+        return parse_size(DEFAULT_CACHE_LIMIT if self.cache_limit is None else self.cache_limit)
+
+
+def parse_size(size: int | str) -> int:
+    """Bytes from a count or a size with a unit: 1 GB is 1000 MB, and 1 GiB is 1024 MiB."""
+    match = re.fullmatch(r"(\d{1,20}(?:\.\d+)?) ?(?:([kmgt])(i?))?b?", str(size).strip().lower())
+    if not match:
+        raise ConfigError(f"The cache limit must be a number of bytes or a size such as 20GB, not {size!r}.")
+    number, prefix, binary = match.groups()
+    unit: int = (1024 if binary else 1000) ** " kmgt".index(prefix or " ")
+    return round(float(number) * unit)
+
+
+def format_size(size: float) -> str:
+    for unit, unit_bytes in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if size >= unit_bytes:
+            return f"{size / unit_bytes:.1f} {unit}"
+    return f"{size:.0f} B"
