@@ -92,7 +92,7 @@ class Entry:
 
     @contextmanager
     def locked(self, timeout: float) -> Iterator[None]:
-        """Keep other writers and removers out, or raise `TimeoutError`. The lock ends with the process that holds it."""
+        """Keep other writers and removers out, or raise `TimeoutError`. A lock ends with its process."""
         from filelock import FileLock
 
         self.folder.mkdir(parents=True, exist_ok=True)
