@@ -1,1 +1,1 @@
-"""Models, written once over `Ops`."""
+"""Model definitions: one decoder, and the families that map model files onto it."""

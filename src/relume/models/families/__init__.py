@@ -1,0 +1,85 @@
+"""Finds a checkpoint's family. A family reads the config, takes the weights and returns the config."""
+
+import reprlib
+from collections.abc import Callable
+from typing import TypeAlias
+
+from relume.formats.checkpoint import Checkpoint
+from relume.models.config import DecoderConfig
+from relume.models.families import gemma, gpt2, granite, llama, mistral, phi3, qwen, smollm3
+from relume.models.plan import ModelPlan
+from relume.models.settings import Settings
+from relume.models.weights import Weights
+from relume.types.errors import ModelError
+
+Family: TypeAlias = Callable[[Settings, Weights], DecoderConfig]
+
+# By config.json's model_type.
+HF_FAMILIES: dict[str, Family] = {
+    "gemma2": gemma.gemma2_from_hf,
+    "gemma3_text": gemma.gemma3_from_hf,
+    "gpt2": gpt2.from_hf,
+    "granite": granite.from_hf,
+    "llama": llama.from_hf,
+    "ministral": mistral.mistral_from_hf,
+    "mistral": mistral.mistral_from_hf,
+    "mixtral": mistral.mixtral_from_hf,
+    "phi3": phi3.from_hf,
+    "qwen2": qwen.qwen2_from_hf,
+    "qwen3": qwen.qwen3_from_hf,
+    "qwen3_moe": qwen.qwen3_moe_from_hf,
+    "smollm3": smollm3.from_hf,
+}
+
+# By general.architecture.
+GGUF_FAMILIES: dict[str, Family] = {
+    "gemma2": gemma.gemma2_from_gguf,
+    "gemma3": gemma.gemma3_from_gguf,
+    "gpt2": gpt2.from_gguf,
+    "granite": granite.from_gguf,
+    "llama": llama.from_gguf,
+    "phi3": phi3.from_gguf,
+    "qwen2": qwen.qwen2_from_gguf,
+    "qwen3": qwen.qwen3_from_gguf,
+    "qwen3moe": qwen.qwen3_moe_from_gguf,
+    "smollm3": smollm3.from_gguf,
+}
+
+
+def plan_model(checkpoint: Checkpoint) -> ModelPlan:
+    """Check the whole config and every tensor's shape. No matrix is read."""
+    settings, weights = Settings(checkpoint.metadata), Weights(checkpoint.tensors)
+    config = (plan_gguf if checkpoint.kind == "gguf" else plan_hf)(settings, weights)
+    weights.finish()
+    return ModelPlan(config, weights.matrices, weights.vectors)
+
+
+def plan_hf(settings: Settings, weights: Weights) -> DecoderConfig:
+    """Take the decoder that a config.json, or its `text_config`, describes."""
+    family = _find(HF_FAMILIES, settings, "model_type")
+    settings.refuse("quantization_config")
+    settings.refuse("per_layer_config", unless={})
+    settings.refuse("is_causal", unless=True)
+    for key in ("use_bidirectional_attention", "add_cross_attention", "is_encoder_decoder"):
+        settings.refuse(key, unless=False)
+    return family(settings, weights)
+
+
+def plan_gguf(settings: Settings, weights: Weights) -> DecoderConfig:
+    architecture = settings.get("general.architecture")
+    if architecture == "clip":
+        raise ModelError("This is an mmproj file, the vision part of a model; give the text model's GGUF as the model.")
+    if settings.get("general.type") == "adapter":
+        raise ModelError("This is a LoRA adapter, not a model; merge it into its base model and give that.")
+    return _find(GGUF_FAMILIES, settings, "general.architecture")(settings.under(f"{architecture}."), weights)
+
+
+def _find(families: dict[str, Family], settings: Settings, key: str) -> Family:
+    name = settings.get(key)
+    if not isinstance(name, str):
+        raise settings.invalid(key, "the name of an architecture")
+    if name not in families:
+        raise ModelError(
+            f"Relume does not run the {reprlib.repr(name)} architecture; use one of {', '.join(families)}."
+        )
+    return families[name]

@@ -1,0 +1,84 @@
+"""Takes tensors from a checkpoint, checking each against the shape that the kernels will assume."""
+
+import math
+from collections.abc import Mapping
+
+import numpy as np
+from numpy.typing import NDArray
+
+from relume.formats.tensors import StoredTensor, to_float32
+from relume.models.plan import SourceRows
+from relume.types.errors import ModelError
+
+_ADVICE = "check that the config belongs to these weights, or download the model again"
+
+
+class Weights:
+    """The tensors not yet taken, and the `matrices` and `vectors` that a plan makes of the others."""
+
+    def __init__(self, tensors: Mapping[str, StoredTensor]) -> None:
+        self._left = dict(tensors)
+        self.matrices: dict[str, list[SourceRows]] = {}
+        self.vectors: dict[str, NDArray[np.float32]] = {}
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._left
+
+    def rename(self, old_prefix: str, new_prefix: str) -> None:
+        """Make the tensors under one prefix answer to another."""
+        moved = {name: self._left.pop(name) for name in list(self._left) if name.startswith(old_prefix)}
+        for name, tensor in moved.items():
+            new_name = new_prefix + name.removeprefix(old_prefix)
+            if self._left.setdefault(new_name, tensor) is not tensor:
+                raise ModelError(f"The model has both {name!r} and {new_name!r}; {_ADVICE}.")
+
+    def discard(self, *suffixes: str) -> None:
+        """Drop tensors that are not weights, such as a saved attention mask."""
+        self._left = {name: tensor for name, tensor in self._left.items() if not name.endswith(suffixes)}
+
+    def height(self, name: str, most: int) -> int:
+        """The first dimension of a tensor whose size no key gives."""
+        tensor = self._find(name)
+        if not tensor.shape or not 1 <= tensor.shape[0] <= most:
+            raise ModelError(f"Tensor {tensor.name!r} has shape {tensor.shape}, not 1 to {most} rows; {_ADVICE}.")
+        return tensor.shape[0]
+
+    def take(self, name: str, *shape: int, floats: bool = False) -> StoredTensor:
+        tensor = self._find(name)
+        if tensor.shape != shape:
+            raise ModelError(f"Tensor {tensor.name!r} has shape {tensor.shape}, not the config's {shape}; {_ADVICE}.")
+        if floats and not tensor.type.is_float:
+            raise ModelError(f"Tensor {tensor.name!r} is {tensor.type.name}, but must be F32, F16 or BF16; {_ADVICE}.")
+        if shape[-1] % tensor.type.block_values or tensor.data.size != tensor.type.row_bytes(math.prod(shape)):
+            raise ModelError(f"Tensor {tensor.name!r} is not whole rows of {tensor.type.name} blocks; {_ADVICE}.")
+        return self._left.pop(name)
+
+    def take_rows(self, name: str, *shape: int) -> SourceRows:
+        """A matrix, or a stack of matrices as one: the last dimension is the columns."""
+        tensor = self.take(name, *shape)
+        return SourceRows(tensor.type, math.prod(shape[:-1]), shape[-1], tensor.data)
+
+    def take_transposed(self, name: str, rows: int, columns: int) -> SourceRows:
+        """A matrix stored as (inputs, outputs)."""
+        tensor = self.take(name, columns, rows, floats=True)
+        return SourceRows(tensor.type, rows, columns, tensor.data, transposed=True)
+
+    def take_values(self, name: str, *shape: int) -> NDArray[np.float32]:
+        """A small float tensor, copied out of the file."""
+        tensor = self.take(name, *shape, floats=True)
+        return to_float32(tensor.data, tensor.type).reshape(shape)
+
+    def finish(self) -> None:
+        """An ignored tensor would be a silently wrong model."""
+        if self._left:
+            first, *others = self._left.values()
+            more = f" and {len(others)} more" if others else ""
+            raise ModelError(
+                f"The model has tensor {first.name!r:.100}{more}, which its architecture has no use for; "
+                "it may be a variant that Relume does not support, or have another model's config."
+            )
+
+    def _find(self, name: str) -> StoredTensor:
+        if name not in self._left:
+            raise ModelError(f"The model lacks tensor {name!r}; {_ADVICE}.")
+        return self._left[name]
