@@ -180,9 +180,7 @@ class _Taker:
     def _experts(self, name: str, source: str, mixture: Mixture, inner: int) -> None:
         weights, layout, width, count = self.weights, self.layout, self.config.width, mixture.experts
         if inner % PACK_ROWS or width % PACK_ROWS:
-            raise ModelError(
-                f"The model's experts are {width} by {inner}; Relume runs only widths that are multiples of {PACK_ROWS}."
-            )
+            raise ModelError(f"The model's experts are {width} by {inner}; Relume runs only multiples of {PACK_ROWS}.")
         router = weights.take_rows(f"{source}{layout.router}.weight", count, width)
         weights.matrices[name + "router"] = [replace(router, quantizable=False)]
         shapes = (inner, width), (inner, width), (width, inner)

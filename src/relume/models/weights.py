@@ -1,11 +1,11 @@
 """Takes tensors from a checkpoint, checking each against the shape that the kernels will assume."""
 
 import math
-from collections.abc import Mapping
 
 import numpy as np
 from numpy.typing import NDArray
 
+from relume.formats.checkpoint import Checkpoint
 from relume.formats.tensors import StoredTensor, to_float32
 from relume.models.plan import SourceRows
 from relume.types.errors import ModelError
@@ -16,8 +16,9 @@ _ADVICE = "check that the config belongs to these weights, or download the model
 class Weights:
     """The tensors not yet taken, and the `matrices` and `vectors` that a plan makes of the others."""
 
-    def __init__(self, tensors: Mapping[str, StoredTensor]) -> None:
-        self._left = dict(tensors)
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self._left = dict(checkpoint.tensors)
+        self._unusable = dict(checkpoint.other_tensors)
         self.matrices: dict[str, list[SourceRows]] = {}
         self.vectors: dict[str, NDArray[np.float32]] = {}
 
@@ -35,6 +36,7 @@ class Weights:
     def discard(self, *suffixes: str) -> None:
         """Drop tensors that are not weights, such as a saved attention mask."""
         self._left = {name: tensor for name, tensor in self._left.items() if not name.endswith(suffixes)}
+        self._unusable = {name: kind for name, kind in self._unusable.items() if not name.endswith(suffixes)}
 
     def height(self, name: str, most: int) -> int:
         """The first dimension of a tensor whose size no key gives."""
@@ -70,6 +72,7 @@ class Weights:
 
     def finish(self) -> None:
         """An ignored tensor would be a silently wrong model."""
+        self._refuse_unusable()
         if self._left:
             first, *others = self._left.values()
             more = f" and {len(others)} more" if others else ""
@@ -80,5 +83,12 @@ class Weights:
 
     def _find(self, name: str) -> StoredTensor:
         if name not in self._left:
+            self._refuse_unusable()  # the likelier cause
             raise ModelError(f"The model lacks tensor {name!r}; {_ADVICE}.")
         return self._left[name]
+
+    def _refuse_unusable(self) -> None:
+        for name, kind in self._unusable.items():
+            raise ModelError(
+                f"Tensor {name!r:.100} has type {kind!r:.20}; use the model in F32, F16 or BF16, or as GGUF."
+            )

@@ -48,7 +48,7 @@ GGUF_FAMILIES: dict[str, Family] = {
 
 def plan_model(checkpoint: Checkpoint) -> ModelPlan:
     """Check the whole config and every tensor's shape. No matrix is read."""
-    settings, weights = Settings(checkpoint.metadata), Weights(checkpoint.tensors)
+    settings, weights = Settings(checkpoint.metadata), Weights(checkpoint)
     config = (plan_gguf if checkpoint.kind == "gguf" else plan_hf)(settings, weights)
     weights.finish()
     return ModelPlan(config, weights.matrices, weights.vectors)

@@ -1,0 +1,193 @@
+"""Tiny random models in transformers' format, made without importing torch.
+
+    model = tiny_model("qwen3", seed=1, num_hidden_layers=3)
+    model.save(folder)                        # a Hugging Face folder
+    model.save_gguf(path, "Q8_0")             # the same model as a GGUF
+
+Configs have the spellings of published models. Weights are large enough for attention to be sharp,
+so that a wrong rope or mask changes the logits plainly.
+"""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from safetensors.numpy import save_file
+
+from tests.support.tiny_tokenizer import BOS_ID, EOS_ID, PAD_ID, VOCAB_SIZE, write_hf_tokenizer
+
+WINDOW = 24
+ORIGINAL_CONTEXT = 32
+
+_COMMON = {"vocab_size": VOCAB_SIZE, "bos_token_id": BOS_ID, "eos_token_id": EOS_ID, "pad_token_id": PAD_ID}
+_LLAMA = {
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 2048,
+    "rms_norm_eps": 1e-5,
+    "rope_theta": 5000.0,
+    "tie_word_embeddings": False,
+}
+_GEMMA = {**_LLAMA, "head_dim": 32, "query_pre_attn_scalar": 32, "sliding_window": WINDOW, "tie_word_embeddings": True}
+
+# By model_type.
+CONFIGS = {
+    "llama": _LLAMA,
+    "mistral": {**_LLAMA, "head_dim": 32, "sliding_window": WINDOW},
+    "mixtral": {**_LLAMA, "num_local_experts": 4, "num_experts_per_tok": 2},
+    "qwen2": {**_LLAMA, "tie_word_embeddings": True, "sliding_window": WINDOW, "use_sliding_window": False},
+    "qwen3": {**_LLAMA, "head_dim": 32},
+    "qwen3_moe": {
+        **_LLAMA,
+        "head_dim": 32,
+        "num_experts": 6,
+        "num_experts_per_tok": 3,
+        "moe_intermediate_size": 32,
+        "norm_topk_prob": True,
+    },
+    "gemma2": {**_GEMMA, "attn_logit_softcapping": 3.0, "final_logit_softcapping": 5.0},
+    "gemma3_text": {
+        **_GEMMA,
+        "num_hidden_layers": 7,
+        "rope_local_base_freq": 10000.0,
+        "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+    },
+    "phi3": {**_LLAMA, "sliding_window": WINDOW},
+    "granite": {
+        **_LLAMA,
+        "embedding_multiplier": 3.0,
+        "attention_multiplier": 0.4,
+        "residual_multiplier": 0.6,
+        "logits_scaling": 1.5,
+    },
+    "smollm3": {**_LLAMA, "num_hidden_layers": 5, "tie_word_embeddings": True},
+    "gpt2": {"n_embd": 64, "n_head": 4, "n_layer": 2, "n_positions": 256, "layer_norm_epsilon": 1e-5},
+}
+
+
+@dataclass
+class TinyModel:
+    """Tests may change `config` and `tensors` before saving."""
+
+    config: dict
+    tensors: dict[str, np.ndarray]
+
+    def save(self, folder, dtype=np.float32):
+        folder = Path(folder)
+        folder.mkdir(parents=True, exist_ok=True)
+        tensors = {name: np.ascontiguousarray(values, dtype) for name, values in self.tensors.items()}
+        save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
+        (folder / "config.json").write_text(json.dumps(self.config), encoding="utf-8")
+        write_hf_tokenizer(folder)
+        return folder
+
+    def save_gguf(self, path, matrix_type="F32"):
+        """`matrix_type` is any type that the gguf package encodes, or a function from a tensor's name to one."""
+        from tests.support.tiny_gguf import to_gguf
+
+        return to_gguf(self).save(path, matrix_type)
+
+
+def tiny_model(model_type="llama", seed=0, **config):
+    """A random model; `config` overrides keys of its config.json."""
+    config = {"model_type": model_type, **_COMMON, **CONFIGS[model_type], **config}
+    rng = np.random.default_rng(seed)
+    shapes = _gpt2_shapes(config) if model_type == "gpt2" else _llama_like_shapes(config)
+    return TinyModel(config, {name: _random(rng, name, shape, model_type) for name, shape in shapes})
+
+
+def head_size(config):
+    return config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
+
+
+def _random(rng, name, shape, model_type):
+    values = rng.standard_normal(shape, np.float32)
+    if name.endswith(".bias"):
+        return values * 0.3
+    if len(shape) == 1:
+        return values * 0.2 + (0 if model_type.startswith("gemma") else 1)
+    sharpens = any(part in name for part in ("q_proj", "k_proj", "qkv_proj", "c_attn"))
+    is_vocabulary = any(part in name for part in ("embed_tokens", "wte", "wpe", "lm_head"))
+    inputs = shape[0] if model_type == "gpt2" and not is_vocabulary else shape[1]
+    return values * (2 if is_vocabulary else 1.4 if sharpens else 1) / inputs**0.5
+
+
+def _linear(name, rows, columns, bias=False):
+    yield name + ".weight", (rows, columns)
+    if bias:
+        yield name + ".bias", (rows,)
+
+
+def _llama_like_shapes(config):
+    width, model_type = config["hidden_size"], config["model_type"]
+    norms = ["input_layernorm", "post_attention_layernorm"]
+    if model_type.startswith("gemma"):
+        norms += ["pre_feedforward_layernorm", "post_feedforward_layernorm"]
+    yield "model.embed_tokens.weight", (config["vocab_size"], width)
+    for layer in range(config["num_hidden_layers"]):
+        at = f"model.layers.{layer}."
+        yield from ((f"{at}{norm}.weight", (width,)) for norm in norms)
+        yield from _attention_shapes(config, at + "self_attn.")
+        yield from _feed_forward_shapes(config, at, layer)
+    yield "model.norm.weight", (width,)
+    if not config["tie_word_embeddings"]:
+        yield "lm_head.weight", (config["vocab_size"], width)
+
+
+def _attention_shapes(config, at):
+    width, model_type, head = config["hidden_size"], config["model_type"], head_size(config)
+    q, kv, bias = (
+        config["num_attention_heads"] * head,
+        config["num_key_value_heads"] * head,
+        config.get("attention_bias"),
+    )
+    for name, rows in ({"qkv": q + 2 * kv} if model_type == "phi3" else {"q": q, "k": kv, "v": kv}).items():
+        yield from _linear(f"{at}{name}_proj", rows, width, bias or model_type == "qwen2")
+    yield from _linear(at + "o_proj", width, q, bias)
+    if model_type.startswith(("qwen3", "gemma3")):
+        yield from ((f"{at}{name}_norm.weight", (head,)) for name in "qk")
+
+
+def _feed_forward_shapes(config, at, layer):
+    width, inner, model_type = config["hidden_size"], config["intermediate_size"], config["model_type"]
+
+    def gated(at, inner, names=("gate_proj", "up_proj", "down_proj")):
+        for name, shape in zip(names, [(inner, width), (inner, width), (width, inner)], strict=True):
+            yield from _linear(at + name, *shape, config.get("mlp_bias"))
+
+    if model_type == "phi3":
+        yield from _linear(at + "mlp.gate_up_proj", 2 * inner, width)
+        yield from _linear(at + "mlp.down_proj", width, inner)
+    elif model_type == "mixtral":
+        yield from _linear(at + "block_sparse_moe.gate", config["num_local_experts"], width)
+        for expert in range(config["num_local_experts"]):
+            yield from gated(f"{at}block_sparse_moe.experts.{expert}.", inner, ("w1", "w3", "w2"))
+    elif model_type == "qwen3_moe" and layer not in config.get("mlp_only_layers", ()):
+        yield from _linear(at + "mlp.gate", config["num_experts"], width)
+        for expert in range(config["num_experts"]):
+            yield from gated(f"{at}mlp.experts.{expert}.", config["moe_intermediate_size"])
+    else:
+        yield from gated(at + "mlp.", inner)
+
+
+def _gpt2_shapes(config):
+    width = config["n_embd"]
+    yield "transformer.wte.weight", (config["vocab_size"], width)
+    yield "transformer.wpe.weight", (config["n_positions"], width)
+    modules = {"ln_f": (width,)}
+    for layer in range(config["n_layer"]):
+        modules |= {
+            f"h.{layer}.ln_1": (width,),
+            f"h.{layer}.attn.c_attn": (width, 3 * width),
+            f"h.{layer}.attn.c_proj": (width, width),
+            f"h.{layer}.ln_2": (width,),
+            f"h.{layer}.mlp.c_fc": (width, 4 * width),
+            f"h.{layer}.mlp.c_proj": (4 * width, width),
+        }
+    for name, shape in modules.items():
+        yield f"transformer.{name}.weight", shape
+        yield f"transformer.{name}.bias", shape[-1:]
