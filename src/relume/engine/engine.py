@@ -1,0 +1,263 @@
+"""The step loop: plan, run, sample, publish."""
+
+import logging
+import threading
+from collections import deque
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from time import perf_counter
+
+import numpy as np
+
+from relume.engine.block_pool import BlockPool
+from relume.engine.drafters import Drafter, DraftModel, PromptLookup
+from relume.engine.graph_cache import GraphCache
+from relume.engine.intake import Intake
+from relume.engine.interrupts import interrupts_held
+from relume.engine.jobs import Job
+from relume.engine.pool_size import choose_pool_size, machine_memory
+from relume.engine.request import Request, StepRecord
+from relume.engine.runner import Runner
+from relume.engine.scheduler import Plan, Scheduler, Work
+from relume.loading.load import LoadedModel
+from relume.sampling.logits import Row
+from relume.types.errors import ConfigError, RelumeError
+from relume.types.generation_config import GenerationConfig
+from relume.types.metrics import PipelineMetrics
+from relume.types.scheduler_config import SchedulerConfig
+from relume.types.statuses import GenerationStatus
+
+logger = logging.getLogger("relume")
+
+_TOKENIZER_PROBE = "Do both models read this alike? 1234.5\n\tnaïve 東京"
+
+
+@dataclass(slots=True)
+class Totals:
+    """Counts since the engine was built."""
+
+    steps: int = 0
+    prompt_tokens: int = 0  # this and the rest: of the requests that have ended
+    cached_tokens: int = 0
+    generated_tokens: int = 0
+    preemptions: int = 0
+
+
+class Engine:
+    """Nothing advances but in `step`, which runs in its caller's thread. All methods are thread-safe."""
+
+    def __init__(
+        self,
+        model: LoadedModel,
+        config: SchedulerConfig,
+        graphs: GraphCache,
+        draft: LoadedModel | None = None,
+        prompt_lookup: bool = False,
+    ) -> None:
+        if draft and prompt_lookup:
+            raise ConfigError("draft_model and prompt_lookup cannot be used together; choose one")
+        models = [model, draft] if draft else [model]
+        block_bytes = sum(each.backend.kv_block_bytes(each.decoder.kv_shape, config.block_size) for each in models)
+        blocks, retained = choose_pool_size(config, block_bytes, machine_memory())
+        runners = [Runner(each.decoder, each.backend, graphs, blocks, config.block_size) for each in models]
+        self._runner: Runner | None = runners[0]
+        self._drafter: Drafter | None = PromptLookup() if prompt_lookup else None
+        if draft:
+            self._drafter = DraftModel(runners[1], _shared_vocabulary(model, draft), draft.decoder.context_length)
+        self._scheduler = Scheduler(config, BlockPool(blocks, config.block_size, retained))
+        self._lock = threading.Lock()
+        self._jobs: dict[Request, Job] = {}  # the unfinished ones, in order of arrival
+        self._mail: deque[Request] = deque()  # requests that are new or have ended: how other threads reach a step
+        self._intake = Intake(model, config.enable_prefix_caching, self._mail.append)
+        self._graphs, self._load_report, self._cache_bytes = graphs, model.report, blocks * block_bytes
+        self._usages: deque[float] = deque(maxlen=1000)
+        self._max_usage = 0.0
+        self._last_requests = self._last_scheduled = 0
+        self.totals = Totals()
+
+    def add(self, prompt: Sequence[int], config: GenerationConfig, *, text: bool = True, trim: bool = True) -> Request:
+        """Queue a prompt, with a config that has been validated. Raises at once if they cannot be used.
+
+        Without `text`, outputs need not carry any. `trim` drops spaces and newlines before a stop string's cut.
+        """
+        self._require_open()
+        job = self._intake.job(prompt, config, self._drafter, text, trim)
+        with interrupts_held():
+            self._jobs[job.request] = job
+            self._mail.append(job.request)
+        if self._runner is None:  # closed meanwhile
+            self.close()
+        return job.request
+
+    def has_unfinished(self) -> bool:
+        """Whether any request is not yet `done`."""
+        return bool(self._jobs)
+
+    def step(self) -> None:
+        """Advance the batch. Ctrl-C takes effect when the step is complete.
+
+        A request that fails ends as IGNORED, with a reason. An error of the back end is raised, and loses no request.
+        """
+        with self._lock, interrupts_held(), np.errstate(all="ignore"):
+            runner = self._require_open()
+            try:
+                self._read_mail()
+                self._step(runner)
+                self._read_mail()
+            except BaseException:
+                self._start_over()
+                raise
+
+    def settle(self) -> None:
+        """Make the stopped and cancelled requests `done` without computing anything. Waits for a running step."""
+        with self._lock, interrupts_held():
+            self._read_mail()
+
+    def close(self) -> None:
+        """Cancel all requests, which keep their partial output, and let go of the models and the KV cache."""
+        with self._lock, interrupts_held():
+            self._runner = self._drafter = None
+            for request in list(self._jobs):
+                request.cancel()
+            self._read_mail()
+            self._graphs.clear()
+
+    def metrics(self) -> PipelineMetrics:
+        usages = list(self._usages)
+        return PipelineMetrics(
+            requests=self._last_requests,
+            scheduled_requests=self._last_scheduled,
+            cache_usage=self._usage(),
+            max_cache_usage=self._max_usage,
+            avg_cache_usage=sum(usages) / len(usages) if usages else 0.0,
+            cache_size_in_bytes=self._cache_bytes,
+            graph_captures=self._graphs.captures,
+            graph_hits=self._graphs.hits,
+            graph_evictions=self._graphs.evictions,
+            load_report=self._load_report,
+        )
+
+    def reset_cache_usage(self) -> None:
+        """Start the maximum and the mean afresh."""
+        self._usages.clear()
+        self._max_usage = 0.0
+
+    def _require_open(self) -> Runner:
+        if self._runner is None:
+            raise RelumeError("this pipeline is closed; make a new one")
+        return self._runner
+
+    def _usage(self) -> float:
+        return 100 * self._scheduler.pool.used / self._scheduler.pool.capacity
+
+    def _step(self, runner: Runner) -> None:
+        plan, pool = self._scheduler.plan(), self._scheduler.pool
+        for job in plan.too_large:
+            reason = (
+                f"the request needs more than the KV cache's {pool.capacity} blocks of {pool.block_size} tokens; "
+                "raise num_kv_blocks or cache_size, or ask for fewer tokens or sequences"
+            )
+            job.request.end(GenerationStatus.IGNORED, reason=reason)
+        generated = {work.job: work.job.stats.generated_tokens for work in plan.works}
+        self._last_requests, self._last_scheduled = len(self._jobs), len(generated)
+        self._usages.append(usage := self._usage())
+        self._max_usage = max(self._max_usage, usage)
+        self.totals.steps += 1
+
+        drafting, inference, sampling = self._run(runner, plan)
+        ended = perf_counter()
+        for job, before in generated.items():
+            stats = job.stats
+            stats.inference += inference
+            stats.drafting += drafting
+            if stats.generated_tokens > before:
+                stats.steps.append(StepRecord(ended, inference, sampling, stats.generated_tokens - before))
+            if not job.strands:
+                self._retire(job)
+            elif outputs := job.take_outputs():
+                job.request.publish(outputs)
+
+    def _run(self, runner: Runner, plan: Plan) -> tuple[float, float, float]:
+        """Returns the seconds spent on drafting, on the model and on sampling."""
+        started = perf_counter()
+        if self._drafter:
+            self._drafter.propose(plan)
+        proposed = perf_counter()
+        if plan.copies:
+            runner.copy_blocks(plan.copies)
+        rows = runner.run([work.chunk for work in plan.works])
+        sampling = sum(self._read_rows(work, rows) for work in plan.works)
+        next(rows, None)  # the chunks after the last row of logits
+        computed = perf_counter()
+        if self._drafter:
+            self._drafter.review(plan)
+        return proposed - started + perf_counter() - computed, computed - proposed - sampling, sampling
+
+    def _read_rows(self, work: Work, rows: Iterator[Row]) -> float:
+        """Give the work's logits to its job, up to the first draft that differs from the token chosen."""
+        job, strand, chunk = work.job, work.strand, work.chunk
+        seconds, valid = 0.0, True
+        for offset in range(-chunk.logit_rows, 0):
+            row = next(rows)
+            if valid and offset >= -work.drafted:
+                valid = bool(job.strands) and strand.tokens[-1] == chunk.tokens[offset]
+                strand.computed += valid
+                work.accepted += valid
+            if valid and not job.request.status:
+                started = perf_counter()
+                self._read_row(work, row)
+                seconds += perf_counter() - started
+            else:
+                valid = False
+        job.stats.computed_tokens += len(chunk.tokens)
+        job.stats.drafted_tokens += work.drafted
+        job.stats.accepted_tokens += work.accepted
+        return seconds
+
+    def _read_row(self, work: Work, row: Row) -> None:
+        try:
+            work.job.read(work.strand, row, self._scheduler.pool)
+        except RelumeError as error:
+            work.job.request.end(GenerationStatus.IGNORED, reason=str(error))
+        except BaseException as error:
+            work.job.request.end(GenerationStatus.IGNORED, reason=f"sampling failed with {error!r}")
+            if not isinstance(error, Exception):
+                raise
+            logger.exception("A request failed while its next token was being chosen")
+
+    def _read_mail(self) -> None:
+        while self._mail:
+            if job := self._jobs.get(self._mail.popleft()):
+                if job.request.status or not job.strands:
+                    self._retire(job)
+                else:
+                    self._scheduler.add(job)
+
+    def _retire(self, job: Job) -> None:
+        request, stats = job.request, job.stats
+        self._scheduler.remove(job)
+        job.cut_short(request.finish_reason)
+        stats.ended = perf_counter()
+        self.totals.prompt_tokens += stats.prompt_tokens
+        self.totals.cached_tokens += stats.cached_tokens
+        self.totals.generated_tokens += stats.generated_tokens
+        self.totals.preemptions += stats.preemptions
+        request.publish(job.take_outputs())
+        request.end(GenerationStatus.FINISHED)
+        request.publish({}, done=True)
+        del self._jobs[request]
+
+    def _start_over(self) -> None:
+        """After a step that broke off no block can be trusted, so all requests compute their tokens again."""
+        self._scheduler.clear()
+        for request, job in list(self._jobs.items()):
+            job.rewind()
+            self._scheduler.add(job)
+            self._mail.append(request)
+
+
+def _shared_vocabulary(model: LoadedModel, draft: LoadedModel) -> int:
+    """How many token ids mean the same to both; one family's models pad their vocabularies differently."""
+    if model.tokenizer.encode_ids(_TOKENIZER_PROBE, False) != draft.tokenizer.encode_ids(_TOKENIZER_PROBE, False):
+        raise ConfigError(f"{draft.name} has another tokenizer than {model.name}; take a draft model of its family")
+    return min(model.decoder.config.vocab_size, draft.decoder.config.vocab_size)

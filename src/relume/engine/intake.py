@@ -1,0 +1,69 @@
+"""Checks a prompt and its config, and makes a job of them. This runs in the caller's thread."""
+
+import copy
+import os
+from collections.abc import Callable, Sequence
+from operator import index
+from time import perf_counter
+
+from relume.engine.block_pool import Strand
+from relume.engine.drafters import Drafter
+from relume.engine.jobs import BeamJob, Job, SamplingJob
+from relume.engine.request import Request, RequestStats
+from relume.loading.load import LoadedModel
+from relume.sampling.answer import Answer
+from relume.sampling.grammar import GrammarCompiler
+from relume.sampling.rules import Rules
+from relume.text.incremental import IncrementalDecoder
+from relume.types.errors import InputError
+from relume.types.generation_config import GenerationConfig
+
+
+class Intake:
+    def __init__(self, model: LoadedModel, prefix_caching: bool, on_end: Callable[[Request], None]) -> None:
+        self._vocab_size, self._context_length = model.decoder.config.vocab_size, model.decoder.context_length
+        self._tokenizer, self._grammars = model.tokenizer, GrammarCompiler(model.tokenizer)
+        self._prefix_caching, self._on_end = prefix_caching, on_end
+
+    def job(
+        self, prompt: Sequence[int], config: GenerationConfig, drafter: Drafter | None, text: bool, trim: bool
+    ) -> Job:
+        stats = RequestStats(len(prompt))
+        tokens = self._checked(prompt)
+        config = copy.copy(config)
+        rules = Rules(config, tokens, self._vocab_size, self._context_length, trim)
+        grammar = None
+        if config.structured_output_config is not None:
+            started = perf_counter()
+            grammar = self._grammars.compile(config.structured_output_config)
+            stats.grammar_compile = perf_counter() - started
+        decoder = IncrementalDecoder(self._tokenizer) if text or config.stop_strings else None
+        single = config.num_beams == config.num_return_sequences == 1
+        # Without prefix caching, the strands of one request still find each other's blocks after a preemption.
+        digests = [b""] if self._prefix_caching else [] if single else [os.urandom(16)]
+        return (BeamJob if config.is_beam_search() else SamplingJob)(
+            Request(stats, config.num_return_sequences, self._on_end),
+            Answer(rules, decoder, grammar),
+            Strand(tokens[:], digests),
+            drafter.limit(config) if drafter and single else 0,
+        )
+
+    def _checked(self, prompt: Sequence[int]) -> list[int]:
+        if not len(prompt):
+            raise InputError("the prompt has no tokens; give at least one")
+        if len(prompt) > self._context_length:
+            raise InputError(
+                f"the prompt has {len(prompt)} tokens, but the context holds {self._context_length}; "
+                "shorten the prompt, or raise max_context if the model allows more"
+            )
+        try:
+            tokens = list(map(index, prompt))
+        except TypeError as error:
+            raise InputError(f"token ids must be whole numbers: {error}") from None
+        for token in (min(tokens), max(tokens)):
+            if not 0 <= token < self._vocab_size:
+                raise InputError(
+                    f"the token id {token} is outside the vocabulary of {self._vocab_size} tokens; "
+                    "encode the prompt with this model's tokenizer"
+                )
+        return tokens

@@ -1,0 +1,49 @@
+"""Greedy decoding and sampling."""
+
+from collections import Counter
+
+import numpy as np
+
+from relume.sampling.answer import Answer
+from relume.sampling.draw import draw, uniform
+from relume.sampling.logits import Row, best_token, likeliest, log_softmax
+
+
+class Sampler:
+    """Extends one answer. `index` tells the samples of a request apart."""
+
+    def __init__(self, answer: Answer, index: int) -> None:
+        self.answer, self.index = answer, index
+        self._config = config = answer.rules.config
+        self._seen = set(answer.rules.prompt) if config.repetition_penalty != 1 else None
+        self._counts = Counter[int]() if config.presence_penalty or config.frequency_penalty else None
+
+    def choose(self, row: Row) -> int:
+        """Add the next token to the answer and return it. Overwrites `row`."""
+        config, answer = self._config, self.answer
+        raw = log_softmax(row) if config.logprobs else None
+        answer.restrict(row)
+        self._penalise(row)
+        if config.do_sample:
+            token, log_prob = draw(row, config, uniform(config.rng_seed, self.index, len(answer.tokens)))
+        else:
+            token, log_prob = best_token(row), 0.0
+        if self._seen is not None:
+            self._seen.add(token)
+        if self._counts is not None:
+            self._counts[token] += 1
+        if raw is None:
+            answer.append(token, log_prob)
+        else:
+            answer.append(token, float(raw[token]), likeliest(raw, config.logprobs))
+        return token
+
+    def _penalise(self, row: Row) -> None:
+        config = self._config
+        if self._seen:
+            ids = np.fromiter(self._seen, np.intp, len(self._seen))
+            logits = row[ids]
+            row[ids] = np.where(logits >= 0, logits / config.repetition_penalty, logits * config.repetition_penalty)
+        if self._counts:
+            counts = np.fromiter(self._counts.values(), np.float32)
+            row[np.fromiter(self._counts, np.intp)] -= config.presence_penalty + config.frequency_penalty * counts
