@@ -19,7 +19,7 @@ class ModelCache:
     """The folder may hold other people's files too. Only those with the names below are ever touched."""
 
     def __init__(self, folder: str | os.PathLike[str]) -> None:
-        self.folder = Path(folder).expanduser().absolute()
+        self.folder = Path(os.path.expanduser(folder)).absolute()  # noqa: PTH111 - Path.expanduser can raise
         self._index = DigestIndex(self.folder / "relume-index")
 
     def entry_for(self, files: Mapping[str, Path | bytes], settings: Mapping[str, Any]) -> Entry:

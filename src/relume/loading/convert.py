@@ -1,11 +1,13 @@
 """Turns a plan's weights into a back end's layout, a few megabytes at a time."""
 
+import json
 import os
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,9 +15,16 @@ from numpy.typing import NDArray
 from relume.backends.backend import PACK_ROWS, Backend
 from relume.formats.checkpoint import Checkpoint
 from relume.formats.tensors import TensorType, to_float32
-from relume.loading.layout import Layout, Plan, target_type
+from relume.loading.digests import Identity
+from relume.loading.entry import Contents, Write
+from relume.loading.layout import lay_out, target_type
+from relume.loading.memory import map_private
 from relume.loading.options import LoadOptions
 from relume.loading.quantize import quantize
+from relume.loading.recipe import Recipe
+from relume.loading.stages import Stages
+from relume.sources.resolve import Source
+from relume.types.errors import ModelError
 
 Bytes = NDArray[np.uint8]
 
@@ -34,26 +43,57 @@ class _Piece:
     spent: Bytes | None  # the file's bytes that are not needed after this piece
 
 
-@dataclass(frozen=True, slots=True)
 class Conversion:
-    name: str
-    checkpoint: Checkpoint
-    plan: Plan
-    layout: Layout
-    backend: Backend
-    options: LoadOptions
+    """Making one checks the whole model. No matrix is read until it runs."""
 
-    def run(self, write: Callable[[Bytes], None]) -> None:
+    def __init__(
+        self,
+        source: Source,
+        read_recipe: Callable[[Checkpoint], Recipe],
+        backend: Backend,
+        options: LoadOptions,
+        stages: Stages,
+    ) -> None:
+        self.source = source
+        self._backend = backend
+        self._options = options
+        self._stages = stages
+        with stages.timing("read"):
+            self._identities = _identities(source)
+            self._checkpoint = source.open()
+            recipe = read_recipe(self._checkpoint)
+            self._plan = recipe.plan
+            self._layout = lay_out(recipe.plan, backend, options.quantize)
+        # Through JSON, so that the details are just what the cache would give back.
+        self.contents = Contents(self._layout, json.loads(json.dumps(recipe.details)), recipe.tokenizer)
+
+    def run(self, write: Write) -> None:
         """Give `write` all the layout's bytes, in order."""
-        threads = self.options.threads or _usable_cores()
+        threads = self._options.threads or _usable_cores()
         written = 0
-        with ThreadPoolExecutor(threads, "relume-convert") as pool, self._progress_bar() as show:
+        with self._stages.timing("convert"), ThreadPoolExecutor(threads) as pool, self._progress_bar() as show:
             for start, data in self._converted(pool, ahead=threads + 1):
-                if start > written:
-                    write(np.zeros(start - written, np.uint8))
+                write(np.zeros(start - written, np.uint8))
                 write(data)
                 written = start + len(data)
                 show(written)
+        if _identities(self.source) != self._identities:
+            raise self.source_changed()
+
+    def run_in_memory(self) -> Bytes:
+        data = rest = map_private(self._layout.size)
+
+        def write(piece: Bytes) -> None:
+            nonlocal rest
+            rest[: len(piece)] = piece
+            rest = rest[len(piece) :]
+
+        self.run(write)
+        data.flags.writeable = False
+        return data
+
+    def source_changed(self) -> ModelError:
+        return ModelError(f"{self.source.name} changed while it was being loaded. Try again when it is complete.")
 
     def _converted(self, pool: ThreadPoolExecutor, ahead: int) -> Iterator[tuple[int, Bytes]]:
         pending: deque[tuple[_Piece, Future[Bytes]]] = deque()
@@ -66,21 +106,21 @@ class Conversion:
             piece, packed = pending.popleft()
             yield piece.start, packed.result()
             if piece.spent is not None:
-                self.checkpoint.release(piece.spent)
-        for name, values in self.plan.vectors.items():
-            yield self.layout.vectors[name][0], values.ravel().view(np.uint8)
+                self._checkpoint.release(piece.spent)
+        for name, values in self._plan.vectors.items():
+            yield self._layout.vectors[name][0], values.ravel().view(np.uint8)
 
     def _pieces(self) -> Iterator[_Piece]:
-        for name, parts in self.plan.matrices.items():
-            start = self.layout.matrices[name][0].start
+        for name, parts in self._plan.matrices.items():
+            start = self._layout.matrices[name][0].start
             for part in parts:
-                target = target_type(name, part, self.options.quantize)
+                target = target_type(name, part, self._options.quantize)
                 rows = part.read()
                 in_file = rows.flags.c_contiguous and np.may_share_memory(rows, part.origin)
                 step = max(1, PIECE_BYTES // (rows.shape[1] * PACK_ROWS)) * PACK_ROWS
                 for first in range(0, part.rows, step):
                     some = rows[first : first + step]
-                    size = self.backend.packed_size(target, len(some), part.columns)
+                    size = self._backend.packed_size(target, len(some), part.columns)
                     spent = part.origin if first + step >= part.rows else some.ravel() if in_file else None
                     yield _Piece(some, part.type, target, start, size, spent)
                     start += size
@@ -90,12 +130,12 @@ class Conversion:
         if piece.target is not piece.stored_as:
             rows = quantize(to_float32(rows, piece.stored_as), piece.target)
         packed = np.zeros(piece.size, np.uint8)
-        self.backend.pack(piece.target, rows, packed)
+        self._backend.pack(piece.target, rows, packed)
         return packed
 
     @contextmanager
     def _progress_bar(self) -> Iterator[Callable[[int], None]]:
-        if not self.options.progress:
+        if not self._options.progress:
             yield lambda done: None
             return
         from rich.console import Console
@@ -103,8 +143,15 @@ class Conversion:
 
         columns = TextColumn("{task.description}", markup=False), BarColumn(), DownloadColumn(), TimeRemainingColumn()
         with Progress(*columns, console=Console(stderr=True), redirect_stdout=False) as bar:
-            task = bar.add_task(f"Converting {self.name}", total=self.layout.size)
+            task = bar.add_task(f"Converting {self.source.name}", total=self._layout.size)
             yield lambda done: bar.update(task, completed=done)
+
+
+def _identities(source: Source) -> list[Identity] | None:
+    try:
+        return [Identity.of(file) for file in source.files.values() if isinstance(file, Path)]
+    except OSError:
+        return None
 
 
 def _usable_cores() -> int:

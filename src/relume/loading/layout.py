@@ -2,8 +2,8 @@
 
 import logging
 import math
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple, Protocol
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from relume.backends.backend import PACK_ROWS, Backend, PackedRows
 from relume.backends.ops import Matrix, Vector
 from relume.formats.tensors import TensorType
+from relume.loading.recipe import Plan
 from relume.models.plan import SourceRows
 from relume.types.errors import ConfigError
 
@@ -21,16 +22,6 @@ log = logging.getLogger("relume")
 CONVERTER_VERSION = 1
 
 ALIGNMENT = 64
-
-
-class Plan(Protocol):
-    """The weights of a decoder or of a vision tower, still in their files."""
-
-    @property
-    def matrices(self) -> Mapping[str, Sequence[SourceRows]]: ...
-
-    @property
-    def vectors(self) -> Mapping[str, NDArray[np.float32]]: ...
 
 
 class Run(NamedTuple):
@@ -91,12 +82,10 @@ def lay_out(plan: Plan, backend: Backend, quantize: str | None) -> Layout:
 
 def target_type(matrix: str, part: SourceRows, quantize: str | None) -> TensorType:
     """The type that a part of a matrix has after conversion."""
-    role = matrix.rpartition(".")[2]
-    # A router's small errors would pick other experts, and it is tiny.
-    if quantize is None or role == "router" or part.columns % 32:
+    if quantize is None or not part.quantizable or part.columns % 32:
         return part.type
     # Four bits cost most in the tables that tokens enter and leave by.
-    return TensorType.Q8_0 if role in ("embedding", "position_embedding", "head") else TensorType[quantize.upper()]
+    return TensorType.Q8_0 if matrix in ("embedding", "output") else TensorType[quantize.upper()]
 
 
 def _check_quantizable(plan: Plan, quantize: str) -> None:
@@ -106,5 +95,5 @@ def _check_quantizable(plan: Plan, quantize: str) -> None:
             f"The model is already quantised ({', '.join(quantized)}), and quantising twice loses quality. "
             f"Leave out quantize={quantize}, or use the model's safetensors or F16 file."
         )
-    if ragged := [name for name, parts in plan.matrices.items() if parts[0].columns % 32]:
+    if ragged := [name for name, parts in plan.matrices.items() if parts[0].quantizable and parts[0].columns % 32]:
         log.warning("These matrices stay float, as their row length is no multiple of 32: %s.", ", ".join(ragged))

@@ -8,8 +8,9 @@ from relume.backends.backend import Backend
 from relume.backends.devices import open_backend
 from relume.formats.checkpoint import Checkpoint
 from relume.loading.generation_defaults import read_generation_defaults, with_stop_tokens
-from relume.loading.loader import Loader, Recipe
+from relume.loading.loader import Loader
 from relume.loading.options import LoadOptions
+from relume.loading.recipe import Recipe
 from relume.models.config import DecoderConfig
 from relume.models.decoder import Decoder
 from relume.sources.resolve import Source, resolve

@@ -27,7 +27,7 @@ class LoadOptions:
             value = getattr(self, name)
             if value is not None and (type(value) is not int or value < 1):
                 raise ConfigError(f"{name} must be a whole number above 0, not {value!r}.")
-        if not isinstance(self.cache_dir, str | os.PathLike | None):
+        if not isinstance(self.cache_dir, str | os.PathLike | None) or "\0" in str(self.cache_dir):
             raise ConfigError(f"cache_dir must be the path of a folder, not {self.cache_dir!r}.")
         if self.cache_limit is not None:
             parse_size(self.cache_limit)

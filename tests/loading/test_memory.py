@@ -1,0 +1,36 @@
+import pytest
+
+from relume.loading.memory import map_private, total_memory
+from relume.types.errors import ModelError
+
+
+def write_files(root, files):
+    for name, content in files.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_text(content)
+
+
+@pytest.mark.parametrize(
+    ("groups", "limits"),
+    [
+        ("0::/\n", {"memory.max": "5000\n"}),
+        ("0::/pod/app\n", {"pod/memory.max": "5000\n", "pod/app/memory.max": "max\n"}),
+        ("5:cpu:/\n4:memory:/app\n0::/\n", {"memory/app/memory.limit_in_bytes": "5000\n"}),
+        ("4:memory:/docker/hidden\n", {"memory/memory.limit_in_bytes": "5000\n"}),
+    ],
+)
+def test_a_containers_limit_counts(tmp_path, groups, limits):
+    write_files(tmp_path, {"proc/self/cgroup": groups})
+    write_files(tmp_path / "sys/fs/cgroup", limits)
+    assert total_memory(tmp_path) == 5000
+
+
+def test_without_a_limit_the_machine_counts(tmp_path):
+    machine = total_memory(tmp_path)
+    write_files(tmp_path, {"proc/self/cgroup": "0::/\n", "sys/fs/cgroup/memory.max": "max\n"})
+    assert total_memory(tmp_path) == machine > 1 << 28
+
+
+def test_memory_that_cannot_be_had_is_a_clear_error():
+    with pytest.raises(ModelError, match="no memory for"):
+        map_private(1 << 60)
