@@ -1,0 +1,89 @@
+"""Text to ids, by the `tokenizers` library, and each id back to its bytes."""
+
+import re
+
+from tokenizers import Encoding, Tokenizer, normalizers
+
+from relume.text.control import ControlTokens
+from relume.text.settings import Settings
+from relume.types.errors import InputError, ModelError
+from relume.types.settings import brief
+
+# GPT-2's alphabet writes a printable byte as itself and the others as U+0100 onwards.
+_PRINTABLE = {*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)}
+_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(0x100 + index): byte for index, byte in enumerate(sorted(set(range(0x100)) - _PRINTABLE))
+}
+_BYTE_TOKEN = re.compile("<0x([0-9A-Fa-f]{2})>")
+
+
+class Codec:
+    """Only single texts go to the library: its batch calls start a thread pool, which does not survive a fork."""
+
+    def __init__(self, definition: str, settings: Settings) -> None:
+        try:
+            self._library = Tokenizer.from_str(definition)
+        except Exception as error:  # the library has no error class of its own
+            raise ModelError(
+                f"the model's tokenizer is damaged: {str(error)[:200]!r}; "
+                "download it again, or pass another as tokenizer="
+            ) from error
+        self._settings = settings
+        self._unused = frozenset(settings.unused_ids)
+        self._added = self._library.get_added_tokens_decoder()
+        self._bytes: dict[int, bytes] = {}
+        self.control_ids = frozenset(token_id for token_id, token in self._added.items() if token.special)
+        self.control = ControlTokens([self._added[token_id].content for token_id in self.control_ids])
+        unmark, normalizer = normalizers.Replace(self.control.mark, ""), self._library.normalizer
+        self._library.normalizer = unmark if normalizer is None else normalizers.Sequence([unmark, normalizer])
+
+    def encode(self, texts: list[str], add_special_tokens: bool, most: int | None = None) -> list[int]:
+        """The ids of one text or a pair. `most` cuts the texts' ends, never the special tokens around them."""
+        parts = [self._encode_bare(text) for text in texts]
+        if most is not None:
+            framing = self._library.num_special_tokens_to_add(len(parts) == 2) if add_special_tokens else 0
+            if most < framing:
+                raise InputError(f"max_length is {most}, but the special tokens alone take {framing}; raise it")
+            _truncate(parts, most - framing)
+        pair = parts[1] if len(parts) == 2 else None
+        framed = self._library.post_process(parts[0], pair, add_special_tokens)
+        ids: list[int] = framed.ids
+        bos = self._settings.special_token_ids.get("bos_token")
+        if ids[:2] == [bos, bos] and framed.special_tokens_mask[:2] == [1, 0]:
+            del ids[0]  # the text brought its own, as a rendered chat does
+        return ids
+
+    def _encode_bare(self, text: str) -> Encoding:
+        if not isinstance(text, str):
+            raise InputError(f"a prompt must be text, not {brief(text)}")
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise InputError(
+                f"the text is not valid Unicode: it has a lone surrogate, U+{ord(text[error.start]):04X}, "
+                f"at character {error.start}; check the encoding that it was read with"
+            ) from None
+        return self._library.encode(text, add_special_tokens=False)
+
+    def token_bytes(self, token_id: int) -> bytes:
+        if token_id not in self._bytes:
+            self._bytes[token_id] = self._spell(token_id)
+        return self._bytes[token_id]
+
+    def _spell(self, token_id: int) -> bytes:
+        is_used = 0 <= token_id < self._settings.vocab_size and token_id not in self._unused
+        text: str = (is_used and self._library.id_to_token(token_id)) or ""
+        if token_id in self.control_ids:
+            return text.encode()
+        if self._settings.byte_level:
+            is_plain = token_id in self._added or not all(character in _BYTE_OF for character in text)
+            return text.encode() if is_plain else bytes(_BYTE_OF[character] for character in text)
+        byte = _BYTE_TOKEN.fullmatch(text)
+        return bytes.fromhex(byte[1]) if byte else text.replace("▁", " ").encode()
+
+
+def _truncate(parts: list[Encoding], room: int) -> None:
+    """Share `room` evenly; what the shorter text does not need goes to the longer."""
+    for index, part in enumerate(sorted(parts, key=len)):
+        part.truncate(room // (len(parts) - index))
+        room -= len(part)

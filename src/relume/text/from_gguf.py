@@ -1,0 +1,219 @@
+"""Turn the vocabulary in a GGUF's keys into a `tokenizers` definition."""
+
+import logging
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+from relume.formats.files import quoted
+from relume.text.pretokenizers import PRE_TOKENIZERS, PreTokenizer
+from relume.text.settings import Settings, added_token
+from relume.types.errors import ModelError
+
+T = TypeVar("T")
+
+NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)
+
+_PREFIX = "tokenizer.ggml."
+_TEMPLATE = "tokenizer.chat_template"
+_WAY_OUT = "pass the original model's tokenizer as tokenizer=Tokenizer('owner/name')"
+_ROLES = {"bos": "bos_token", "eos": "eos_token", "unknown": "unk_token", "padding": "pad_token"}
+_SENTENCEPIECE_IDS = {"unknown": 0, "bos": 1, "eos": 2}  # where a file does not say
+_STOP_ROLES = ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
+# fmt: off
+_STOP_TEXTS = (
+    "<|eot_id|>", "<|eom_id|>", "<|eot|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>", "<|end|>", "<|return|>",
+    "<|call|>", "<end_of_turn>", "<eos>", "<end_of_utterance>", "<EOT>", "</s>",
+    "<\uff5cend\u2581of\u2581sentence\uff5c>", "<|fim_pad|>", "<fim_pad>", "<|repo_name|>", "<reponame>",
+    "<|file_sep|>",
+)
+# fmt: on
+
+
+def read_gguf_tokenizer(metadata: dict[str, Any], name: str) -> tuple[dict[str, Any], Settings]:
+    kind = metadata.get(f"{_PREFIX}model")
+    if kind in (None, "none", "no_vocab"):
+        raise ModelError(f"{name} holds no tokenizer; {_WAY_OUT}")
+    if kind not in ("llama", "gpt2"):
+        raise ModelError(f"{name} has a tokenizer of kind {quoted(kind)}, which Relume does not read; {_WAY_OUT}")
+    keys = _Vocabulary(metadata, byte_level=kind == "gpt2")
+    if keys.byte_level:
+        pre_tokenizer = _choose_pre_tokenizer(keys.get("pre", ""), name)
+        definition = _byte_level(keys, pre_tokenizer)
+        adds_bos = keys.get("add_bos_token", pre_tokenizer.adds_bos)
+    else:
+        definition = _sentencepiece(keys)
+        adds_bos = keys.get("add_bos_token", True)
+    bos = keys.role_id("bos") if adds_bos else None
+    eos = keys.role_id("eos") if keys.get("add_eos_token", False) else None
+    stop_ids = _stop_ids(keys)
+    definition["added_tokens"] = _added_tokens(keys, stop_ids, str(metadata.get("general.name", "")))
+    definition["post_processor"] = _framing(keys.tokens, bos, eos)
+    special_ids = {role: found for key, role in _ROLES.items() if (found := keys.role_id(key)) is not None}
+    return definition, Settings(
+        vocab_size=len(keys.tokens),
+        byte_level=keys.byte_level,
+        space_prefix=keys.space_prefix,
+        special_tokens={role: keys.tokens[token_id] for role, token_id in special_ids.items()},
+        special_token_ids=special_ids,
+        stop_token_ids=sorted(stop_ids),
+        chat_templates={
+            key.removeprefix(_TEMPLATE).removeprefix(".") or "default": value
+            for key, value in metadata.items()
+            if key.startswith(_TEMPLATE) and isinstance(value, str) and value
+        },
+        chat_needs_bos=bos is not None,
+        unused_ids=[token_id for token_id, type in enumerate(keys.types) if type == UNUSED],
+    )
+
+
+class _Vocabulary:
+    """The `tokenizer.ggml.` keys, checked. A fault is a ValueError."""
+
+    def __init__(self, metadata: dict[str, Any], byte_level: bool) -> None:
+        self._metadata = metadata
+        self.byte_level = byte_level
+        self.space_prefix = not byte_level and self.get("add_space_prefix", True)
+        self.tokens = [text or f"[EMPTY_{index}]" for index, text in enumerate(self.array("tokens", str))]
+        self.ids = {text: index for index, text in enumerate(self.tokens)}
+        if len(self.ids) < len(self.tokens):
+            raise ValueError(f"token {quoted(Counter(self.tokens).most_common(1)[0][0])} appears twice")
+        self.types = self.per_token("token_type", NORMAL)
+
+    def get(self, key: str, default: T) -> T:
+        value = self._metadata.get(_PREFIX + key, default)
+        if not isinstance(value, type(default)):
+            raise ValueError(f"{_PREFIX}{key} is {quoted(value)}")
+        return value
+
+    def array(self, key: str, element: type[T]) -> list[T]:
+        values = self._metadata[_PREFIX + key]
+        if isinstance(values, str) or not isinstance(values, Sequence) or (values and type(values[0]) is not element):
+            raise ValueError(f"{_PREFIX}{key} is not an array of {element.__name__}")
+        return list(values)
+
+    def per_token(self, key: str, default: T) -> list[T]:
+        if _PREFIX + key not in self._metadata:
+            return [default] * len(self.tokens)
+        values = self.array(key, type(default))
+        if len(values) != len(self.tokens):
+            raise ValueError(f"{_PREFIX}{key} has {len(values)} entries for {len(self.tokens)} tokens")
+        return values
+
+    def role_id(self, role: str) -> int | None:
+        token_id = self.get(f"{role}_token_id", -1 if self.byte_level else _SENTENCEPIECE_IDS.get(role, -1))
+        return token_id if 0 <= token_id < len(self.tokens) else None  # converters write "none" as -1 or 2**32 - 1
+
+
+def _choose_pre_tokenizer(pre: str, name: str) -> PreTokenizer:
+    if not pre:
+        logging.getLogger("relume").warning(
+            "%s does not say how its text is split, so Relume guesses and answers may suffer; use a newer file, or %s",
+            name,
+            _WAY_OUT,
+        )
+    elif pre not in PRE_TOKENIZERS:
+        raise ModelError(f"{name} uses the pre-tokenizer {quoted(pre)}, which Relume does not know; {_WAY_OUT}")
+    return PRE_TOKENIZERS[pre or "default"]
+
+
+def _byte_level(keys: _Vocabulary, way: PreTokenizer) -> dict[str, Any]:
+    splits = [
+        {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
+        for pattern in way.patterns
+    ]
+    alphabet = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
+    merges = keys.array("merges", str)
+    return {
+        "normalizer": {"type": "NFC"} if keys.get("normalizer.nfc", False) else None,
+        "pre_tokenizer": {"type": "Sequence", "pretokenizers": [*splits, alphabet]},
+        "decoder": alphabet,
+        "model": {"type": "BPE", "ignore_merges": way.whole_words, "vocab": keys.ids, "merges": merges},
+    }
+
+
+def _sentencepiece(keys: _Vocabulary) -> dict[str, Any]:
+    normalizers: list[dict[str, Any]] = [{"type": "Replace", "pattern": {"String": " "}, "content": "▁"}]
+    decoders: list[dict[str, Any]] = [{"type": "Replace", "pattern": {"String": "▁"}, "content": " "}]
+    decoders += [{"type": "ByteFallback"}, {"type": "Fuse"}]
+    if keys.space_prefix:
+        normalizers.insert(0, {"type": "Prepend", "prepend": "▁"})
+        decoders.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
+    unknown = keys.role_id("unknown")
+    return {
+        "normalizer": {"type": "Sequence", "normalizers": normalizers},
+        "decoder": {"type": "Sequence", "decoders": decoders},
+        "model": {
+            "type": "BPE",
+            "byte_fallback": True,
+            "unk_token": None if unknown is None else keys.tokens[unknown],
+            "vocab": keys.ids,
+            "merges": _merges_from_scores(keys),
+        },
+    }
+
+
+def _merges_from_scores(keys: _Vocabulary) -> list[tuple[str, str]]:
+    """Every way to make a token from two others, best score first.
+
+    SentencePiece breaks ties by position. They arise in runs of one character, where preferring the longer left
+    half has the same effect: the leftmost piece goes on growing.
+    """
+    scores = keys.per_token("scores", 0.0)
+    pieces = {
+        text: score
+        for text, score, type in zip(keys.tokens, scores, keys.types, strict=True)
+        if type not in (UNKNOWN, CONTROL, BYTE) and " " not in text
+    }
+    if (longest := max(map(len, pieces), default=0)) > 4096:
+        raise ValueError(f"a token is {longest:,} characters long")
+    ranked = [
+        (-score, -cut, left, right)
+        for text, score in pieces.items()
+        for cut in range(1, len(text))
+        if (left := text[:cut]) in pieces and (right := text[cut:]) in pieces
+    ]
+    return [(left, right) for _, _, left, right in sorted(ranked)]
+
+
+def _stop_ids(keys: _Vocabulary) -> set[int]:
+    found = {text: keys.ids[text] for text in _STOP_TEXTS if text in keys.ids}
+    if "<|return|>" in found and "<|call|>" in found:
+        found.pop("<|end|>", None)  # there it ends one message of an answer
+    # Old converters typed some control tokens as user-defined, but a user-defined </s> is Gemma's HTML tag.
+    by_text = {
+        token_id
+        for text, token_id in found.items()
+        if keys.types[token_id] == CONTROL or (keys.types[token_id] == USER_DEFINED and text != "</s>")
+    }
+    return by_text | {token_id for role in _STOP_ROLES if (token_id := keys.role_id(role)) is not None}
+
+
+def _added_tokens(keys: _Vocabulary, stop_ids: set[int], model_name: str) -> list[dict[str, Any]]:
+    is_phi3 = "phi-3" in model_name.lower() or "phi3" in model_name.lower()  # no key says that it strips spaces
+    return [
+        added_token(
+            token_id,
+            text,
+            special=type != USER_DEFINED or token_id in stop_ids,
+            rstrip=is_phi3 and text not in ("<unk>", "<s>", "<|endoftext|>"),
+        )
+        for token_id, (text, type) in enumerate(zip(keys.tokens, keys.types, strict=True))
+        if type in (UNKNOWN, CONTROL, USER_DEFINED)
+    ]
+
+
+def _framing(tokens: list[str], bos: int | None, eos: int | None) -> dict[str, Any]:
+    """The step that puts BOS before a text and EOS after it."""
+
+    def frame(sequence: str) -> list[dict[str, Any]]:
+        before, after = ([] if id is None else [{"SpecialToken": {"id": str(id), "type_id": 0}}] for id in (bos, eos))
+        return [*before, {"Sequence": {"id": sequence, "type_id": 0}}, *after]
+
+    special = {str(id): {"id": str(id), "ids": [id], "tokens": [tokens[id]]} for id in (bos, eos) if id is not None}
+    return {
+        "type": "TemplateProcessing",
+        "single": frame("A"),
+        "pair": frame("A") + frame("B"),
+        "special_tokens": special,
+    }

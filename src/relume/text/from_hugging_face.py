@@ -1,0 +1,113 @@
+"""Gather a tokenizer from the files of a Hugging Face model."""
+
+from pathlib import PurePosixPath
+from typing import Any
+
+from relume.formats.files import quoted
+from relume.sources.folder import NAMED_TEMPLATES
+from relume.sources.source import Source
+from relume.text.settings import Settings, added_token
+from relume.types.errors import ModelError
+
+
+def read_hugging_face_tokenizer(source: Source, config: dict[str, Any]) -> tuple[dict[str, Any], Settings]:
+    if "tokenizer.json" not in source.files:
+        raise ModelError(
+            f"{source.name} has no tokenizer.json; download that file, write it with transformers' "
+            "AutoTokenizer.from_pretrained(folder).save_pretrained(folder), or pass another tokenizer as tokenizer="
+        )
+    definition = source.read_json("tokenizer.json") | {"truncation": None, "padding": None}
+    options = source.read_json("tokenizer_config.json")
+    if "added_tokens_decoder" not in options:  # the older layout
+        options |= source.read_json("special_tokens_map.json")
+    config = (config.get("text_config") or {}) | {key: value for key, value in config.items() if value is not None}
+    byte_level, space_prefix = _spelling(definition.get("decoder"), source.name)
+
+    vocabulary = definition["model"]["vocab"]
+    ids = dict(vocabulary) if isinstance(vocabulary, dict) else {row[0]: at for at, row in enumerate(vocabulary)}
+    added = {token["content"]: token for token in definition.get("added_tokens") or ()}
+    for token_id, token in (options.get("added_tokens_decoder") or {}).items():
+        if token["content"] not in added:
+            added[token["content"]] = added_token(int(token_id), token["content"], special=False) | token
+    ids |= {text: token["id"] for text, token in added.items()}
+    special_tokens = {role: text for role, text in _named_tokens(options, config, ids).items() if text in ids}
+    for text in (*special_tokens.values(), *_listed_tokens(options)):
+        if text in ids:
+            added.setdefault(text, added_token(ids[text], text, special=True))["special"] = True
+    for token in added.values():
+        if token["special"]:
+            token["normalized"] = False  # or normalising a message could turn its text into a control token
+    definition["added_tokens"] = sorted(added.values(), key=lambda token: token["id"])
+
+    special_ids = {role: ids[text] for role, text in special_tokens.items()}
+    declared = source.read_json("generation_config.json").get("eos_token_id")
+    stop_ids = _token_ids(config.get("eos_token_id") if declared is None else declared)
+    return definition, Settings(
+        vocab_size=max(ids.values()) + 1,
+        byte_level=byte_level,
+        space_prefix=space_prefix,
+        special_tokens=special_tokens,
+        special_token_ids=special_ids,
+        stop_token_ids=sorted({*stop_ids, *_token_ids(special_ids.get("eos_token"))}),
+        chat_templates=_chat_templates(source, options),
+        padding_side="right" if options.get("padding_side") == "right" else "left",
+    )
+
+
+def _spelling(decoder: dict[str, Any] | None, name: str) -> tuple[bool, bool]:
+    """Whether tokens are in the byte alphabet, and whether decoding takes off a leading space."""
+    steps = {step["type"]: step for step in decoder.get("decoders", [decoder])} if decoder else {}
+    if steps.keys() == {"ByteLevel"}:
+        return True, False
+    if "Metaspace" in steps and steps.keys() <= {"Metaspace", "ByteFallback", "Fuse"}:
+        metaspace = steps["Metaspace"]
+        return False, metaspace.get("prepend_scheme") != "never" and metaspace.get("add_prefix_space", True)
+    if "Replace" in steps and steps.keys() <= {"Replace", "ByteFallback", "Fuse", "Strip"}:
+        return False, steps.get("Strip", {}).get("start", 0) > 0
+    raise ModelError(
+        f"the tokenizer of {name} has the decoder {quoted(' + '.join(steps) or None)}; "
+        "Relume reads only byte-level and SentencePiece tokenizers"
+    )
+
+
+def _text(token: object) -> str | None:
+    text = token.get("content") if isinstance(token, dict) else token
+    return text if isinstance(text, str) else None
+
+
+def _named_tokens(options: dict[str, Any], config: dict[str, Any], ids: dict[str, int]) -> dict[str, str]:
+    """Special tokens by role. Some models, GPT-2 among them, name theirs only by id in config.json."""
+    extra = options.get("extra_special_tokens")
+    named = options | extra if isinstance(extra, dict) else dict(options)
+    for role in ("bos_token", "eos_token"):
+        if role not in named and (wanted := _token_ids(config.get(f"{role}_id"))):
+            named[role] = next((text for text, token_id in ids.items() if token_id == wanted[0]), None)
+    return {role: text for role, token in named.items() if role.endswith("_token") and (text := _text(token))}
+
+
+def _listed_tokens(options: dict[str, Any]) -> list[str]:
+    lists = (options.get(key) for key in ("additional_special_tokens", "extra_special_tokens"))
+    return [text for tokens in lists if isinstance(tokens, list) for token in tokens if (text := _text(token))]
+
+
+def _token_ids(value: object) -> list[int]:
+    ids = [] if value is None else value if isinstance(value, list) else [value]
+    if not all(type(token_id) is int for token_id in ids):
+        raise ValueError(f"a token id in its configuration is {quoted(value)}")
+    return [token_id for token_id in ids if token_id >= 0]
+
+
+def _chat_templates(source: Source, options: dict[str, Any]) -> dict[str, str]:
+    """Later files win."""
+    templates: dict[str, str] = {}
+    for file in (options, source.read_json("processor_config.json"), source.read_json("chat_template.json")):
+        found = file.get("chat_template") or {}
+        if isinstance(found, list):
+            found = {entry["name"]: entry["template"] for entry in found}
+        templates |= found if isinstance(found, dict) else {"default": found}
+    if not all(isinstance(template, str) for template in templates.values()):
+        raise ValueError("chat_template is not text")
+    if "chat_template.jinja" in source.files:
+        templates["default"] = source.read_text("chat_template.jinja")
+    named = (role for role in source.files if role.startswith(NAMED_TEMPLATES))
+    return templates | {PurePosixPath(role).stem: source.read_text(role) for role in named}

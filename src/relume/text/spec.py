@@ -1,0 +1,59 @@
+"""A tokenizer as plain data, which the model cache can keep."""
+
+import json
+from dataclasses import dataclass, field
+from typing import Any
+
+from relume.formats.checkpoint import Checkpoint
+from relume.formats.files import quoted
+from relume.sources.source import Source
+from relume.text.from_gguf import read_gguf_tokenizer
+from relume.text.from_hugging_face import read_hugging_face_tokenizer
+from relume.types.errors import ModelError
+
+SPEC_VERSION = 1  # raise it whenever the same files would give another spec
+
+
+@dataclass(frozen=True)
+class TokenizerSpec:
+    """`definition` is the JSON that `tokenizers` loads. `settings` holds the fields of `settings.Settings`."""
+
+    definition: str = field(repr=False)
+    settings: dict[str, Any]
+
+
+def read_tokenizer_spec(source: Source, checkpoint: Checkpoint | None = None) -> TokenizerSpec:
+    """`checkpoint`, if the source is already open, saves parsing its header again."""
+    metadata = checkpoint.metadata if checkpoint else source.read_metadata()
+    try:
+        if source.kind == "gguf":
+            definition, settings = read_gguf_tokenizer(metadata, source.name)
+        else:
+            definition, settings = read_hugging_face_tokenizer(source, metadata)
+        if "merges" in definition["model"]:
+            definition["model"]["merges"] = _ready_merges(definition)
+        text = json.dumps(definition, ensure_ascii=False, separators=(",", ":"))
+        text.encode()  # JSON can spell half a surrogate pair, which nothing can store
+    except (AttributeError, LookupError, TypeError, ValueError) as error:
+        fault = f"it lacks {quoted(error.args[0])}" if isinstance(error, KeyError) else str(error)[:200]
+        raise ModelError(
+            f"the tokenizer of {source.name} is damaged: {fault}; download it again, or pass another as tokenizer="
+        ) from error
+    return TokenizerSpec(text, vars(settings))
+
+
+def _ready_merges(definition: dict[str, Any]) -> list[str] | list[list[str]]:
+    """Check the merges, drop any by which plain text could become a control token, and spell them to load fast."""
+    vocabulary = definition["model"]["vocab"]
+    control = {token["content"] for token in definition["added_tokens"] if token["special"]}
+    merges = []
+    for merge in definition["model"]["merges"]:
+        left, right = merge.split(" ") if isinstance(merge, str) else merge
+        if (joined := left + right) not in vocabulary:  # `tokenizers` checks the two halves, but can panic on this
+            raise KeyError(joined)
+        if joined not in control:
+            merges.append((left, right))
+    # "left right" loads a fifth faster than a pair, but `tokenizers` takes "#version..." for a comment.
+    lines = [f"{left} {right}" for left, right in merges]
+    whole = "\0".join(lines)
+    return lines if whole.count(" ") == len(lines) and "#version" not in whole else [list(pair) for pair in merges]

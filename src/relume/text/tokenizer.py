@@ -1,0 +1,256 @@
+"""The public tokenizer."""
+
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any, Self, overload
+
+import numpy as np
+
+from relume.sources.resolve import resolve
+from relume.text.incremental import IncrementalDecoder
+from relume.text.settings import Settings
+from relume.text.spec import TokenizerSpec, read_tokenizer_spec
+from relume.types.chat_history import ChatHistory
+from relume.types.errors import ConfigError, InputError
+from relume.types.settings import brief, integer, require
+from relume.types.tensor import Tensor, TokenizedInputs, as_array, token_rows
+
+if TYPE_CHECKING:
+    from relume.text.codec import Codec
+
+Chat = ChatHistory | Sequence[Mapping[str, Any]]
+Tools = Sequence[Mapping[str, Any]]
+
+
+class Tokenizer:
+    """The tokenizer and chat template of a GGUF file, a Hugging Face folder or a hub name."""
+
+    def __init__(
+        self, tokenizer_path: str | os.PathLike[str] | bytes, properties: Mapping[str, Any] | None = None, **props: Any
+    ) -> None:
+        if unknown := [*(properties or ()), *props]:
+            raise ConfigError(f"unknown Tokenizer property {unknown[0]!r}; Tokenizer takes none, so leave it out")
+        self._adopt(read_tokenizer_spec(resolve(tokenizer_path, weights=False)))
+
+    @classmethod
+    def from_spec(cls, spec: TokenizerSpec) -> Self:
+        tokenizer = cls.__new__(cls)
+        tokenizer._adopt(spec)
+        return tokenizer
+
+    def _adopt(self, spec: TokenizerSpec) -> None:
+        self._definition = spec.definition
+        self._settings = Settings(**spec.settings)
+        self._templates = self._settings.chat_templates
+
+    @cached_property
+    def _codec(self) -> "Codec":
+        from relume.text.codec import Codec
+
+        return Codec(self._definition, self._settings)
+
+    def encode(
+        self,
+        prompts: str | Sequence[str] | Sequence[Sequence[str]],
+        add_special_tokens: bool | Sequence[str] = True,
+        pad_to_max_length: bool = False,
+        max_length: int | None = None,
+        padding_side: str | None = None,
+        truncation: bool = False,
+    ) -> TokenizedInputs:
+        """Encode a text, a list of texts or a list of pairs into padded `[batch, length]` tensors.
+
+        Pairs may also be given as two lists, `encode(firsts, seconds)`.
+        """
+        side = self._settings.padding_side if padding_side is None else padding_side
+        require(side in ("left", "right"), f"padding_side must be 'left' or 'right', not {brief(side)}")
+        if max_length is None:
+            require(not (pad_to_max_length or truncation), "pad_to_max_length and truncation need max_length; give it")
+        else:
+            max_length = integer("max_length", max_length, least=1)
+        if isinstance(add_special_tokens, Sequence):
+            prompts, add_special_tokens = _paired(prompts, add_special_tokens), True
+        most = max_length if truncation else None
+        rows = [self._codec.encode(texts, bool(add_special_tokens), most) for texts in _batch(prompts)]
+        length = max(map(len, rows), default=0)
+        if max_length is not None and length > max_length:
+            raise InputError(f"a text has {length} tokens but max_length is {max_length}; pass truncation=True to cut")
+        return self._pad(rows, max_length if max_length and pad_to_max_length else length, side)
+
+    def _pad(self, rows: list[list[int]], length: int, side: str) -> TokenizedInputs:
+        special = self._settings.special_token_ids
+        ids = np.full((len(rows), length), special.get("pad_token", special.get("eos_token", 0)), np.int64)
+        mask = np.zeros_like(ids)
+        for index, row in enumerate(rows):
+            span = slice(length - len(row), length) if side == "left" else slice(len(row))
+            ids[index, span], mask[index, span] = row, 1
+        return TokenizedInputs(ids, mask)
+
+    def encode_ids(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        """The ids of one text. Control tokens written in it are read as such."""
+        return self._codec.encode([text], add_special_tokens)
+
+    @overload
+    def decode(self, tokens: Sequence[int], skip_special_tokens: bool = True) -> str: ...
+    @overload
+    def decode(self, tokens: Sequence[Sequence[int]] | Tensor, skip_special_tokens: bool = True) -> list[str]: ...
+    def decode(self, tokens: Any, skip_special_tokens: bool = True) -> str | list[str]:
+        """One text for a flat list or array of ids; a list of texts for a nested one."""
+        rows, size = token_rows(tokens), self._settings.vocab_size
+        if outside := [token for row in rows for token in row if not 0 <= token < size]:
+            raise InputError(f"token id {outside[0]} is outside the vocabulary, whose ids run from 0 to {size - 1}")
+        texts = [self.decode_ids(row, skip_special_tokens) for row in rows]
+        if isinstance(tokens, list | tuple):
+            return texts if tokens and isinstance(tokens[0], list | tuple | np.ndarray) else texts[0]
+        return texts if isinstance(tokens, TokenizedInputs) or as_array(tokens).ndim == 2 else texts[0]
+
+    def decode_ids(self, ids: Iterable[int], skip_special_tokens: bool = True) -> str:
+        """The text of a model's output, in which an id beyond the vocabulary gives no text."""
+        decoder = IncrementalDecoder(self, skip_special_tokens)
+        return "".join(map(decoder.push, ids)) + decoder.flush()
+
+    def token_bytes(self, token_id: int) -> bytes:
+        """What a token adds to a text, which may be part of a character. Empty for an id that stands for nothing."""
+        return self._codec.token_bytes(token_id)
+
+    def apply_chat_template(
+        self,
+        history: Chat,
+        add_generation_prompt: bool,
+        chat_template: str = "",
+        tools: Tools | None = None,
+        extra_context: Mapping[str, Any] | None = None,
+    ) -> str:
+        """A chat as text. To get its ids use `encode_chat`, which can still tell the template from the messages."""
+        return self._renderer(history, add_generation_prompt, chat_template, tools, extra_context)()
+
+    def encode_chat(
+        self,
+        history: Chat,
+        add_generation_prompt: bool = True,
+        tools: Tools | None = None,
+        extra_context: Mapping[str, Any] | None = None,
+        allow_control_tokens: bool = False,
+    ) -> list[int]:
+        """The ids of a chat. Only the template can produce control tokens, unless `allow_control_tokens`."""
+        render = self._renderer(history, add_generation_prompt, "", tools, extra_context)
+        text = render() if allow_control_tokens else self._codec.control.render_safely(render)
+        ids, bos = self.encode_ids(text, add_special_tokens=False), self.get_bos_token_id()
+        return [bos, *ids] if self._settings.chat_needs_bos and ids[:1] != [bos] else ids
+
+    def _renderer(
+        self, history: Chat, prompt: bool, template: str, tools: Tools | None, extra: Mapping[str, Any] | None
+    ) -> Callable[..., str]:
+        from relume.text.chat_template import render_chat
+
+        if isinstance(history, ChatHistory):
+            tools = history.get_tools() or None if tools is None else tools
+            extra = history.get_extra_context() if extra is None else extra
+        elif not isinstance(history, list | tuple):
+            raise InputError(f"a chat must be a ChatHistory or a list of messages, not {brief(history)}")
+        if not (messages := list(history)):
+            raise InputError("the chat has no messages; add one")
+        if not isinstance(tools, list | tuple | None) or not isinstance(extra, Mapping | None):
+            raise InputError("tools must be a list of dicts, and extra_context a dict")
+        variables = {"messages": messages, "tools": tools, "add_generation_prompt": prompt}
+        if clashes := variables.keys() & (extra or {}).keys():
+            raise InputError(f"extra_context cannot set {min(clashes)!r}; pass it as its own argument")
+        template = self._choose_template(template, has_tools=tools is not None)
+        return partial(render_chat, template, {**(extra or {}), **variables}, self._settings.special_tokens)
+
+    def _choose_template(self, asked: str, has_tools: bool) -> str:
+        if asked:
+            require(isinstance(asked, str), f"chat_template must be text, not {brief(asked)}")
+            return self._templates.get(asked, asked)
+        if template := (has_tools and self._templates.get("tool_use")) or self.chat_template:
+            return template
+        raise InputError(
+            "this model has no chat template; supply one with set_chat_template(), "
+            "or complete plain text (apply_chat_template=False, or --raw)"
+        )
+
+    @property
+    def chat_template(self) -> str:
+        """Empty if the model has none."""
+        return self._templates.get("default", "")
+
+    @chat_template.setter
+    def chat_template(self, template: str) -> None:
+        self.set_chat_template(template)
+
+    def set_chat_template(self, chat_template: str) -> None:
+        """Use this template for every chat from now on, with or without tools."""
+        require(isinstance(chat_template, str), f"a chat template must be text, not {brief(chat_template)}")
+        self._templates = {"default": chat_template}
+
+    def get_original_chat_template(self) -> str:
+        return self._settings.chat_templates.get("default", "")
+
+    def get_bos_token(self) -> str:
+        return self._settings.special_tokens.get("bos_token", "")
+
+    def get_eos_token(self) -> str:
+        return self._settings.special_tokens.get("eos_token", "")
+
+    def get_pad_token(self) -> str:
+        return self._settings.special_tokens.get("pad_token", "")
+
+    def get_bos_token_id(self) -> int:
+        return self._settings.special_token_ids.get("bos_token", -1)
+
+    def get_eos_token_id(self) -> int:
+        return self._settings.special_token_ids.get("eos_token", -1)
+
+    def get_pad_token_id(self) -> int:
+        return self._settings.special_token_ids.get("pad_token", -1)
+
+    def get_vocab_vector(self) -> list[bytes]:
+        return [self.token_bytes(token_id) for token_id in range(self._settings.vocab_size)]
+
+    def get_vocab(self) -> dict[bytes, int]:
+        """Of two ids with the same bytes, such as SentencePiece's "a" and "<0x61>", the higher one is given."""
+        return {data: token_id for token_id, data in enumerate(self.get_vocab_vector()) if data}
+
+    def supports_paired_input(self) -> bool:
+        return True
+
+    @property
+    def definition(self) -> str:
+        """The tokenizer as the JSON of the `tokenizers` library."""
+        return self._definition
+
+    @property
+    def vocab_size(self) -> int:
+        return self._settings.vocab_size
+
+    @property
+    def stop_token_ids(self) -> frozenset[int]:
+        """Every token that ends generation."""
+        return frozenset(self._settings.stop_token_ids)
+
+    @property
+    def control_token_ids(self) -> frozenset[int]:
+        """The tokens that `skip_special_tokens` hides and that no message can produce."""
+        return self._codec.control_ids
+
+    @property
+    def adds_space_prefix(self) -> bool:
+        """Whether encoding puts a space before a text, which decoding takes off again."""
+        return self._settings.space_prefix
+
+
+def _batch(prompts: object) -> list[list[str]]:
+    """One text, or a pair, for each row."""
+    if not isinstance(prompts, str | list | tuple):
+        raise InputError(f"prompts must be a text or a list of texts, not {brief(prompts)}")
+    items = [prompts] if isinstance(prompts, str) else prompts
+    return [list(item) if isinstance(item, list | tuple) and len(item) == 2 else [item] for item in items]
+
+
+def _paired(firsts: Sequence[Any], seconds: Sequence[str]) -> list[Sequence[str]]:
+    """A side with one text is paired with every text of the other."""
+    left, right = ([side] if isinstance(side, str) else list(side) for side in (firsts, seconds))
+    if len(left) != len(right) and 1 not in (len(left), len(right)):
+        raise InputError(f"cannot pair {len(left)} texts with {len(right)}; give as many of each, or one of either")
+    return list(zip(left * len(right) if len(left) == 1 else left, right * len(left) if len(right) == 1 else right))
