@@ -8,12 +8,13 @@ from typing import TYPE_CHECKING, Any, Self, overload
 import numpy as np
 
 from relume.sources.resolve import resolve
+from relume.text.batches import OPTIONS, encode_batch, pair_up
 from relume.text.incremental import IncrementalDecoder
 from relume.text.settings import Settings
 from relume.text.spec import TokenizerSpec, read_tokenizer_spec
 from relume.types.chat_history import ChatHistory
 from relume.types.errors import ConfigError, InputError
-from relume.types.settings import brief, integer, require
+from relume.types.settings import brief, require, unknown_name
 from relume.types.tensor import Tensor, TokenizedInputs, as_array, token_rows
 
 if TYPE_CHECKING:
@@ -50,42 +51,18 @@ class Tokenizer:
 
         return Codec(self._definition, self._settings)
 
-    def encode(
-        self,
-        prompts: str | Sequence[str] | Sequence[Sequence[str]],
-        add_special_tokens: bool | Sequence[str] = True,
-        pad_to_max_length: bool = False,
-        max_length: int | None = None,
-        padding_side: str | None = None,
-        truncation: bool = False,
-    ) -> TokenizedInputs:
-        """Encode a text, a list of texts or a list of pairs into padded `[batch, length]` tensors.
+    def encode(self, *args: Any, **options: Any) -> TokenizedInputs:
+        """Encode a text, a list of texts, a list of pairs or two lists into padded `[batch, length]` tensors.
 
-        Pairs may also be given as two lists, `encode(firsts, seconds)`.
+        The options, which follow the texts, are `add_special_tokens=True`, `pad_to_max_length=False`,
+        `max_length=None`, `padding_side=None` and `truncation=False`.
         """
-        side = self._settings.padding_side if padding_side is None else padding_side
-        require(side in ("left", "right"), f"padding_side must be 'left' or 'right', not {brief(side)}")
-        if max_length is None:
-            require(not (pad_to_max_length or truncation), "pad_to_max_length and truncation need max_length; give it")
-        else:
-            max_length = integer("max_length", max_length, least=1)
-        if isinstance(add_special_tokens, Sequence):
-            prompts, add_special_tokens = _paired(prompts, add_special_tokens), True
-        most = max_length if truncation else None
-        rows = [self._codec.encode(texts, bool(add_special_tokens), most) for texts in _batch(prompts)]
-        length = max(map(len, rows), default=0)
-        if max_length is not None and length > max_length:
-            raise InputError(f"a text has {length} tokens but max_length is {max_length}; pass truncation=True to cut")
-        return self._pad(rows, max_length if max_length and pad_to_max_length else length, side)
-
-    def _pad(self, rows: list[list[int]], length: int, side: str) -> TokenizedInputs:
-        special = self._settings.special_token_ids
-        ids = np.full((len(rows), length), special.get("pad_token", special.get("eos_token", 0)), np.int64)
-        mask = np.zeros_like(ids)
-        for index, row in enumerate(rows):
-            span = slice(length - len(row), length) if side == "left" else slice(len(row))
-            ids[index, span], mask[index, span] = row, 1
-        return TokenizedInputs(ids, mask)
+        args += tuple(options.pop(name) for name in ("prompt", "prompts", "prompts_1", "prompts_2") if name in options)
+        if unknown := options.keys() - OPTIONS:
+            raise unknown_name("option of encode", min(unknown), OPTIONS)
+        if len(args) > 1 and isinstance(args[1], str | list | tuple):
+            args = (pair_up(*args[:2]), *args[2:])
+        return encode_batch(self._codec, self._settings, *args, **options)
 
     def encode_ids(self, text: str, add_special_tokens: bool = True) -> list[int]:
         """The ids of one text. Control tokens written in it are read as such."""
@@ -145,7 +122,7 @@ class Tokenizer:
         from relume.text.chat_template import render_chat
 
         if isinstance(history, ChatHistory):
-            tools = history.get_tools() or None if tools is None else tools
+            tools = (history.get_tools() or None) if tools is None else tools
             extra = history.get_extra_context() if extra is None else extra
         elif not isinstance(history, list | tuple):
             raise InputError(f"a chat must be a ChatHistory or a list of messages, not {brief(history)}")
@@ -238,19 +215,3 @@ class Tokenizer:
     def adds_space_prefix(self) -> bool:
         """Whether encoding puts a space before a text, which decoding takes off again."""
         return self._settings.space_prefix
-
-
-def _batch(prompts: object) -> list[list[str]]:
-    """One text, or a pair, for each row."""
-    if not isinstance(prompts, str | list | tuple):
-        raise InputError(f"prompts must be a text or a list of texts, not {brief(prompts)}")
-    items = [prompts] if isinstance(prompts, str) else prompts
-    return [list(item) if isinstance(item, list | tuple) and len(item) == 2 else [item] for item in items]
-
-
-def _paired(firsts: Sequence[Any], seconds: Sequence[str]) -> list[Sequence[str]]:
-    """A side with one text is paired with every text of the other."""
-    left, right = ([side] if isinstance(side, str) else list(side) for side in (firsts, seconds))
-    if len(left) != len(right) and 1 not in (len(left), len(right)):
-        raise InputError(f"cannot pair {len(left)} texts with {len(right)}; give as many of each, or one of either")
-    return list(zip(left * len(right) if len(left) == 1 else left, right * len(left) if len(right) == 1 else right))
