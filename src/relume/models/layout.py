@@ -120,7 +120,7 @@ class _Taker:
         weights.matrices["embedding"] = [weights.take_rows(embedding, config.vocab_size, config.width)]
         if config.learned_positions:
             positions = weights.take_rows(layout.positions + ".weight", config.context_length, config.width)
-            weights.matrices["positions"] = [replace(positions, quantizable=False)]
+            weights.matrices["positions"] = [positions]
         for index, layer in enumerate(config.layers):
             self._layer(layer, f"layers.{index}.", layout.layer.format(index))
         self._norm("output_norm", layout.output_norm, config.width)
@@ -181,8 +181,7 @@ class _Taker:
         weights, layout, width, count = self.weights, self.layout, self.config.width, mixture.experts
         if inner % PACK_ROWS or width % PACK_ROWS:
             raise ModelError(f"The model's experts are {width} by {inner}; Relume runs only multiples of {PACK_ROWS}.")
-        router = weights.take_rows(f"{source}{layout.router}.weight", count, width)
-        weights.matrices[name + "router"] = [replace(router, quantizable=False)]
+        weights.matrices[name + "router"] = [weights.take_rows(f"{source}{layout.router}.weight", count, width)]
         shapes = (inner, width), (inner, width), (width, inner)
         stacked = [source + part for part in layout.stacked_experts]
         if source + layout.each_expert[0].format(0) in weights:

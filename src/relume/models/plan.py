@@ -20,7 +20,6 @@ class SourceRows:
     origin: NDArray[np.uint8]  # the file's bytes, flat
     interleaved_head: int = 0  # the size of heads whose rows are in GGUF's rope order; see `deinterleave`
     transposed: bool = False  # stored as (columns, rows); float types only
-    quantizable: bool = True  # false where rounding would cost much and save little, as in a router
 
     def read(self) -> NDArray[np.uint8]:
         """The bytes, of shape (rows, bytes a row): a view of the file, unless they must be rearranged."""

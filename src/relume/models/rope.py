@@ -35,6 +35,8 @@ def rope_from_hf(rope: Settings, width: int, context: int) -> tuple[Rope, int]:
     """The rope that turns `width` columns of a head, and the model's context with that rope."""
     rope.refuse_all_but(_HF_KEYS)
     kind = rope.choice("rope_type" if "rope_type" in rope else "type", _HF_KINDS, "default")
+    if kind == "yarn" and "long_factor" in rope:
+        kind = "longrope"  # as early Phi-3 configs spell it
     base = _base(rope, "rope_theta")
     frequencies, axes = _frequencies(base, width), _axes(rope, "mrope_section", width)
     original = rope.count("original_max_position_embeddings", MAX_CONTEXT, context, least=2)

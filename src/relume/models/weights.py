@@ -88,7 +88,8 @@ class Weights:
         return self._left[name]
 
     def _refuse_unusable(self) -> None:
-        for name, kind in self._unusable.items():
+        if self._unusable:
+            name, kind = next(iter(self._unusable.items()))
             raise ModelError(
                 f"Tensor {name!r:.100} has type {kind!r:.20}; use the model in F32, F16 or BF16, or as GGUF."
             )
