@@ -15,11 +15,12 @@ from relume.engine.graph_cache import GraphCache
 from relume.engine.intake import Intake
 from relume.engine.interrupts import interrupts_held
 from relume.engine.jobs import Job
-from relume.engine.pool_size import choose_pool_size, machine_memory
+from relume.engine.pool_size import choose_pool_size
 from relume.engine.request import Request, StepRecord
 from relume.engine.runner import Runner
 from relume.engine.scheduler import Plan, Scheduler, Work
 from relume.loading.load import LoadedModel
+from relume.loading.memory import total_memory
 from relume.sampling.logits import Row
 from relume.types.errors import ConfigError, RelumeError
 from relume.types.generation_config import GenerationConfig
@@ -58,7 +59,7 @@ class Engine:
             raise ConfigError("draft_model and prompt_lookup cannot be used together; choose one")
         models = [model, draft] if draft else [model]
         block_bytes = sum(each.backend.kv_block_bytes(each.decoder.kv_shape, config.block_size) for each in models)
-        blocks, retained = choose_pool_size(config, block_bytes, machine_memory())
+        blocks, retained = choose_pool_size(config, block_bytes, total_memory())
         runners = [Runner(each.decoder, each.backend, graphs, blocks, config.block_size) for each in models]
         self._runner: Runner | None = runners[0]
         self._drafter: Drafter | None = PromptLookup() if prompt_lookup else None
@@ -200,15 +201,14 @@ class Engine:
         for offset in range(-chunk.logit_rows, 0):
             row = next(rows)
             if valid and offset >= -work.drafted:
-                valid = bool(job.strands) and strand.tokens[-1] == chunk.tokens[offset]
+                # The one token not yet computed must be this draft; a strand that has ended has none computed.
+                valid = strand.tokens[strand.computed :] == [chunk.tokens[offset]]
                 strand.computed += valid
                 work.accepted += valid
             if valid and not job.request.status:
                 started = perf_counter()
                 self._read_row(work, row)
                 seconds += perf_counter() - started
-            else:
-                valid = False
         job.stats.computed_tokens += len(chunk.tokens)
         job.stats.drafted_tokens += work.drafted
         job.stats.accepted_tokens += work.accepted

@@ -1,6 +1,5 @@
 """Checks a prompt and its config, and makes a job of them. This runs in the caller's thread."""
 
-import copy
 import os
 from collections.abc import Callable, Sequence
 from operator import index
@@ -30,7 +29,7 @@ class Intake:
     ) -> Job:
         stats = RequestStats(len(prompt))
         tokens = self._checked(prompt)
-        config = copy.copy(config)
+        config = config.copy()
         rules = Rules(config, tokens, self._vocab_size, self._context_length, trim)
         grammar = None
         if config.structured_output_config is not None:

@@ -1,26 +1,16 @@
 """How many blocks the KV cache gets."""
 
-import os
-from pathlib import Path
 from typing import NamedTuple
 
 from relume.types.errors import ConfigError
 from relume.types.scheduler_config import SchedulerConfig
 
 GIB = 2**30
-_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
 class PoolSize(NamedTuple):
     blocks: int
     retained: int  # how many the prefix cache may keep while no request uses them
-
-
-def machine_memory() -> int:
-    """Physical memory in bytes, or the container's limit if that is less."""
-    limits = [path.read_text().strip() for path in map(Path, _CONTAINER_LIMITS) if os.access(path, os.R_OK)]
-    physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    return min([physical, *(int(limit) for limit in limits if limit.isdecimal())])
 
 
 def choose_pool_size(config: SchedulerConfig, block_bytes: int, memory: int) -> PoolSize:

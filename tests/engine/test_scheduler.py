@@ -1,0 +1,134 @@
+import pytest
+
+from relume.engine.block_pool import BlockPool, Strand
+from relume.engine.pool_size import GIB, choose_pool_size
+from relume.types.errors import ConfigError
+from relume.types.scheduler_config import SchedulerConfig
+from relume.types.statuses import GenerationFinishReason as Reason
+from relume.types.statuses import GenerationStatus as Status
+from tests.support.fake_engine import FakeModel, add, fake_engine, finish, generate
+
+PROMPT = [1, 2, 4, 5, 6, 7, 8, 9, 10, 11]
+
+
+def test_split_fuse_serves_decoding_first_and_fills_the_budget_with_a_prompt():
+    model = FakeModel()
+    engine = fake_engine(model, max_num_batched_tokens=4)
+    add(engine, [1, 2], max_new_tokens=3)
+    add(engine, PROMPT[:7], max_new_tokens=1)
+    finish(engine)
+    assert model.batches == [[0, 1, 0, 1], [2, 2, 3, 4], [3, 5, 6]]
+
+
+def test_without_split_fuse_prompts_go_first_whole_or_alone():
+    model = FakeModel()
+    engine = fake_engine(model, max_num_batched_tokens=5, dynamic_split_fuse=False, max_num_seqs=3)
+    for length in (2, 2, 7, 1):
+        add(engine, PROMPT[:length], max_new_tokens=2)
+    finish(engine)
+    assert model.batches == [[0, 1, 0, 1], [0, 1, 2, 3, 4], [5, 6], [2, 2, 7], [0], [1]]
+
+
+@pytest.mark.parametrize("split_fuse", [True, False])
+def test_the_newest_request_is_preempted(split_fuse):
+    engine = fake_engine(num_kv_blocks=6, dynamic_split_fuse=split_fuse)
+    older, newer = (add(engine, PROMPT[start : start + 4], max_new_tokens=16) for start in (0, 1))
+    finish(engine)
+    assert (older.stats.preemptions, newer.stats.preemptions) == (0, 1)
+    assert older.status == newer.status == Status.FINISHED
+
+
+def test_preempted_beams_share_their_prompt_again():
+    engine = fake_engine(num_kv_blocks=20)
+    add(engine, PROMPT, max_new_tokens=60)
+    beams = add(engine, PROMPT * 4, num_beams=3, max_new_tokens=12)  # 10 blocks of prompt, which fit only once
+    finish(engine)
+    assert beams.stats.preemptions and beams.status == Status.FINISHED
+
+
+@pytest.mark.parametrize("split_fuse", [True, False])
+def test_a_request_that_cannot_fit_takes_no_other_along(split_fuse):
+    engine = fake_engine(num_kv_blocks=3, dynamic_split_fuse=split_fuse)
+    grows, huge, small = add(engine, PROMPT, max_new_tokens=50), add(engine, PROMPT * 2), add(engine, [1])
+    finish(engine)
+    assert [request.status for request in (grows, huge, small)] == [Status.IGNORED, Status.IGNORED, Status.FINISHED]
+    assert [len(request.results()[0].generated_ids) for request in (grows, huge, small)] == [3, 0, 8]
+    assert grows.results()[0].finish_reason == Reason.NONE
+    assert "3 blocks of 4 tokens" in grows.reason
+
+
+def test_a_later_turn_computes_only_its_new_tokens():
+    engine, history = fake_engine(enable_prefix_caching=True), []
+    for turn in range(10):
+        request = generate(engine, history + PROMPT[turn:], max_new_tokens=5)
+        assert request.stats.cached_tokens == max(0, len(history) - 1)  # an answer's last token was never an input
+        assert request.stats.computed_tokens == bool(turn) + len(PROMPT[turn:]) + 4
+        history += PROMPT[turn:] + request.results()[0].generated_ids
+
+
+@pytest.mark.parametrize(("caching", "cached"), [(True, [0, 20, 20]), (False, [0, 0, 0])])
+def test_requests_that_arrive_together_compute_their_prefix_once(caching, cached):
+    engine = fake_engine(enable_prefix_caching=caching)
+    requests = [add(engine, [*PROMPT, *PROMPT, last]) for last in range(3)]
+    finish(engine)
+    assert [request.stats.cached_tokens for request in requests] == cached
+
+
+def test_a_hit_leaves_one_token_to_compute_and_echo_all_of_them():
+    engine = fake_engine(enable_prefix_caching=True)
+    cached = [generate(engine, PROMPT[:8], echo=echo).stats.cached_tokens for echo in (False, False, True)]
+    assert cached == [0, 7, 0]
+
+
+def test_the_same_block_after_another_prefix_is_no_hit():
+    engine = fake_engine(enable_prefix_caching=True)
+    generate(engine, [1, 1, 1, 1, 5, 6, 7, 8, 9])
+    generate(engine, [2, 2, 2, 2, 0])
+    assert generate(engine, [2, 2, 2, 2, 5, 6, 7, 8, 9]).stats.cached_tokens == 4
+
+
+def fill(pool, tokens):
+    strand = Strand(tokens, [b""])
+    pool.match(strand, len(tokens))
+    cached = strand.computed
+    assert pool.reserve(strand, len(tokens))
+    pool.promise(strand, len(tokens))
+    pool.take_copies()
+    blocks = strand.blocks
+    pool.release(strand)
+    return cached, blocks
+
+
+def test_the_least_recently_used_tail_is_evicted_first():
+    pool = BlockPool(4, 2, retain=4)
+    for tokens in ([1, 2, 3, 4], [5, 6, 7, 8], [1, 2, 3, 4], [9, 9]):
+        fill(pool, tokens)
+    assert [fill(pool, tokens)[0] for tokens in ([1, 2, 3, 4], [5, 6, 7, 8])] == [4, 2]
+
+
+def test_a_large_pool_stops_touching_new_blocks():
+    pool = BlockPool(10_000, 2, retain=6)
+    assert max(max(fill(pool, [first, 1, 2, 3])[1]) for first in range(200)) == 7
+
+
+def test_a_strand_longer_than_the_cap_is_retained_whole():
+    pool = BlockPool(100, 2, retain=3)
+    assert [fill(pool, list(range(40)))[0] for _ in range(2)] == [0, 40]
+
+
+@pytest.mark.parametrize(
+    ("fields", "size"),
+    [
+        ({}, (8192, 0)),
+        ({"enable_prefix_caching": True}, (8192, 1024)),
+        ({"cache_size": 2, "enable_prefix_caching": True}, (2048, 2048)),
+        ({"cache_size": 2, "num_kv_blocks": 7}, (7, 0)),
+    ],
+)
+def test_pool_size(fields, size):
+    assert choose_pool_size(SchedulerConfig(**fields), 2**20, 16 * GIB) == size
+
+
+def test_a_pool_larger_than_memory_is_refused():
+    with pytest.raises(ConfigError, match=r"17\.0 GiB .* 16\.0 GiB .* cache_size"):
+        choose_pool_size(SchedulerConfig(cache_size=17), 2**20, 16 * GIB)
