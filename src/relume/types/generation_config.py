@@ -144,7 +144,8 @@ class GenerationConfig(Settings):
 
     def _read(self, values: Mapping[str, Any]) -> None:
         self._update({key: values[key] for key in _FILE_KEYS if values.get(key) is not None})
-        self.no_repeat_ngram_size = self.no_repeat_ngram_size or MAX  # transformers writes 0 for "off"
+        if not (self.no_repeat_ngram_size and self.is_beam_search()):  # transformers writes 0 for "off"
+            self.no_repeat_ngram_size = MAX
         self.stop_criteria = _EARLY_STOPPING.get(str(values.get("early_stopping")), self.stop_criteria)
         if (eos := values.get("eos_token_id")) is not None:
             for token in reversed(eos if isinstance(eos, list) else [eos]):

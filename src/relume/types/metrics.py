@@ -23,6 +23,9 @@ class SummaryStats(NamedTuple):
     min: float = -1.0
     max: float = -1.0
 
+    def as_tuple(self) -> tuple[float, ...]:
+        return tuple(self)
+
 
 def _in_ms(microseconds: Sequence[float]) -> MeanStdPair:
     if not microseconds:
@@ -179,6 +182,12 @@ class SDPerModelsPerfMetrics:
 
     def get_num_accepted_tokens(self) -> int:
         return self.num_accepted_tokens
+
+    def get_num_draft_tokens(self) -> int:
+        return self.draft_model_metrics.num_generated_tokens
+
+    def get_num_rejected_tokens(self) -> int:
+        return self.get_num_draft_tokens() - self.num_accepted_tokens
 
 
 @dataclass

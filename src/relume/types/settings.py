@@ -50,7 +50,7 @@ def count(name: str, value: Any) -> int:
 
 
 def number(name: str, value: Any) -> float:
-    if isinstance(value, bool) or not isinstance(value, Real) or not (value < _LARGEST and -value < _LARGEST):
+    if isinstance(value, bool) or not isinstance(value, Real) or not value < _LARGEST or value <= -_LARGEST:
         raise ConfigError(f"{name} must be a finite number, not {brief(value)}")
     return float(value)
 

@@ -1,5 +1,6 @@
 """Arrays of token ids, in and out."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -71,3 +72,6 @@ class TokenizedInputs:
 
     def __init__(self, input_ids: ArrayLike | Tensor, attention_mask: ArrayLike | Tensor) -> None:
         self.input_ids, self.attention_mask = Tensor(input_ids), Tensor(attention_mask)
+
+
+Tokens = Sequence[int] | Sequence[Sequence[int]] | NDArray[np.integer] | Tensor | TokenizedInputs

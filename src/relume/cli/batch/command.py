@@ -1,0 +1,96 @@
+"""`relume batch`: many prompts from a file, with the answers in another."""
+
+import json
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from time import perf_counter
+from typing import Annotated, Any, TypeVar
+
+from typer import Argument, Option
+
+from relume.cli.batch.reading import Format, InputFile
+from relume.cli.options import GenerationOptions, ModelArgument, ModelOptions, Raw, System, with_option_groups
+from relume.cli.terminal import is_terminal, note
+from relume.types.errors import InputError, ModelError
+from relume.types.settings import require
+
+_Item = TypeVar("_Item")
+
+
+@with_option_groups
+def batch(
+    model: ModelArgument,
+    source: Annotated[Path, Argument(metavar="INPUT", help="Text lines, JSON Lines or CSV.")],
+    output: Annotated[Path, Option("--output", "-o", help="The JSON Lines file to write, or to go on with.")],
+    *,
+    input_format: Annotated[Format | None, Option("--format", help="Default: by the suffix, else text.")] = None,
+    column: Annotated[str | None, Option(help="The column or key that holds the prompt. Default: prompt.")] = None,
+    id_column: Annotated[str | None, Option(help="The column or key that names a row. Default: id.")] = None,
+    encoding: Annotated[str, Option(help="Of the input. Default: UTF-8.", show_default=False)] = "utf-8-sig",
+    concurrency: Annotated[int, Option(help="How many rows run at once.", min=1, max=4096)] = 32,
+    system: System = None,
+    raw: Raw = False,
+    generation: GenerationOptions,
+    options: ModelOptions,
+) -> None:
+    """Answer every row of a file, in order. Run it again to go on where it stopped."""
+    from relume.cli.batch.running import Answerer
+    from relume.cli.batch.writing import hash_settings, hash_weights, open_output
+    from relume.pipelines.core import Core
+    from relume.pipelines.properties import read_properties
+    from relume.sources.resolve import resolve
+
+    require(not (raw and system), "--system needs the chat template; leave out --raw")
+    fields, properties = generation.fields(default_seed=0), read_properties((), (), options.properties())
+    input_file = InputFile(source, input_format, column, id_column, encoding)
+    total = sum(1 for _ in input_file)  # a fault of the whole file shows now, not hours later
+    if not total:
+        raise InputError(f"{source} holds no prompts")
+    settings = {"system": system or None, "raw": raw or None, **_plain(fields)}
+    settings |= {"quantize": properties.load.quantize, "max_context": options.max_context}
+    files = resolve(model, properties.load.progress).files
+    weights = [path for role, path in files.items() if role.startswith("weights.") and isinstance(path, Path)]
+
+    with open_output(output, hash_weights(weights), hash_settings(settings)) as out:
+        out.resume(rows := iter(input_file))
+        earlier, tokens, started = out.rows, 0, perf_counter()
+        if earlier:
+            note(f"{output} already holds {earlier} of {total} rows.")
+        if earlier < total:
+            core = Core.load(model, properties)
+            options.report(core.load_report)
+            if system and not core.tokenizer.chat_template:
+                raise ModelError(f"{model} has no chat template; leave out --system")
+            started, answers = perf_counter(), Answerer(core, fields, system, raw).answers(rows, concurrency)
+            for row, answer in _with_progress(answers, earlier, total):
+                out.write(row, answer)
+                tokens += answer.generated_tokens
+    if out.errors == out.rows:
+        raise InputError(f'no row could be answered; see "error" in {output}')
+    failed = f', {out.errors} of them with an "error"' if out.errors else ""
+    speed = f" | {tokens} tokens at {tokens / (perf_counter() - started):.1f} tokens/s" if tokens else ""
+    note(f"{out.rows} rows in {output}{failed}{speed}", dim=not failed)
+
+
+def _plain(fields: Mapping[str, Any]) -> dict[str, Any]:
+    """As JSON holds them. A schema's layout does not count, but the order of its keys does: answers follow it."""
+    plain = dict(fields)
+    if structure := plain.pop("structured_output_config", None):
+        plain["regex"] = structure.regex
+        plain["json_schema"] = structure.json_schema and json.dumps(json.loads(structure.json_schema))
+    return plain
+
+
+def _with_progress(items: Iterable[_Item], done: int, total: int) -> Iterator[_Item]:
+    if not is_terminal("stderr"):
+        yield from items
+        return
+    from rich.console import Console
+    from rich.progress import MofNCompleteColumn, Progress
+
+    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
+    with Progress(*columns, console=Console(stderr=True), transient=True, refresh_per_second=2) as progress:
+        task = progress.add_task("Answering", total=total, completed=done)
+        for item in items:
+            yield item
+            progress.advance(task)

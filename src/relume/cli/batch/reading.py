@@ -1,0 +1,154 @@
+"""Reads a batch's prompts from text lines, JSON Lines or a CSV column, one row at a time."""
+
+import csv
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from enum import StrEnum
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from relume.types.errors import InputError
+
+MAX_LINE = 2**24  # characters, also of a CSV cell
+_LINES_BEFORE_HEADER = 20  # spreadsheets put titles there
+_DELIMITERS = ",;\t|"
+_NO_DELIMITER = "\0"  # in a file of one column, commas and semicolons are text
+
+
+class Format(StrEnum):
+    TEXT = "text"
+    JSONL = "jsonl"
+    CSV = "csv"
+
+
+_SUFFIXES = {
+    ".jsonl": Format.JSONL,
+    ".ndjson": Format.JSONL,
+    ".json": Format.JSONL,
+    ".csv": Format.CSV,
+    ".tsv": Format.CSV,
+}
+
+
+@dataclass(frozen=True)
+class Row:
+    number: int  # from 1; headers and blank rows do not count
+    id: str | int
+    prompt: str | list[dict[str, Any]] | None
+    error: str | None = None  # why there is no prompt
+
+
+_Found = tuple[Any, Any, str | None]  # a row's id if it has one, its prompt, its error
+
+
+def _fields(line: str, delimiter: str) -> list[str]:
+    return [name.strip().casefold() for name in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))]
+
+
+@dataclass(frozen=True)
+class InputFile:
+    """Can be iterated again and again. A bad row carries its error; a fault of the whole file raises."""
+
+    path: Path
+    format: Format | None = None  # by the suffix
+    column: str | None = None  # "prompt"
+    id_column: str | None = None  # "id" if there is one
+    encoding: str = "utf-8-sig"
+
+    def __iter__(self) -> Iterator[Row]:
+        if not self.path.is_file():
+            raise InputError(f"{self.path} {'is not a regular file' if self.path.exists() else 'does not exist'}")
+        kind = self.format or _SUFFIXES.get(self.path.suffix.lower(), Format.TEXT)
+        read = {Format.TEXT: self._text_rows, Format.JSONL: self._json_rows, Format.CSV: self._csv_rows}[kind]
+        for number, (row_id, prompt, error) in enumerate(read(), 1):
+            yield Row(number, number if row_id is None else row_id, prompt, error)
+
+    def _lines(self) -> Iterator[str]:
+        advice = f"{self.path} is not {self.encoding.removesuffix('-sig')} text; save it as UTF-8 or pass --encoding"
+        try:
+            with self.path.open(encoding=self.encoding) as file:
+                while line := file.readline(MAX_LINE + 1):
+                    if "\0" in line:
+                        raise InputError(advice)
+                    if len(line) > MAX_LINE:
+                        raise InputError(f"{self.path} has a line of over {MAX_LINE:,} characters; shorten it")
+                    yield line
+        except UnicodeError:
+            raise InputError(advice) from None
+        except LookupError:
+            raise InputError(f"unknown text encoding {self.encoding!r}; try utf-16 or cp1252") from None
+
+    def _text_rows(self) -> Iterator[_Found]:
+        if self.column or self.id_column:
+            raise InputError(f"{self.path} is read as text lines, which have no columns; pass --format csv or jsonl")
+        return ((None, line.strip(), None) for line in self._lines() if line.strip())
+
+    def _json_rows(self) -> Iterator[_Found]:
+        lines = (line for line in map(str.strip, self._lines()) if line)
+        for index, line in enumerate(lines):
+            if index == 0 and (line == "{" or line.startswith("[")):
+                raise InputError(f"{self.path} is one JSON document; give one object a line, as `jq -c '.[]'` does")
+            try:
+                value = json.loads(line)
+            except (ValueError, RecursionError) as error:
+                yield None, None, f"not valid JSON: {getattr(error, 'msg', error)}"
+            else:
+                yield (None, value, None) if isinstance(value, str) else self._json_row(value)
+
+    def _json_row(self, value: Any) -> _Found:
+        if not isinstance(value, dict):
+            return None, None, "expected a JSON object or a string"
+        row_id = value.get(self.id_column or "id")
+        if (row_id is not None or self.id_column) and type(row_id) not in (str, int):
+            return None, None, f'"{self.id_column or "id"}" must be a string or a whole number'
+        keys = [self.column] if self.column else ["prompt", "messages"]
+        prompts = [value[key] for key in keys if value.get(key) is not None]
+        if len(prompts) != 1:
+            problem = 'both "prompt" and "messages"' if prompts else f"no {' or '.join(map(json.dumps, keys))}"
+            return row_id, None, f"the row has {problem}; name the key to read with --column"
+        if not isinstance(prompts[0], str | list):
+            return row_id, None, "the prompt must be a string or a list of messages"
+        return row_id, prompts[0], None
+
+    def _find_header(self, column: str) -> tuple[int, str, list[str]]:
+        """The first line that names the column: its number, the delimiter under which it does, and its names."""
+        lines = list(islice(self._lines(), _LINES_BEFORE_HEADER + 1))
+        for number, line in enumerate(lines, 1):
+            readings = [(delimiter, _fields(line, delimiter)) for delimiter in _NO_DELIMITER + _DELIMITERS]
+            if readings := [reading for reading in readings if column in reading[1]]:
+                return number, *max(readings, key=lambda reading: len(reading[1]))
+        first = next((line.strip() for line in lines if line.strip()), "")
+        raise InputError(f"{self.path} has no column {column!r} (it begins {first[:80]!r}); name one with --column")
+
+    def _csv_rows(self) -> Iterator[_Found]:
+        csv.field_size_limit(MAX_LINE)
+        column, id_column = (self.column or "prompt").strip().casefold(), (self.id_column or "id").strip().casefold()
+        skipped, delimiter, names = self._find_header(column)
+        for name in (column, id_column):
+            if names.count(name) > 1:
+                raise InputError(f"{self.path} has several columns named {name!r}; rename all but one")
+        if self.id_column and id_column not in names:
+            raise InputError(f"{self.path} has no column {self.id_column!r}; its columns are {', '.join(names)}")
+        reader = csv.reader(
+            islice(self._lines(), skipped, None), delimiter=delimiter, skipinitialspace=True, strict=True
+        )
+        while True:
+            line = skipped + reader.line_num + 1
+            try:
+                cells = [cell.strip() for cell in next(reader)]
+            except StopIteration:
+                return
+            except csv.Error:
+                if skipped + reader.line_num > line:  # no telling where the following rows begin
+                    raise InputError(f"{self.path}: the quote opened in line {line} is not closed; fix it") from None
+                yield None, None, "a quote is out of place; double the quotes inside a quoted cell"
+                continue
+            row = dict(zip(names, cells, strict=False))
+            if any(cells[len(names) :]):
+                yield row.get(id_column), None, f"more cells than columns; quote the cells that hold {delimiter!r}"
+            elif row.get(column):
+                yield row.get(id_column), row[column], None
+            elif any(cells):
+                yield row.get(id_column), None, f"the {column!r} cell is empty"

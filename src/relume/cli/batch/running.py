@@ -1,0 +1,76 @@
+"""Answers rows in one continuous batch, and hands them back in their order."""
+
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from relume.cli.batch.reading import Row
+from relume.cli.batch.writing import Answer
+from relume.engine.request import Request
+from relume.pipelines.core import Core
+from relume.types.chat_history import ChatHistory
+from relume.types.errors import InputError
+from relume.types.statuses import GenerationStatus
+
+_WAITING_ROWS = 16  # for each running one: how many finished rows may wait behind a slow one
+
+
+class Answerer:
+    """A row's answer depends on the row alone, so a batch may be cut, resumed or spread in any way."""
+
+    def __init__(self, core: Core, fields: Mapping[str, Any], system: str | None, raw: bool) -> None:
+        self._core, self._system, self._raw = core, system, raw
+        self._config = core.config_for(None, fields)
+
+    def answers(self, rows: Iterable[Row], concurrency: int) -> Iterator[tuple[Row, Answer]]:
+        """Reads only a bounded number of rows ahead."""
+        queue: deque[tuple[Row, Request | Answer]] = deque()
+        running: list[Request] = []
+        for row in rows:
+            queue.append((row, started := self._start(row)))
+            if isinstance(started, Request):
+                running.append(started)
+            yield from _finished(queue)
+            while len(running) >= concurrency or len(queue) >= concurrency * _WAITING_ROWS:
+                self._core.engine.step()
+                running = [request for request in running if not request.done]
+                yield from _finished(queue)
+        while queue:
+            self._core.engine.step()
+            yield from _finished(queue)
+
+    def _start(self, row: Row) -> Request | Answer:
+        if row.prompt is None:
+            return Answer(error=row.error)
+        config = self._config.copy()
+        config.rng_seed += row.number - 1  # equal prompts get their own draws
+        try:
+            prompt = self._core.encode(self._input(row.prompt), templated=not self._raw)
+            return self._core.engine.add(prompt.tokens, config)
+        except InputError as error:
+            return Answer(error=str(error))
+
+    def _input(self, prompt: str | list[dict[str, Any]]) -> str | ChatHistory:
+        if not prompt:
+            raise InputError("the prompt is empty")
+        if isinstance(prompt, str) and not self._system:
+            return prompt
+        if self._raw:
+            raise InputError("messages need the chat template; leave out --raw")
+        chat = ChatHistory([{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt)
+        if self._system and next(iter(chat)).get("role") != "system":
+            return ChatHistory([{"role": "system", "content": self._system}, *chat])
+        return chat
+
+
+def _finished(queue: deque[tuple[Row, Request | Answer]]) -> Iterator[tuple[Row, Answer]]:
+    while queue and (isinstance(queue[0][1], Answer) or queue[0][1].done):
+        row, outcome = queue.popleft()
+        yield row, outcome if isinstance(outcome, Answer) else _answer(outcome)
+
+
+def _answer(request: Request) -> Answer:
+    output, counts = request.results()[0], (request.stats.prompt_tokens, request.stats.generated_tokens)
+    if request.status == GenerationStatus.FINISHED:
+        return Answer(output.text, output.finish_reason.name.lower(), *counts)
+    return Answer(output.text or None, None, *counts, error=request.reason)

@@ -1,0 +1,122 @@
+"""A batch's output file: JSON Lines in input order, which a later run checks and continues.
+
+docs/cli.md specifies the format. Files outlive releases: keys may be added, but those that are
+here, and how the hashes are computed, stay as they are for version 1.
+"""
+
+import hashlib
+import json
+import os
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import xxhash
+
+from relume.cli.batch.reading import MAX_LINE, Row
+from relume.types.errors import InputError
+
+VERSION = 1
+_OPENING = b'{"relume_batch":'
+_START_AFRESH = "choose another output file, or delete this one to start afresh"
+
+
+@dataclass(frozen=True)
+class Answer:
+    text: str | None = None
+    finish_reason: str | None = None  # "stop" or "length"
+    prompt_tokens: int = 0
+    generated_tokens: int = 0
+    error: str | None = None
+
+
+def hash_json(value: Any) -> str:
+    return xxhash.xxh3_64_hexdigest(json.dumps(value, sort_keys=True, separators=(",", ":")).encode())
+
+
+def hash_weights(paths: list[Path]) -> str:
+    digest: Any = xxhash.xxh3_64()
+    for path in paths:
+        with path.open("rb") as file:
+            hashlib.file_digest(file, lambda: digest)
+    return str(digest.hexdigest())
+
+
+def hash_settings(settings: Mapping[str, Any]) -> str:
+    """Options that were not given stay out, so that a release with more options gets the same hash."""
+    return hash_json({name: value for name, value in settings.items() if value is not None})
+
+
+class OutputFile:
+    def __init__(self, path: Path, file: BinaryIO, model_hash: str, settings_hash: str) -> None:
+        self._path, self._file = path, file
+        self._hashes = {"model_hash": model_hash, "settings_hash": settings_hash}
+        self.rows = self.errors = 0
+
+    def resume(self, rows: Iterator[Row]) -> None:
+        """Take from `rows` those that the file answers, and drop a torn last line. A refusal changes nothing."""
+        self._file.seek(0)
+        end = 0
+        while line := self._file.readline(16 * MAX_LINE):
+            written = line.rstrip(b"\0")  # a power cut can leave zeros in place of the last bytes
+            if not line.endswith(b"\n") and (written or self.rows) and _OPENING.startswith(written[: len(_OPENING)]):
+                self._file.truncate(end)
+                return
+            if line.strip():
+                self._check(line, next(rows, None))
+            end += len(line)
+            if not line.endswith(b"\n"):
+                self._file.write(b"\n")
+
+    def _check(self, line: bytes, row: Row | None) -> None:
+        try:
+            record = json.loads(line)
+            version = record["relume_batch"]
+        except (ValueError, LookupError, TypeError, RecursionError):
+            problem = f"is damaged after row {self.rows}" if self.rows else "exists and is not the output of a batch"
+            raise InputError(f"{self._path} {problem}; {_START_AFRESH}") from None
+        if version != VERSION:
+            raise InputError(f"{self._path} is in format {version!r}, which this release does not know; upgrade Relume")
+        if row is None:
+            raise InputError(f"{self._path} has more rows than the input; {_START_AFRESH}")
+        expected = self._record(row, Answer())
+        for key, problem in (
+            ("model_hash", "was written with another model"),
+            ("settings_hash", "was written with other options"),
+            ("row", f"has lost or gained rows at row {row.number}"),
+            ("input_hash", f"answers another input: row {row.number} differs"),
+        ):
+            if record.get(key) != expected[key]:
+                raise InputError(f"{self._path} {problem}; {_START_AFRESH}")
+        self.rows += 1
+        self.errors += record.get("error") is not None
+
+    def _record(self, row: Row, answer: Answer) -> dict[str, Any]:
+        opening = {"relume_batch": VERSION, "row": row.number, "id": row.id}
+        return opening | asdict(answer) | {"input_hash": hash_json([row.id, row.prompt])} | self._hashes
+
+    def write(self, row: Row, answer: Answer) -> None:
+        line = json.dumps(self._record(row, answer), ensure_ascii=False, separators=(",", ":")) + "\n"
+        self._file.write(line.encode(errors="backslashreplace"))  # half an emoji in an id stays a JSON escape
+        self._file.flush()
+        self.rows += 1
+        self.errors += answer.error is not None
+
+
+@contextmanager
+def open_output(path: Path, model_hash: str, settings_hash: str) -> Iterator[OutputFile]:
+    if path.exists() and not path.is_file():
+        raise InputError(f"{path} is not a regular file; name a file for the output")
+    with path.open("a+b") as file:
+        if sys.platform != "win32":
+            import fcntl
+
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise InputError(f"another batch is writing to {path}; wait for it to end") from None
+        yield OutputFile(path, file, model_hash, settings_hash)
+        os.fsync(file.fileno())

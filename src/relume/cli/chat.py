@@ -1,0 +1,128 @@
+"""`relume chat`: a conversation in the terminal."""
+
+import os
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from relume.cli.options import GenerationOptions, ModelArgument, ModelOptions, System, with_option_groups
+from relume.cli.terminal import is_terminal, note, show_answer, timings
+from relume.types.errors import InputError, ModelError
+from relume.types.statuses import GenerationFinishReason
+
+if TYPE_CHECKING:
+    from relume.pipelines.llm import LLMPipeline
+
+_FENCE = '"""'
+_HELP = (
+    "/clear   start a new chat",
+    "/undo    forget the last question and its answer",
+    "/exit    leave, as Ctrl-D does",
+    f"{_FENCE}      begin and end a message of several lines",
+    "Ctrl-C ends an answer. Begin a message with // to send one that starts with a slash.",
+)
+
+
+@with_option_groups
+def chat(model: ModelArgument, system: System = None, *, generation: GenerationOptions, options: ModelOptions) -> None:
+    """Talk with a model. Ctrl-C ends an answer, and Ctrl-D the chat."""
+    from relume.pipelines.llm import LLMPipeline
+
+    fields = generation.fields(default_seed=int.from_bytes(os.urandom(4)))
+    pipeline = LLMPipeline(model, **options.properties())
+    options.report(pipeline.get_metrics().load_report)
+    if not pipeline.get_tokenizer().chat_template:
+        raise ModelError(f"{model} has no chat template; take an instruct model, or use `relume generate --raw`")
+    _Chat(pipeline, system, fields).run()
+
+
+class _Chat:
+    def __init__(self, pipeline: "LLMPipeline", system: str | None, fields: dict[str, Any]) -> None:
+        self._pipeline, self._fields = pipeline, fields
+        self._opening = [{"role": "system", "content": system}] if system else []
+        self._turns: list[dict[str, Any]] = []
+        self._interactive = is_terminal("stdin")
+        self._commands: dict[str, Callable[[], None]] = {"/clear": self._clear, "/undo": self._undo, "/help": _help}
+
+    def run(self) -> None:
+        if self._interactive:
+            with suppress(ImportError):
+                # Importing it gives `input` editing and history. Brackets keep a pasted text in one message.
+                import_module("readline").parse_and_bind("set enable-bracketed-paste on")
+            note("Type a message, or /help. Ctrl-C ends an answer, and Ctrl-D the chat.")
+        else:
+            sys.stdin.reconfigure(encoding="utf-8-sig", errors="strict", newline=None)  # type: ignore[union-attr]
+        with suppress(EOFError):
+            while True:
+                self._take_turn()
+        if self._interactive:
+            print()
+
+    def _take_turn(self) -> None:
+        try:
+            self._handle(self._read(">>> ").strip())
+        except KeyboardInterrupt:
+            if not self._interactive:
+                raise
+            print()
+        except InputError as error:
+            if not self._interactive:
+                raise
+            note(f"error: {error} (/clear starts a new chat)", dim=False)
+
+    def _read(self, prompt: str) -> str:
+        try:
+            return input(prompt if self._interactive else "")
+        except UnicodeError:
+            raise InputError("the input is not UTF-8 text; convert it to UTF-8") from None
+
+    def _handle(self, line: str) -> None:
+        if line in ("/exit", "/quit", "/bye"):
+            raise EOFError
+        if line.startswith(_FENCE):
+            while len(line) < 2 * len(_FENCE) or not line.rstrip().endswith(_FENCE):
+                line += "\n" + self._read("... ")
+            self._answer(line.rstrip()[len(_FENCE) : -len(_FENCE)].strip("\n"))
+        elif line in self._commands:
+            self._commands[line]()
+        elif line.startswith("/") and line.split()[0][1:].isalpha():
+            note(f"There is no command {line}; see /help.", dim=False)
+        elif line:
+            self._answer(line[1:] if line.startswith("//") else line)
+
+    def _answer(self, text: str) -> None:
+        question, pieces = {"role": "user", "content": text}, []
+
+        def show(piece: str) -> None:
+            pieces.append(piece)
+            show_answer(piece)
+
+        self._fields["rng_seed"] += 1  # a question that is asked again gets new draws
+        try:
+            result = self._pipeline.generate([*self._opening, *self._turns, question], streamer=show, **self._fields)
+            cut = result.finish_reasons[0] == GenerationFinishReason.LENGTH
+            summary = timings(result.perf_metrics) + (" (cut off at the length limit)" if cut else "")
+        except KeyboardInterrupt:
+            if not (pieces and self._interactive):
+                raise
+            summary = "stopped"
+        self._turns += [question, {"role": "assistant", "content": "".join(pieces)}]
+        show_answer("\n")
+        note(summary)
+        if self._interactive:
+            print()
+
+    def _clear(self) -> None:
+        self._turns.clear()
+        note("This is a new chat.")
+
+    def _undo(self) -> None:
+        note("Forgot the last question and its answer." if self._turns else "There is nothing to undo.")
+        del self._turns[-2:]
+
+
+def _help() -> None:
+    for line in _HELP:
+        note(line)

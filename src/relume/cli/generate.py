@@ -1,0 +1,59 @@
+"""`relume generate`: one answer, streamed."""
+
+import io
+import os
+import sys
+from typing import Annotated
+
+from typer import Argument
+
+from relume.cli.options import GenerationOptions, ModelArgument, ModelOptions, Raw, System, with_option_groups
+from relume.cli.terminal import is_terminal, note, show_answer, timings
+from relume.types.errors import InputError
+from relume.types.settings import require
+from relume.types.statuses import GenerationFinishReason
+
+MAX_PROMPT = 2**24  # characters
+
+
+@with_option_groups
+def generate(
+    model: ModelArgument,
+    prompt: Annotated[str | None, Argument(help="Read from standard input if absent.")] = None,
+    *,
+    system: System = None,
+    raw: Raw = False,
+    generation: GenerationOptions,
+    options: ModelOptions,
+) -> None:
+    """Answer one prompt. The text goes to standard output, and timings to standard error."""
+    from relume.pipelines.llm import LLMPipeline
+
+    require(not (raw and system), "--system needs the chat template; leave out --raw")
+    fields = generation.fields(default_seed=int.from_bytes(os.urandom(4)))
+    text = _read_prompt() if prompt is None else prompt
+    if not text:
+        raise InputError("the prompt is empty; give one as an argument or on standard input")
+    chat = [{"role": "system", "content": system or ""}, {"role": "user", "content": text}]
+    pipeline = LLMPipeline(model, **options.properties())
+    options.report(pipeline.get_metrics().load_report)
+    result = pipeline.generate(chat if system else [text], streamer=show_answer, apply_chat_template=not raw, **fields)
+    show_answer("\n")
+    cut = " (cut off at the length limit)" if result.finish_reasons[0] == GenerationFinishReason.LENGTH else ""
+    note(f"load: {result.perf_metrics.get_load_time() / 1000:.2f} s | {timings(result.perf_metrics)}{cut}")
+
+
+def _read_prompt() -> str:
+    if sys.stdin is None:
+        return ""
+    if is_terminal("stdin"):
+        note("Type the prompt, then Ctrl-D.")
+    try:
+        text = io.TextIOWrapper(sys.stdin.buffer, encoding="utf-8-sig").read(MAX_PROMPT + 1)
+    except UnicodeError:
+        text = "\0"
+    if "\0" in text:
+        raise InputError("standard input is not UTF-8 text; save the prompt as UTF-8")
+    if len(text) > MAX_PROMPT:
+        raise InputError(f"standard input holds over {MAX_PROMPT:,} characters; shorten the prompt")
+    return text.rstrip("\n")  # as a shell does for "$(cat file)"

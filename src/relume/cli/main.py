@@ -1,0 +1,81 @@
+"""The `relume` command."""
+
+import io
+import os
+import sys
+from collections.abc import Sequence
+from typing import Annotated
+
+import typer
+
+from relume import __version__
+from relume.cli import cache
+from relume.cli.batch.command import batch
+from relume.cli.chat import chat
+from relume.cli.generate import generate
+from relume.cli.info import info
+from relume.cli.terminal import note
+from relume.types.errors import RelumeError
+
+FAILED, MISUSED, INTERRUPTED, PIPE_CLOSED = 1, 2, 130, 141  # the last two are what a shell reports for those signals
+
+app = typer.Typer(add_completion=False, context_settings={"help_option_names": ["-h", "--help"]})
+for command in (generate, chat, batch, info):
+    app.command()(command)
+app.add_typer(cache.app, name="cache")
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"relume {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _relume(
+    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
+) -> None:
+    """Run language models on your own hardware."""
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Returns the exit status. A fault that is not Relume's own is one line on standard error."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    given = list(sys.argv[1:] if arguments is None else arguments)
+    command = typer.main.get_command(app)
+    try:
+        with command.make_context("relume", given or ["--help"]) as context:
+            command.invoke(context)
+        print(end="", flush=True)
+    except typer.Exit as ending:
+        return ending.exit_code
+    except (KeyboardInterrupt, typer.Abort):
+        note("", dim=False)
+        return INTERRUPTED
+    except BrokenPipeError:
+        _drop_output()
+        return PIPE_CLOSED
+    except typer.TyperException as error:
+        path = misused.command_path if (misused := getattr(error, "ctx", None)) else "relume"
+        return _fail(f"{error.format_message()} See `{path} --help`.", MISUSED)
+    except RelumeError as error:
+        return _fail(str(error))
+    except OSError as error:
+        if not error.filename:
+            _drop_output()
+        return _fail(f"{error.filename}: {error.strerror}" if error.filename else error.strerror or str(error))
+    except MemoryError:
+        return _fail("out of memory; take a smaller model, or try --quantize q4_0 or --max-context")
+    return 0
+
+
+def _fail(message: str, status: int = FAILED) -> int:
+    note(f"error: {message}", dim=False)
+    return status
+
+
+def _drop_output() -> None:
+    """Python flushes standard output on exit, and would report the same failure again."""
+    if sys.stdout is sys.__stdout__ and sys.stdout is not None:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -1,0 +1,139 @@
+"""The options that several commands share, each declared once."""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass, is_dataclass
+from functools import wraps
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from relume.cli.terminal import is_terminal, note, show_log
+from relume.types.errors import ConfigError
+from relume.types.metrics import LoadReport
+from relume.types.settings import require
+from relume.types.structured_output import StructuredOutputConfig
+
+_MODEL, _GENERATION = "Model", "Generation"  # the panels of --help
+
+
+def _option(panel: str, text: str, *names: str, **settings: Any) -> Any:
+    return Option(*names, help=text, rich_help_panel=panel, show_default=False, **settings)
+
+
+ModelArgument = Annotated[
+    str, Argument(metavar="MODEL", help="A GGUF file, a Hugging Face folder, or a hub name such as owner/name.")
+]
+CacheDir = Annotated[Path | None, _option(_MODEL, "Where converted models are kept.", envvar="RELUME_CACHE_DIR")]
+System = Annotated[str | None, Option(help="A system message to put first.")]
+Raw = Annotated[bool, Option("--raw", help="Continue the text as it is, without the chat template.")]
+
+
+def cache_folder(given: Path | None) -> Path:
+    if given is not None:
+        return given.expanduser()
+    from platformdirs import user_cache_path
+
+    return user_cache_path("relume", appauthor=False)
+
+
+def with_option_groups(command: Callable[..., None]) -> Callable[..., None]:
+    """Make each field of a dataclass parameter an option of the command, and hand it the dataclass."""
+    own = inspect.signature(command).parameters
+    groups: dict[str, Any] = {name: each.annotation for name, each in own.items() if is_dataclass(each.annotation)}
+    members = {name: inspect.signature(group).parameters for name, group in groups.items()}
+
+    @wraps(command)
+    def run(**values: Any) -> None:
+        made = {name: groups[name](**{member: values.pop(member) for member in members[name]}) for name in groups}
+        command(**values, **made)
+
+    flat = [member for name in own for member in members.get(name, {name: own[name]}).values()]
+    run.__signature__ = inspect.Signature([each.replace(kind=each.KEYWORD_ONLY) for each in flat])  # type: ignore[attr-defined]
+    run.__annotations__ = {each.name: each.annotation for each in flat}
+    return run
+
+
+@dataclass(frozen=True)
+class ModelOptions:
+    device: Annotated[str, _option(_MODEL, "The device to run on. Default: CPU.")] = "CPU"
+    threads: Annotated[int | None, _option(_MODEL, "Default: one for each physical core.", min=1)] = None
+    max_context: Annotated[int | None, _option(_MODEL, "Limit prompt and answer to this many tokens.", min=1)] = None
+    quantize: Annotated[str | None, _option(_MODEL, "Quantise a float model: q8_0 or q4_0.")] = None
+    cache_dir: CacheDir = None
+    cache_limit: Annotated[
+        str | None, _option(_MODEL, "The most that the model cache holds, such as 20GB.", envvar="RELUME_CACHE_LIMIT")
+    ] = None
+    no_cache: Annotated[bool, _option(_MODEL, "Convert in memory and write nothing.", "--no-cache")] = False
+    draft_model: Annotated[str | None, _option(_MODEL, "Speculate with this smaller model of the same family.")] = None
+    prompt_lookup: Annotated[bool, _option(_MODEL, "Speculate from the text so far.", "--prompt-lookup")] = False
+    verbose: Annotated[bool, _option(_MODEL, "Show the stages of loading.", "--verbose", "-v")] = False
+
+    def __post_init__(self) -> None:
+        show_log(self.verbose)
+
+    def properties(self) -> dict[str, Any]:
+        """The keywords for a pipeline."""
+        from relume.pipelines.properties import draft_model
+
+        return {
+            **{name: getattr(self, name) for name in ("device", "threads", "max_context", "quantize", "cache_limit")},
+            "cache_dir": None if self.no_cache else cache_folder(self.cache_dir),
+            "draft_model": None if self.draft_model is None else draft_model(self.draft_model),
+            "prompt_lookup": self.prompt_lookup,
+            "progress": is_terminal("stderr"),
+        }
+
+    def report(self, load: LoadReport) -> None:
+        """Say so if loading wrote to the user's disk."""
+        if load.cache == "miss" and not self.verbose:
+            note(f"Wrote the converted model to the cache in {cache_folder(self.cache_dir)}; later starts are faster.")
+
+
+@dataclass(frozen=True)
+class GenerationOptions:
+    """What is not given follows the model's own defaults."""
+
+    max_new_tokens: Annotated[int | None, _option(_GENERATION, "Default: until the model stops.", min=1)] = None
+    temperature: Annotated[float | None, _option(_GENERATION, "0 is greedy; above 0 samples.", min=0)] = None
+    top_p: Annotated[float | None, _option(_GENERATION, "Sample from the likeliest tokens with this mass.")] = None
+    top_k: Annotated[int | None, _option(_GENERATION, "Sample from this many of the likeliest tokens.")] = None
+    min_p: Annotated[float | None, _option(_GENERATION, "Sample from tokens this likely beside the best.")] = None
+    seed: Annotated[int | None, _option(_GENERATION, "Makes sampling repeatable.", min=0, max=2**63)] = None
+    repetition_penalty: Annotated[float | None, _option(_GENERATION, "Above 1, discourages repeated tokens.")] = None
+    presence_penalty: Annotated[float | None, _option(_GENERATION, "Taken off a used token, once.")] = None
+    frequency_penalty: Annotated[float | None, _option(_GENERATION, "Taken off a token for each use.")] = None
+    stop: Annotated[list[str] | None, _option(_GENERATION, "End before this text. May be repeated.")] = None
+    json_schema: Annotated[str | None, _option(_GENERATION, "Answer by this JSON schema, or that in this file.")] = None
+    regex: Annotated[str | None, _option(_GENERATION, "Answer with a match of this regular expression.")] = None
+
+    def fields(self, default_seed: int) -> dict[str, Any]:
+        """The keywords for `generate`. They are checked here, so that a mistake costs no load."""
+        from relume.types.generation_config import GenerationConfig
+
+        fields = self._given("top_p", "top_k", "min_p")
+        if self.temperature == 0:
+            require(not fields, "--top-p, --top-k and --min-p need sampling; raise --temperature above 0")
+            fields["do_sample"] = False
+        elif fields := fields | self._given("temperature"):
+            fields["do_sample"] = True
+        fields |= self._given("max_new_tokens", "repetition_penalty", "presence_penalty", "frequency_penalty")
+        fields["rng_seed"] = default_seed if self.seed is None else self.seed
+        if self.stop:
+            fields["stop_strings"] = sorted(set(self.stop))
+        if self.json_schema is not None or self.regex is not None:
+            fields["structured_output_config"] = StructuredOutputConfig(json_schema=self._schema(), regex=self.regex)
+        GenerationConfig(eos_token_id=0, **fields).validate()
+        return fields
+
+    def _given(self, *names: str) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in names if getattr(self, name) is not None}
+
+    def _schema(self) -> str | None:
+        if self.json_schema is None or self.json_schema.lstrip().startswith("{"):
+            return self.json_schema
+        try:
+            return Path(self.json_schema).read_text(encoding="utf-8-sig")
+        except UnicodeError:
+            raise ConfigError(f"{self.json_schema} is not UTF-8 text; save it as UTF-8") from None

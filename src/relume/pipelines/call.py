@@ -1,0 +1,122 @@
+"""One call of `generate` or `stream`: its requests, from their prompts to their ends."""
+
+from collections.abc import Generator, Sequence
+from contextlib import closing
+from time import perf_counter
+
+from relume.engine.request import Request
+from relume.pipelines.core import Core
+from relume.pipelines.prompts import Input
+from relume.pipelines.streamers import Streamer, StreamerBase, check_streamer, send
+from relume.pipelines.timings import perf_metrics, speculation_metrics
+from relume.types.chat_history import ChatHistory
+from relume.types.errors import InputError, RelumeError
+from relume.types.generation_config import GenerationConfig
+from relume.types.metrics import PerfMetrics, SDPerModelsPerfMetrics
+from relume.types.results import GenerationOutput
+from relume.types.settings import require
+from relume.types.statuses import GenerationFinishReason, GenerationStatus, StreamingStatus
+
+_STOP_REASONS = {
+    StreamingStatus.STOP: GenerationFinishReason.STOP,
+    StreamingStatus.TOOL_CALL_STOP: GenerationFinishReason.TOOL_CALL,
+}
+
+
+class Call:
+    """The caller's thread steps the engine, so calls from several threads share a batch."""
+
+    def __init__(
+        self,
+        core: Core,
+        inputs: Sequence[Input],
+        configs: Sequence[GenerationConfig],
+        chat: ChatHistory | None,
+        streaming: bool,
+    ) -> None:
+        """`chat` is the open chat, if any: the input is its next question, and the turn is added when it ends."""
+        self._started = perf_counter()
+        self._core, self._configs, self._streaming = core, configs, streaming
+        self._chat = None if isinstance(inputs[0], ChatHistory) else chat
+        self._cancelled = False
+        self.requests: list[Request] = []
+        self.is_text = not isinstance(inputs[0], list)
+        if streaming:
+            one = len(inputs) == configs[0].num_return_sequences == configs[0].num_beams == 1
+            require(one, "streaming needs one prompt, one returned sequence and no beams")
+        if self._chat is None:
+            pairs = zip(inputs, configs, strict=True)
+            self._prompts = [core.encode(each, config.apply_chat_template) for each, config in pairs]
+            return
+        if len(inputs) > 1 or not self.is_text:
+            raise InputError("a chat takes one text a call; use finish_chat() before other inputs")
+        require(not configs[0].echo, "echo would put the whole chat into its next turn; use finish_chat() first")
+        self._question = {"role": "user", "content": inputs[0]}
+        self._prompts = [core.encode(ChatHistory([*self._chat, self._question]), templated=True)]
+
+    def run(self, streamer: Streamer | None) -> None:
+        if streamer is not None:
+            check_streamer(streamer)
+        with closing(self.outputs()) as outputs:
+            try:
+                for output in outputs:
+                    if streamer is not None:
+                        self._obey(send(streamer, output))
+            except BaseException:
+                self._obey(StreamingStatus.CANCEL)
+                raise
+            finally:
+                if isinstance(streamer, StreamerBase):
+                    streamer.end()
+
+    def outputs(self) -> Generator[GenerationOutput, None, None]:
+        """Run the requests, yielding what is new if streaming. Closing it early stops them; an error cancels them."""
+        try:
+            for prompt, config in zip(self._prompts, self._configs, strict=True):
+                self.requests.append(self._core.engine.add(prompt.tokens, config, text=self.is_text or self._streaming))
+            for request in self.requests:
+                while not request.done or (self._streaming and request.can_read()):
+                    self._advance(request)
+                    if self._streaming:
+                        yield from request.read().values()
+        except BaseException as error:
+            self._obey(StreamingStatus.STOP if isinstance(error, GeneratorExit) else StreamingStatus.CANCEL)
+            raise
+        finally:
+            self._end_turn()
+
+    def raise_if_ignored(self) -> None:
+        for index, request in enumerate(self.requests):
+            if request.status == GenerationStatus.IGNORED:
+                raise RelumeError(f"prompt {index}: {request.reason}" if len(self.requests) > 1 else request.reason)
+
+    def metrics(self) -> tuple[PerfMetrics, SDPerModelsPerfMetrics | None]:
+        stats, draft_report = [request.stats for request in self.requests], self._core.draft_report
+        main = perf_metrics(stats, self._prompts, self._started, self._core.load_report)
+        return main, speculation_metrics(stats, main, draft_report) if draft_report else None
+
+    def _advance(self, request: Request) -> None:
+        try:
+            if not request.done:
+                self._core.engine.step()
+        except RelumeError:
+            if not request.done:  # or else another thread has just closed the pipeline, which ends the request
+                raise
+
+    def _obey(self, status: StreamingStatus) -> None:
+        if status == StreamingStatus.RUNNING:
+            return
+        self._cancelled |= status == StreamingStatus.CANCEL
+        for request in self.requests:
+            if self._cancelled:
+                request.cancel()
+            else:
+                request.stop(_STOP_REASONS[status])
+        self._core.engine.settle()
+
+    def _end_turn(self) -> None:
+        if self._chat is None or self._cancelled:
+            return
+        if self.requests[0].status in (GenerationStatus.FINISHED, GenerationStatus.STOP):
+            self._chat.append(self._question)
+            self._chat.append({"role": "assistant", "content": self.requests[0].results()[0].text})

@@ -1,0 +1,107 @@
+"""The pipeline for programs that add requests as they come and step the engine themselves."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from time import perf_counter
+from typing import Any
+from weakref import WeakSet, finalize
+
+from relume.engine.request import Request
+from relume.pipelines.base import Pipeline
+from relume.pipelines.core import Core
+from relume.pipelines.handle import GenerationHandle
+from relume.pipelines.prompts import Input, split_inputs
+from relume.pipelines.properties import Model, read_properties
+from relume.pipelines.streamers import Streamer
+from relume.pipelines.timings import perf_metrics
+from relume.types.chat_history import ChatHistory
+from relume.types.errors import InputError, RelumeError
+from relume.types.generation_config import GenerationConfig
+from relume.types.results import EncodedGenerationResult, GenerationResult
+from relume.types.scheduler_config import SchedulerConfig
+from relume.types.settings import count, require
+from relume.types.statuses import GenerationStatus
+
+_ARGUMENTS = ("scheduler_config", "device", "properties", "tokenizer_properties", "vision_encoder_properties")
+_INPUT_KEYWORDS = ("prompt", "prompts", "input_ids", "histories")
+
+
+class ContinuousBatchingPipeline(Pipeline):
+    def __init__(self, models_path: Model, *arguments: Any, **properties: Any) -> None:
+        """`ContinuousBatchingPipeline(models_path, [tokenizer,] scheduler_config, device="CPU", properties={})`
+
+        Properties may also be keywords.
+        """
+        given = read_properties(_ARGUMENTS, arguments, properties)
+        given = replace(given, scheduler_config=given.scheduler_config or SchedulerConfig())
+        super().__init__(Core.load(models_path, given))
+        self._added: WeakSet[Request] = WeakSet()
+        # Nothing can step a pipeline that is gone, and its handles would wait for ever.
+        finalize(self, self._core.engine.close).atexit = False
+
+    def get_config(self) -> GenerationConfig:
+        return self.get_generation_config()
+
+    def add_request(
+        self, request_id: int, prompt: Any = None, generation_config: GenerationConfig | None = None, **fields: Any
+    ) -> GenerationHandle:
+        """Queue a text, as it is written, or a chat, or token ids. May be called while another thread steps."""
+        started = perf_counter()
+        count("request_id", request_id)
+        inputs = _take_inputs(prompt, fields) or [[]]
+        config = self._core.config_for(generation_config, fields)
+        if len(inputs) > 1:
+            raise InputError(f"add_request takes one prompt, not {len(inputs)}; add a request for each")
+        encoded = self._core.encode(inputs[0], isinstance(inputs[0], ChatHistory) and config.apply_chat_template)
+        request = self._core.engine.add(encoded.tokens, config)
+        self._added.add(request)
+        metrics = partial(perf_metrics, [request.stats], [encoded], started, self._core.load_report)
+        return GenerationHandle(request, config.num_return_sequences == config.num_beams == 1, metrics)
+
+    def step(self) -> None:
+        """One round of scheduling, forward pass and sampling."""
+        self._core.engine.step()
+
+    def has_non_finished_requests(self) -> bool:
+        return self._core.engine.has_unfinished()
+
+    def generate(
+        self,
+        prompts: Any = None,
+        generation_config: GenerationConfig | Sequence[GenerationConfig] | None = None,
+        streamer: Streamer | None = None,
+        **fields: Any,
+    ) -> list[GenerationResult] | list[EncodedGenerationResult]:
+        """Answer texts, chats or token ids in one batch, with one config for all or one for each."""
+        inputs = _take_inputs(prompts, fields)
+        given = generation_config if isinstance(generation_config, Sequence) else [generation_config] * len(inputs)
+        require(len(given) == len(inputs), f"there are {len(inputs)} prompts but {len(given)} configs; give one each")
+        if any(request.status == GenerationStatus.RUNNING for request in self._added):
+            raise RelumeError("generate cannot run while requests from add_request are unfinished; step to their end")
+        if not inputs:
+            return []
+        call = self._call(inputs, [self._core.config_for(config, fields) for config in given], streamer is not None)
+        self._core.engine.reset_cache_usage()
+        call.run(streamer)
+        metrics, extended = call.metrics()
+        results: list[Any] = []
+        for index, request in enumerate(call.requests):
+            outputs, stats = request.results(), request.stats
+            result: Any = GenerationResult() if call.is_text else EncodedGenerationResult()
+            result.m_request_id, result.m_status, result.reason = index, request.status, request.reason
+            result.m_generation_ids = [output.text if call.is_text else output.generated_ids for output in outputs]
+            result.m_scores = [output.score for output in outputs]
+            result.finish_reasons = [output.finish_reason for output in outputs]
+            counts: dict[str, Any] = {"num_input_tokens": stats.prompt_tokens, "num_cached_tokens": stats.cached_tokens}
+            result.perf_metrics, result.extended_perf_metrics = replace(metrics, **counts), extended
+            results.append(result)
+        return results
+
+
+def _take_inputs(positional: Any, keywords: dict[str, Any]) -> list[Input]:
+    """The input has another keyword in each of openvino_genai's overloads."""
+    given = [each for each in (positional, *(keywords.pop(name, None) for name in _INPUT_KEYWORDS)) if each is not None]
+    if len(given) != 1:
+        raise InputError(f"give the input once: by position or as one of {', '.join(_INPUT_KEYWORDS)}")
+    return split_inputs(given[0])

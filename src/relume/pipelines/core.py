@@ -1,0 +1,70 @@
+"""A loaded model with its engine: what the pipelines, the batch command and the server are built on."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from relume.engine.engine import Engine
+from relume.engine.graph_cache import GraphCache
+from relume.loading.load import LoadedModel, load_model
+from relume.pipelines.prompts import Input, Prompt, encode_chat, encode_text
+from relume.pipelines.properties import Model, Properties
+from relume.types.chat_history import ChatHistory
+from relume.types.generation_config import GenerationConfig
+from relume.types.metrics import LoadReport
+from relume.types.scheduler_config import SchedulerConfig
+from relume.types.settings import MAX, require, unsupported
+
+
+class Core:
+    """Only the engine holds the weights, so closing it frees them.
+
+    A request is `engine.add(core.encode(text, templated).tokens, config)`, with a config from `config_for`.
+    """
+
+    def __init__(self, model: LoadedModel, properties: Properties) -> None:
+        spec = properties.draft_model
+        draft = load_model(spec.model, spec.load_options(properties.load)) if spec else None
+        scheduler = properties.scheduler_config or SchedulerConfig(
+            max_num_batched_tokens=MAX, enable_prefix_caching=True
+        )
+        graphs = GraphCache(properties.graph_cache_capacity)
+        self.engine = Engine(model, scheduler.copy(), graphs, draft, properties.prompt_lookup)
+        self.name, self.tokenizer, self.context_length = model.name, model.tokenizer, model.decoder.context_length
+        self.load_report = model.report
+        # None if the engine does not speculate.
+        self.draft_report = draft.report if draft else LoadReport() if properties.prompt_lookup else None
+        self._allow_control_tokens = properties.allow_control_tokens
+        self.default_config = GenerationConfig.from_model_defaults(model.generation_defaults)
+        if properties.generation_config:
+            self.default_config = self.config_for(properties.generation_config)
+
+    @classmethod
+    def load(cls, model: Model, properties: Properties) -> "Core":
+        return cls(load_model(model, properties.load, properties.tokenizer), properties)
+
+    def config_for(self, config: GenerationConfig | None, fields: Mapping[str, Any] | None = None) -> GenerationConfig:
+        """A validated copy of `config`, or else of the default, with `fields` on top and the default's stop tokens."""
+        require(
+            isinstance(config, GenerationConfig | None),
+            f"generation_config must be a GenerationConfig, not a {type(config).__name__}",
+        )
+        for name in (fields or {}).keys() & {"videos", "videos_metadata"}:
+            raise unsupported(name, "video")
+        default = self.default_config
+        config = (config or default).copy()
+        config.update_generation_config(**fields or {})
+        config.stop_token_ids = config.stop_token_ids or default.stop_token_ids
+        config.set_eos_token_id(default.eos_token_id if config.eos_token_id == -1 else config.eos_token_id)
+        config.validate()
+        return config
+
+    def encode(self, prompt: Input, templated: bool) -> Prompt:
+        """With `templated`, a text becomes a user's message if the model has a chat template."""
+        if isinstance(prompt, list):
+            return Prompt(prompt)
+        if isinstance(prompt, str):
+            if not (templated and self.tokenizer.chat_template):
+                return encode_text(self.tokenizer, prompt)
+            prompt = ChatHistory([{"role": "user", "content": prompt}])
+        require(templated, "a chat needs its template; leave apply_chat_template on")
+        return encode_chat(self.tokenizer, prompt, self._allow_control_tokens)

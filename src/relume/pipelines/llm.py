@@ -1,0 +1,92 @@
+"""The pipeline for programs that ask and wait."""
+
+from collections.abc import Generator, Sequence
+from contextlib import closing
+from typing import Any, overload
+
+from relume.pipelines.base import Pipeline
+from relume.pipelines.call import Call
+from relume.pipelines.core import Core
+from relume.pipelines.prompts import split_inputs
+from relume.pipelines.properties import Model, read_properties
+from relume.pipelines.streamers import Streamer
+from relume.text.tokenizer import Chat
+from relume.types.errors import InputError
+from relume.types.generation_config import GenerationConfig
+from relume.types.results import DecodedResults, EncodedResults
+from relume.types.tensor import Tokens
+
+
+class LLMPipeline(Pipeline):
+    def __init__(self, models_path: Model, *arguments: Any, **properties: Any) -> None:
+        """`LLMPipeline(models_path, [tokenizer,] device="CPU", config={}, **properties)`
+
+        The model is a GGUF file or its bytes, a Hugging Face folder or a hub name.
+        """
+        super().__init__(Core.load(models_path, read_properties(("device", "config"), arguments, properties)))
+
+    @overload
+    def generate(
+        self,
+        inputs: str,
+        generation_config: GenerationConfig | None = None,
+        streamer: Streamer | None = None,
+        **fields: Any,
+    ) -> str | DecodedResults: ...
+    @overload
+    def generate(
+        self,
+        inputs: Sequence[str] | Chat | Sequence[Chat],
+        generation_config: GenerationConfig | None = None,
+        streamer: Streamer | None = None,
+        **fields: Any,
+    ) -> DecodedResults: ...
+    @overload
+    def generate(
+        self,
+        inputs: Tokens,
+        generation_config: GenerationConfig | None = None,
+        streamer: Streamer | None = None,
+        **fields: Any,
+    ) -> EncodedResults: ...
+    def generate(
+        self,
+        inputs: Any,
+        generation_config: GenerationConfig | None = None,
+        streamer: Streamer | None = None,
+        **fields: Any,
+    ) -> str | DecodedResults | EncodedResults:
+        """Answer a text, a chat, token ids, or a list of these. One answer to one bare text is a plain `str`.
+
+        `fields` are those of `GenerationConfig`, and apply to this call only.
+        """
+        call = self._prepare(inputs, generation_config, fields, streaming=streamer is not None)
+        call.run(streamer)
+        call.raise_if_ignored()
+        outputs = [output for request in call.requests for output in request.results()]
+        if isinstance(inputs, str) and len(outputs) == 1:
+            return outputs[0].text
+        scores, reasons = [output.score for output in outputs], [output.finish_reason for output in outputs]
+        if call.is_text:
+            return DecodedResults([output.text for output in outputs], scores, reasons, *call.metrics())
+        return EncodedResults([output.generated_ids for output in outputs], scores, reasons, *call.metrics())
+
+    __call__ = generate
+
+    def stream(
+        self, inputs: str | Chat | Tokens, generation_config: GenerationConfig | None = None, **fields: Any
+    ) -> Generator[str, None, None]:
+        """The answer to one prompt, in pieces that join to what `generate` returns. Leaving early stops it."""
+        return text_pieces(self._prepare(inputs, generation_config, fields, streaming=True))
+
+    def _prepare(self, inputs: Any, config: GenerationConfig | None, fields: dict[str, Any], streaming: bool) -> Call:
+        config = self._core.config_for(config, fields)
+        if not (items := split_inputs(inputs)):
+            raise InputError("the list of prompts or tokens is empty; give at least one")
+        return self._call(items, [config] * len(items), streaming)
+
+
+def text_pieces(call: Call) -> Generator[str, None, None]:
+    with closing(call.outputs()) as outputs:
+        yield from (output.text for output in outputs if output.text)
+    call.raise_if_ignored()

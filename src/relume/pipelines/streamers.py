@@ -1,0 +1,76 @@
+"""The two kinds of streamer: a callable that takes text, and an object that takes tokens."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from relume.text.incremental import IncrementalDecoder
+from relume.text.tokenizer import Tokenizer
+from relume.types.errors import ConfigError
+from relume.types.results import GenerationOutput
+from relume.types.settings import brief, flag, require, unknown_name
+from relume.types.statuses import StreamingStatus
+
+TextCallback = Callable[[str], StreamingStatus | bool | None]
+
+
+class StreamerBase:
+    """Subclass it to receive tokens. The pipelines pass lists."""
+
+    def write(self, token: int | Sequence[int]) -> StreamingStatus | bool | None:
+        raise NotImplementedError(f"{type(self).__name__} must define write(token)")
+
+    def end(self) -> None:
+        """Called once, however the generation ends."""
+
+
+Streamer = TextCallback | StreamerBase
+
+
+class TextStreamer(StreamerBase):
+    """Turns tokens into pieces of text, none of them empty or ending inside a character."""
+
+    def __init__(
+        self, tokenizer: Tokenizer, callback: TextCallback, detokenization_params: Mapping[str, Any] | None = None
+    ) -> None:
+        params = dict(detokenization_params or {})
+        self._skip_special_tokens = flag("skip_special_tokens", params.pop("skip_special_tokens", True))
+        for name in params:
+            raise unknown_name("detokenization parameter", name, ["skip_special_tokens"])
+        self._tokenizer, self._callback = tokenizer, callback
+        self._decoder = IncrementalDecoder(tokenizer, self._skip_special_tokens)
+
+    def write(self, token: int | Sequence[int]) -> StreamingStatus:
+        tokens = token if isinstance(token, Sequence) else [token]
+        return _send_text(self._callback, "".join(map(self._decoder.push, tokens)))
+
+    def end(self) -> None:
+        rest, self._decoder = self._decoder.flush(), IncrementalDecoder(self._tokenizer, self._skip_special_tokens)
+        _send_text(self._callback, rest)
+
+
+def check_streamer(streamer: object) -> None:
+    require(
+        isinstance(streamer, StreamerBase) or (callable(streamer) and not isinstance(streamer, type)),
+        f"streamer must be a callable or a StreamerBase, not {brief(streamer)}",
+    )
+
+
+def send(streamer: Streamer, output: GenerationOutput) -> StreamingStatus:
+    if type(streamer) is TextStreamer and streamer._skip_special_tokens:
+        streamer = streamer._callback  # the engine's text is cut exactly at a stop string, which tokens cannot be
+    if not isinstance(streamer, StreamerBase):
+        return _send_text(streamer, output.text)
+    return _status(streamer.write(output.generated_ids) if output.generated_ids else None)
+
+
+def _send_text(callback: TextCallback, text: str) -> StreamingStatus:
+    return _status(callback(text) if text else None)
+
+
+def _status(reply: object) -> StreamingStatus:
+    if isinstance(reply, StreamingStatus):
+        return reply
+    if not reply or reply is True:
+        return StreamingStatus.STOP if reply else StreamingStatus.RUNNING
+    # A count, such as `file.write` returns, would otherwise be read as a status and cut the answer short.
+    raise ConfigError(f"a streamer must return None, a bool or a StreamingStatus, not {brief(reply)}")

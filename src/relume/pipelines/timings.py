@@ -1,0 +1,59 @@
+"""Turns the engine's records of requests into the metrics of the public API."""
+
+from collections.abc import Iterable, Sequence
+from itertools import pairwise
+from time import perf_counter
+
+from relume.engine.request import RequestStats, StepRecord
+from relume.pipelines.prompts import Prompt
+from relume.types.metrics import LoadReport, PerfMetrics, RawPerfMetrics, SDPerModelsPerfMetrics
+
+
+def _microseconds(seconds: Iterable[float | None]) -> list[float]:
+    return [value * 1e6 for value in seconds if value is not None]
+
+
+def _shared_steps(stats: Sequence[RequestStats]) -> list[StepRecord]:
+    """Each step once, with the tokens of all the requests."""
+    steps: dict[float, StepRecord] = {}
+    for step in (step for each in stats for step in each.steps):
+        known = steps.get(step.ended)
+        steps[step.ended] = step._replace(tokens=step.tokens + known.tokens) if known else step
+    return sorted(steps.values())
+
+
+def perf_metrics(
+    stats: Sequence[RequestStats], prompts: Sequence[Prompt], started: float, load_report: LoadReport
+) -> PerfMetrics:
+    """Of requests that were made together, in a call that began when `perf_counter` read `started`."""
+    steps = _shared_steps(stats)
+    # Steps that only read a prompt leave no record, but count for each request in them.
+    inference = max(sum(step.inference for step in steps), *(each.inference for each in stats))
+    raw = RawPerfMetrics(
+        generate_durations=_microseconds([max(each.ended or perf_counter() for each in stats) - started]),
+        tokenization_durations=_microseconds(prompt.tokenization for prompt in prompts),
+        detokenization_durations=_microseconds(each.detokenization or None for each in stats),
+        chat_template_durations=_microseconds(prompt.templating for prompt in prompts),
+        inference_durations=_microseconds([inference]),
+        token_infer_durations=_microseconds(step.inference for step in steps),
+        sampling_durations=_microseconds(step.sampling for step in steps),
+        grammar_compile_times=_microseconds(each.grammar_compile for each in stats),
+        m_times_to_first_token=_microseconds(step.ended - started for step in steps[:1]),
+        m_durations=_microseconds((step.ended - before.ended) / step.tokens for before, step in pairwise(steps)),
+        m_new_token_times=[step.ended * 1e3 for step in steps],
+        m_batch_sizes=[step.tokens for step in steps],
+    )
+    return PerfMetrics(
+        raw,
+        load_report,
+        num_input_tokens=sum(each.prompt_tokens for each in stats),
+        num_cached_tokens=sum(each.cached_tokens for each in stats),
+        num_generated_tokens=sum(each.generated_tokens for each in stats),
+    )
+
+
+def speculation_metrics(stats: Sequence[RequestStats], main: PerfMetrics, load: LoadReport) -> SDPerModelsPerfMetrics:
+    drafting = _microseconds([max(each.drafting for each in stats)])
+    raw = RawPerfMetrics(generate_durations=drafting, inference_durations=drafting[:])
+    draft = PerfMetrics(raw, load, num_generated_tokens=sum(each.drafted_tokens for each in stats))
+    return SDPerModelsPerfMetrics(main, draft, sum(each.accepted_tokens for each in stats))
