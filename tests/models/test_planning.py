@@ -221,6 +221,17 @@ def test_yarn_lengthens_the_context(kind):
     assert plan_model(checkpoint_of(tiny_model("qwen2", rope_scaling=YARN), kind)).config.context_length == 8192
 
 
+@pytest.mark.parametrize(
+    ("key", "value", "scale"), [("attn_factor", 0.8782488562869419, 1), ("attention_factor", 1.3, 1.3)]
+)
+def test_both_formats_agree_on_yarns_scale(key, value, scale):
+    """The first case is DeepSeek-R1-0528-Qwen3-8B, whose factor cancels YaRN's own."""
+    model = tiny_model("qwen3", rope_scaling={**YARN, key: value})
+    folder, file = (checkpoint_of(model, kind) for kind in KINDS)
+    file.metadata["qwen3.rope.scaling.yarn_attn_factor"] = value
+    assert [plan_model(source).config.ropes[0].scale for source in (folder, file)] == pytest.approx([scale, scale])
+
+
 def test_matrices_are_views_of_the_file_unless_rearranged():
     source = checkpoint("llama", "gguf")
     parts = plan_model(source).matrices["layers.0.qkv"]

@@ -20,7 +20,7 @@ _HF_KINDS = {
     "dynamic": "default",  # it changes nothing until past max_position_embeddings, where the context ends
 }
 _HF_KEYS = (
-    *("type", "rope_type", "rope_theta", "partial_rotary_factor", "mrope_section", "finetuned"),
+    *("type", "rope_type", "rope_theta", "partial_rotary_factor", "mrope_section", "finetuned", "attn_factor"),
     *("factor", "attention_factor", "original_max_position_embeddings", "low_freq_factor", "high_freq_factor"),
     *("beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate", "short_factor", "long_factor"),
 )
@@ -54,7 +54,7 @@ def rope_from_hf(rope: Settings, width: int, context: int) -> tuple[Rope, int]:
         frequencies = _yarn(base, width, factor, original, betas, rope.flag("truncate", True))
         above, below = rope.number("mscale", 0, zero=True), rope.number("mscale_all_dim", 0, zero=True)
         scale = _yarn_scale(factor, above) / _yarn_scale(factor, below) if above and below else _yarn_scale(factor)
-        scale = rope.number("attention_factor", scale)
+        scale = rope.number("attention_factor", scale * rope.number("attn_factor", 1))
         context = _stretched(context, original, factor)
     elif kind == "longrope":
         factor = max(rope.number("factor", context / original), 1)
@@ -82,7 +82,9 @@ def rope_from_gguf(keys: Settings, weights: Weights, width: int, context: int) -
     elif kind == "yarn":
         betas = keys.number("rope.scaling.yarn_beta_fast", 32), keys.number("rope.scaling.yarn_beta_slow", 1)
         frequencies = _yarn(base, width, factor, original, betas, truncate=True)
-        scale *= keys.number("rope.scaling.yarn_attn_factor", _yarn_scale(factor))
+        # One key holds either `attention_factor`, a whole scale, or `attn_factor`, which damps the usual one.
+        stored = keys.number("rope.scaling.yarn_attn_factor", 1)
+        scale *= stored if stored > 1 else stored * _yarn_scale(factor)
         context = _stretched(context, original, factor)
     if "rope_freqs.weight" in weights:
         frequencies /= _divisors(weights, "rope_freqs.weight", width)
