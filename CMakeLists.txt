@@ -1,0 +1,40 @@
+cmake_minimum_required(VERSION 3.24)
+project(relume LANGUAGES CXX)
+
+option(RELUME_EMULATE_AVX512 "Also build the AVX-512 kernels over SIMDe, to test them on any CPU" OFF)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(warnings -Wall -Wextra -Wno-psabi)
+
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(nanobind CONFIG REQUIRED)
+find_package(Threads REQUIRED)
+
+nanobind_add_module(_native NOMINSIZE csrc/bindings.cpp csrc/instruction_sets.cpp csrc/pool.cpp)
+target_compile_options(_native PRIVATE ${warnings})
+target_link_libraries(_native PRIVATE Threads::Threads)
+install(TARGETS _native LIBRARY DESTINATION relume/backends/cpu)
+
+# One copy of the kernels. Exactness needs every float step to be the one written: no contraction, no fast math.
+function(add_kernels name header)
+    add_library(kernels_${name} STATIC csrc/kernels/table.cpp)
+    target_compile_definitions(kernels_${name} PRIVATE RELUME_SIMD_HEADER="${header}" RELUME_TABLE=kernels_${name})
+    target_compile_options(kernels_${name} PRIVATE ${warnings} -ffp-contract=off -fno-math-errno ${ARGN})
+    target_link_libraries(_native PRIVATE kernels_${name})
+endfunction()
+
+add_kernels(portable portable.h)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+    add_kernels(neon neon.h -march=armv8.2-a+dotprod)
+else()
+    set(avx2 -mavx2 -mfma -mf16c -mtune=haswell)
+    add_kernels(avx2 avx2.h ${avx2})
+    add_kernels(avx512 avx512.h ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni)
+endif()
+if(RELUME_EMULATE_AVX512)
+    add_kernels(avx512_emulated avx512.h -DRELUME_EMULATE_AVX512)
+    target_compile_definitions(_native PRIVATE RELUME_EMULATE_AVX512)
+endif()

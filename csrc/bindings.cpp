@@ -1,0 +1,80 @@
+// The Python module: lists of kernel calls, and their replay.
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/vector.h>
+
+#include <algorithm>
+#include <cstring>
+#include <stdexcept>
+
+#include "instruction_sets.h"
+#include "pool.h"
+
+namespace nb = nanobind;
+using namespace relume;
+
+namespace {
+
+class Program {
+  public:
+    explicit Program(const std::string& instruction_set) {
+        for (const auto& [name, table] : runnable_tables())
+            if (name == instruction_set) table_ = table;
+        if (!table_) throw std::invalid_argument("this CPU cannot run " + instruction_set);
+    }
+
+    void append(std::string_view name, const nb::bytes& arguments) {
+        const Kernel* end = table_->kernels + table_->count;
+        const Kernel* kernel = std::find_if(table_->kernels, end, [&](const Kernel& k) { return name == k.name; });
+        if (kernel == end || kernel->argument_bytes != arguments.size())
+            throw std::invalid_argument("no kernel " + std::string(name) + " takes these arguments");
+        const size_t start = words_.size();
+        words_.resize(start + arguments.size() / sizeof(uint64_t));
+        std::memcpy(&words_[start], arguments.c_str(), arguments.size());
+        calls_.push_back({kernel, start});
+    }
+
+    void replay(int threads) const {
+        with_pool(threads, [&](Pool& pool) {
+            for (const Call& call : calls_) call.kernel->run(&words_[call.arguments], pool);
+        });
+    }
+
+    std::vector<double> profile(int threads) const {
+        std::vector<double> seconds;
+        with_pool(threads, [&](Pool& pool) {
+            for (const Call& call : calls_) {
+                const auto start = std::chrono::steady_clock::now();
+                call.kernel->run(&words_[call.arguments], pool);
+                seconds.push_back(std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count());
+            }
+        });
+        return seconds;
+    }
+
+  private:
+    struct Call {
+        const Kernel* kernel;
+        size_t arguments;
+    };
+    const KernelTable* table_ = nullptr;
+    std::vector<Call> calls_;
+    std::vector<uint64_t> words_;
+};
+
+}  // namespace
+
+NB_MODULE(_native, module) {
+    module.def("instruction_sets", [] {
+        std::vector<std::string> names;
+        for (const auto& [name, table] : runnable_tables()) names.push_back(name);
+        return names;
+    });
+    nb::class_<Program>(module, "Program")
+        .def(nb::init<const std::string&>())
+        .def("append", &Program::append)
+        .def("replay", &Program::replay, nb::call_guard<nb::gil_scoped_release>())
+        .def("profile", &Program::profile, nb::call_guard<nb::gil_scoped_release>());
+    nb::set_leak_warnings(false);  // a pipeline may outlive the interpreter's clean-up
+}

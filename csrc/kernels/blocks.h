@@ -1,0 +1,235 @@
+// The weight types. Each struct is one GGUF block of 16 rows, with every field interleaved so that a lane is a
+// row (backends/cpu/packing.py writes them). A block is made of groups of columns that share a scale:
+//
+//   weight = scale(group) * (code - kZero) + minimum(group)
+//
+// `codes(group, line)` holds, in each lane's four bytes, the codes of columns 4 * line to 4 * line + 3.
+#pragma once
+
+#include "../simd/vectors.h"
+
+namespace {
+
+using Words = int32_t[kWidth];
+using Halves = Half[kWidth];
+
+// How a type's groups are multiplied; the activations' form depends on this alone.
+template <int Columns, int Zero, bool Signed, bool Minimum>
+struct Quantised {
+    using Coding = Quantised;
+    static constexpr bool kFloat = false, kSigned = Signed, kMinimum = Minimum;
+    static constexpr int kColumns = Columns, kLines = Columns / 4, kZero = Zero;
+    static constexpr int kPanels = kQuantPanels, kTokens = kQuantTokens;
+};
+
+struct Unquantised {
+    using Coding = Unquantised;
+    static constexpr bool kFloat = true;
+    static constexpr int kColumns = 16, kGroups = 1, kPanels = kFloatPanels, kTokens = kFloatTokens;
+};
+
+// From each byte, `Count` bits starting at `from`, moved to start at `To`.
+template <int Count, int To = 0>
+INLINE Ints byte_bits(const Words& words, int from) {
+    return (load(words) >> from & 0x01010101 * ((1 << Count) - 1)) << To;
+}
+
+// From each word, `count` bits starting at `from`.
+INLINE Ints word_bits(const Words& words, int from, int count) { return load(words) >> from & ((1 << count) - 1); }
+
+// Sixteen bytes whose low nibbles are the first 16 columns, and whose high nibbles are the rest.
+INLINE Ints nibbles(const Words* words, int line) { return byte_bits<4>(words[line % 4], line / 4 * 4); }
+
+struct F32 : Unquantised {
+    float values[kColumns][kWidth];
+    INLINE Floats column(int index) const { return load(values[index]); }
+};
+
+struct F16 : Unquantised {
+    Halves values[kColumns];
+    INLINE Floats column(int index) const { return load_f16(values[index]); }
+};
+
+struct BF16 : Unquantised {
+    Halves values[kColumns];
+    INLINE Floats column(int index) const { return from_bits(widen(values[index]) << 16); }
+};
+
+struct Q4_0 : Quantised<32, 8, false, false> {
+    static constexpr int kGroups = 1;
+    Halves d;
+    Words low[4];
+    INLINE Ints codes(int, int line) const { return nibbles(low, line); }
+    INLINE Floats scale(int) const { return load_f16(d); }
+};
+
+struct Q4_1 : Quantised<32, 0, false, true> {
+    static constexpr int kGroups = 1;
+    Halves d, m;
+    Words low[4];
+    INLINE Ints codes(int, int line) const { return nibbles(low, line); }
+    INLINE Floats scale(int) const { return load_f16(d); }
+    INLINE Floats minimum(int) const { return load_f16(m); }
+};
+
+struct Q5_0 : Quantised<32, 16, false, false> {
+    static constexpr int kGroups = 1;
+    Halves d;
+    Words high, low[4];  // packing has moved the high bit of column 4 * line + i to bit `line` of byte i
+    INLINE Ints codes(int, int line) const { return nibbles(low, line) | byte_bits<1, 4>(high, line); }
+    INLINE Floats scale(int) const { return load_f16(d); }
+};
+
+// Five-bit codes must be counted from their middle for the sums to fit, so the minimum makes up for it.
+struct Q5_1 : Quantised<32, 16, false, true> {
+    static constexpr int kGroups = 1;
+    Halves d, m;
+    Words high, low[4];
+    INLINE Ints codes(int, int line) const { return nibbles(low, line) | byte_bits<1, 4>(high, line); }
+    INLINE Floats scale(int) const { return load_f16(d); }
+    INLINE Floats minimum(int) const { return fma(scale(0), 16.0f, load_f16(m)); }
+};
+
+struct Q8_0 : Quantised<32, 0, true, false> {
+    static constexpr int kGroups = 1;
+    Halves d;
+    Words bytes[8];
+    INLINE Ints codes(int, int line) const { return load(bytes[line]); }
+    INLINE Floats scale(int) const { return load_f16(d); }
+};
+
+// Q2_K and Q3_K: each half of the block has 32 bytes, whose four pairs of bits are 32 columns apart.
+INLINE Ints bit_pairs(const Words* words, int group, int line) {
+    return byte_bits<2>(words[group / 8 * 8 + group % 2 * 4 + line], group / 2 % 4 * 2);
+}
+
+struct Q2_K : Quantised<16, 0, false, true> {
+    static constexpr int kGroups = 16;
+    Words scales[4], low[16];
+    Halves d, dmin;
+    INLINE Floats factor(int group, int from) const {
+        return to_floats(word_bits(scales[group / 4], group % 4 * 8 + from, 4));
+    }
+    INLINE Ints codes(int group, int line) const { return bit_pairs(low, group, line); }
+    INLINE Floats scale(int group) const { return load_f16(d) * factor(group, 0); }
+    INLINE Floats minimum(int group) const { return 0.0f - load_f16(dmin) * factor(group, 4); }
+};
+
+struct Q3_K : Quantised<16, 4, false, false> {
+    static constexpr int kGroups = 16;
+    Words high[8], low[16], scales[3];
+    Halves d;
+    INLINE Ints codes(int group, int line) const {
+        return bit_pairs(low, group, line) | byte_bits<1, 2>(high[group % 2 * 4 + line], group / 2);
+    }
+    INLINE Floats scale(int group) const {
+        const int byte = group % 4 * 8;
+        const Ints bottom = word_bits(scales[group / 4 % 2], byte + group / 8 * 4, 4);
+        return load_f16(d) * to_floats((bottom | word_bits(scales[2], byte + group / 4 * 2, 2) << 4) - 32);
+    }
+};
+
+// Q4_K and Q5_K: eight six-bit scales (`which` is 0) and minima (1) in twelve bytes.
+INLINE Floats six_bits(const Words* scales, int group, int which) {
+    const int byte = group % 4 * 8;
+    if (group < 4) return to_floats(word_bits(scales[which], byte, 6));
+    return to_floats(word_bits(scales[2], byte + 4 * which, 4) | word_bits(scales[which], byte + 6, 2) << 4);
+}
+
+struct Q4_K : Quantised<32, 0, false, true> {
+    static constexpr int kGroups = 8;
+    Halves d, dmin;
+    Words scales[3], low[32];
+    INLINE Ints codes(int group, int line) const { return byte_bits<4>(low[group / 2 * 8 + line], group % 2 * 4); }
+    INLINE Floats scale(int group) const { return load_f16(d) * six_bits(scales, group, 0); }
+    INLINE Floats minimum(int group) const { return 0.0f - load_f16(dmin) * six_bits(scales, group, 1); }
+};
+
+struct Q5_K : Quantised<32, 16, false, true> {
+    static constexpr int kGroups = 8;
+    Halves d, dmin;
+    Words scales[3], high[8], low[32];
+    INLINE Ints codes(int group, int line) const {
+        return byte_bits<4>(low[group / 2 * 8 + line], group % 2 * 4) | byte_bits<1, 4>(high[line], group);
+    }
+    INLINE Floats scale(int group) const { return load_f16(d) * six_bits(scales, group, 0); }
+    INLINE Floats minimum(int group) const {
+        return scale(group) * 16.0f - load_f16(dmin) * six_bits(scales, group, 1);
+    }
+};
+
+struct Q6_K : Quantised<16, 32, false, false> {
+    static constexpr int kGroups = 16;
+    Words low[32], high[16], scales[4];
+    Halves d;
+    INLINE Ints codes(int group, int line) const {
+        const Ints bottom = byte_bits<4>(low[group / 8 * 16 + group % 4 * 4 + line], group / 4 % 2 * 4);
+        return bottom | bit_pairs(high, group, line) << 4;
+    }
+    INLINE Floats scale(int group) const {
+        return load_f16(d) * to_floats(load(scales[group / 4]) << (24 - group % 4 * 8) >> 24);
+    }
+};
+
+constexpr int8_t kNonLinearLevels[16] = {-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113};
+
+struct IQ4_NL : Quantised<32, 0, true, false> {
+    static constexpr int kGroups = 1;
+    Halves d;
+    Words low[4];
+    INLINE Ints codes(int, int line) const { return translate(kNonLinearLevels, nibbles(low, line)); }
+    INLINE Floats scale(int) const { return load_f16(d); }
+};
+
+struct IQ4_XS : Quantised<32, 0, true, false> {
+    static constexpr int kGroups = 8;
+    Halves d, scales_high;
+    Words scales_low, low[32];
+    INLINE Ints codes(int group, int line) const { return translate(kNonLinearLevels, nibbles(low + 4 * group, line)); }
+    INLINE Floats scale(int group) const {
+        const Ints top = widen(scales_high) >> 2 * group & 3;
+        return load_f16(d) * to_floats((word_bits(scales_low, 4 * group, 4) | top << 4) - 32);
+    }
+};
+
+// Twice the E2M1 values, counted from 16.
+constexpr int8_t kFloat4Levels[16] = {16, 17, 18, 19, 20, 22, 24, 28, 16, 15, 14, 13, 12, 10, 8, 4};
+
+struct MXFP4 : Quantised<32, 16, false, false> {
+    static constexpr int kGroups = 1;
+    uint8_t exponent[kWidth];
+    Words low[4];
+    INLINE Ints codes(int, int line) const { return translate(kFloat4Levels, nibbles(low, line)); }
+    INLINE Floats scale(int) const { return from_bits(widen(exponent) << 23) * 0.5f; }
+};
+
+// A group after unpacking, for when many tokens will run over it.
+template <class Coding>
+struct Unpacked : Coding {
+    static constexpr int kGroups = 1;
+    Words lines[Coding::kLines];
+    float factors[1 + Coding::kMinimum][kWidth];
+
+    INLINE Ints codes(int, int line) const { return load(lines[line]); }
+    INLINE Floats scale(int) const { return load(factors[0]); }
+    INLINE Floats minimum(int) const { return load(factors[Coding::kMinimum]); }
+
+    template <class Block>
+    INLINE void fill(const Block& block, int group) {
+        UNROLL
+        for (int line = 0; line < Coding::kLines; ++line) store(lines[line], block.codes(group, line));
+        store(factors[0], block.scale(group));
+        if constexpr (Coding::kMinimum) store(factors[1], block.minimum(group));
+    }
+};
+
+template <>
+struct Unpacked<Unquantised> : F32 {
+    template <class Block>
+    INLINE void fill(const Block& block, int) {
+        UNROLL
+        for (int index = 0; index < kColumns; ++index) store(values[index], block.column(index));
+    }
+};
+
+}  // namespace

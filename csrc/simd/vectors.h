@@ -1,0 +1,137 @@
+// Vectors of 16 lanes, made of as many registers as the instruction set needs. Kernels use only these.
+#pragma once
+
+#include RELUME_SIMD_HEADER
+
+namespace {
+
+constexpr int kWidth = 16;
+constexpr int kParts = kWidth / kLanes;
+
+constexpr int least(int a, int b) { return a < b ? a : b; }
+constexpr int most(int a, int b) { return a > b ? a : b; }
+constexpr int divide_up(int a, int b) { return (a + b - 1) / b; }
+constexpr int round_up(int a, int b) { return divide_up(a, b) * b; }
+
+#define EACH_PART(Result, expression)                             \
+    Result result;                                                \
+    UNROLL                                                        \
+    for (int i = 0; i < kParts; ++i) result.part[i] = expression; \
+    return result
+#define LANEWISE(symbol) \
+    friend INLINE Vector operator symbol(Vector a, Vector b) { EACH_PART(Vector, a.part[i] symbol b.part[i]); }
+
+template <class Scalar>
+struct Vector {
+    using Native = Register<Scalar, kLanes>;
+    Native part[kParts];
+
+    Vector() = default;
+    INLINE Vector(Scalar value) {
+        UNROLL
+        for (int i = 0; i < kParts; ++i) part[i] = value - Native{};
+    }
+
+    LANEWISE(+) LANEWISE(-) LANEWISE(*) LANEWISE(/) LANEWISE(&) LANEWISE(|) LANEWISE(^);
+    friend INLINE Vector operator<<(Vector a, int bits) { EACH_PART(Vector, a.part[i] << bits); }
+    friend INLINE Vector operator>>(Vector a, int bits) { EACH_PART(Vector, a.part[i] >> bits); }
+};
+
+using Floats = Vector<float>;
+using Ints = Vector<int32_t>;
+
+INLINE Floats fma(Floats a, Floats b, Floats c) { EACH_PART(Floats, fused(a.part[i], b.part[i], c.part[i])); }
+INLINE Floats max(Floats a, Floats b) { EACH_PART(Floats, larger(a.part[i], b.part[i])); }
+INLINE Floats min(Floats a, Floats b) { EACH_PART(Floats, smaller(a.part[i], b.part[i])); }
+INLINE Floats clamp(Floats x, float low, float high) { return min(high, max(low, x)); }
+
+INLINE Floats to_floats(Ints x) { EACH_PART(Floats, __builtin_convertvector(x.part[i], NativeFloats)); }
+INLINE Floats from_bits(Ints x) { EACH_PART(Floats, NativeFloats(x.part[i])); }
+INLINE Ints bits_of(Floats x) { EACH_PART(Ints, NativeInts(x.part[i])); }
+INLINE Floats abs(Floats x) { return from_bits(bits_of(x) & 0x7FFFFFFF); }
+
+INLINE Floats load(const float* from) { EACH_PART(Floats, read<NativeFloats>(from + i * kLanes)); }
+INLINE Ints load(const int32_t* from) { EACH_PART(Ints, read<NativeInts>(from + i * kLanes)); }
+INLINE Floats load_f16(const Half* from) { EACH_PART(Floats, load_halves(from + i * kLanes)); }
+INLINE Ints widen(const uint16_t* from) { EACH_PART(Ints, load_shorts(from + i * kLanes)); }
+INLINE Ints widen(const uint8_t* from) { EACH_PART(Ints, load_bytes(from + i * kLanes)); }
+INLINE Ints translate(const int8_t* table, Ints indices) { EACH_PART(Ints, look_up(table, indices.part[i])); }
+
+template <class Scalar>
+INLINE void store(Scalar* to, Vector<Scalar> x) {
+    UNROLL
+    for (int i = 0; i < kParts; ++i) write(to + i * kLanes, x.part[i]);
+}
+
+INLINE void store_f16(Half* to, Floats x) {
+    x = clamp(x, -65504.0f, 65504.0f);
+    UNROLL
+    for (int i = 0; i < kParts; ++i) store_halves(to + i * kLanes, x.part[i]);
+}
+
+INLINE void narrow(int8_t* to, Ints x) {
+    UNROLL
+    for (int i = 0; i < kParts; ++i) store_bytes(to + i * kLanes, x.part[i]);
+}
+
+// A row's last vector runs the same code as the others: it is padded with zeros, and stored in part.
+INLINE Floats load(const float* from, int available) {
+    if (__builtin_expect(available >= kWidth, true)) return load(from);
+    float padded[kWidth];
+    for (int lane = 0; lane < kWidth; ++lane) padded[lane] = lane < available ? from[lane] : 0.0f;
+    return load(padded);
+}
+
+INLINE void store(float* to, Floats x, int available) {
+    if (__builtin_expect(available >= kWidth, true)) return store(to, x);
+    float padded[kWidth];
+    store(padded, x);
+    for (int lane = 0; lane < available; ++lane) to[lane] = padded[lane];
+}
+
+template <bool Signed, int Line>
+INLINE Ints add_products(Ints sum, Ints codes, const int8_t* activations) {
+    EACH_PART(Ints, (dot<Signed, Line>(sum.part[i], codes.part[i], activations)));
+}
+
+template <bool Signed>
+INLINE Floats finish_products(Ints sum) {
+    EACH_PART(Floats, __builtin_convertvector(dot_finish<Signed>(sum.part[i]), NativeFloats));
+}
+
+#undef LANEWISE
+#undef EACH_PART
+
+// Combines the lanes that are equal modulo four.
+template <class Scalar, class Combine>
+INLINE Register<Scalar, 4> fold(Vector<Scalar> x, Combine combine) {
+    Register<Scalar, 4> quarters[4];
+    __builtin_memcpy(quarters, x.part, sizeof quarters);
+    return combine(combine(quarters[0], quarters[2]), combine(quarters[1], quarters[3]));
+}
+
+constexpr auto kAdd = [](auto a, auto b) INLINE_LAMBDA { return a + b; };
+constexpr auto kLarger = [](auto a, auto b) INLINE_LAMBDA { return a > b ? a : b; };
+
+template <class Combine>
+INLINE float reduce(Floats x, Combine combine) {
+    const auto four = fold(x, combine);
+    return combine(combine(four[0], four[2]), combine(four[1], four[3]));
+}
+
+// Calls `body.operator()<I>()` for each I below N.
+template <int N, class Body>
+INLINE void unroll(Body body) {
+    if constexpr (N > 1) unroll<N - 1>(body);
+    body.template operator()<N - 1>();
+}
+
+// Calls `body.operator()<count>()`, for a count from 1 to Limit.
+template <int Limit, class Body>
+INLINE void with_constant(int count, Body body) {
+    if constexpr (Limit > 1)
+        if (count < Limit) return with_constant<Limit - 1>(count, body);
+    body.template operator()<Limit>();
+}
+
+}  // namespace

@@ -1,0 +1,66 @@
+"""The CPU back end."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from relume.backends.backend import Forward, Inputs
+from relume.backends.cpu import machine, operands, packing
+from relume.backends.cpu.operands import CpuKVCache, CpuRows
+from relume.backends.cpu.ops import CpuOps
+from relume.backends.cpu.recording import Immediate, Processor, Recording
+
+
+class CpuGraph:
+    """A recorded forward pass with its own buffers. The batch is data in them, so nothing is padded."""
+
+    def __init__(self, processor: Processor, forward: Forward, largest: Inputs) -> None:
+        self._recording = Recording(processor)
+        inputs = [self._recording.input(like) for like in largest]
+        self._inputs = [(_view(rows, like), rows.count.live) for rows, like in zip(inputs, largest, strict=True)]
+        output: CpuRows = forward(CpuOps(self._recording), *inputs)
+        self._output, self._output_rows = output.array(np.float32), output.count.live
+
+    def replay(self, inputs: Inputs) -> NDArray[np.float32]:
+        for (buffer, live), values in zip(self._inputs, inputs, strict=True):
+            buffer[: len(values)] = values
+            live[0] = len(values)
+        self._recording.replay()
+        return self._output[: self._output_rows[0]]
+
+
+def _view(rows: CpuRows, like: NDArray[np.generic]) -> NDArray[np.generic]:
+    return rows.buffer.data.view(like.dtype).reshape(like.shape)
+
+
+class CpuBackend:
+    layout = packing.LAYOUT
+    packed_size = staticmethod(packing.packed_size)
+    pack = staticmethod(packing.pack)
+    kv_block_bytes = staticmethod(operands.block_bytes)
+    matrix = staticmethod(operands.CpuMatrix)
+    vector = staticmethod(operands.CpuVector)
+    kv_cache = staticmethod(CpuKVCache)
+
+    def __init__(self, threads: int | None = None) -> None:
+        self.processor = Processor(machine.choose_instruction_set(), machine.choose_threads(threads))
+
+    def describe(self) -> str:
+        threads = self.processor.threads
+        return f"CPU ({self.processor.instruction_set}, {threads} thread{'s' * (threads > 1)})"
+
+    def copy_blocks(self, cache: CpuKVCache, copies: Sequence[tuple[int, int]]) -> None:
+        for source, target in copies:
+            cache.blocks[target] = cache.blocks[source]
+
+    def capture(self, forward: Forward, largest: Inputs) -> CpuGraph:
+        return CpuGraph(self.processor, forward, largest)
+
+    def run(self, forward: Forward, inputs: Inputs) -> NDArray[np.float32]:
+        recording = Immediate(self.processor)
+        arguments = [recording.input(values) for values in inputs]
+        for rows, values in zip(arguments, inputs, strict=True):
+            _view(rows, values)[...] = values
+        output: CpuRows = forward(CpuOps(recording), *arguments)
+        return output.array(np.float32)

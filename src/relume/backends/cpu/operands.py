@@ -1,0 +1,137 @@
+"""What the CPU back end's ops work on. Each `words` is the matching struct in csrc/kernels."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from relume.backends import memory
+from relume.backends.backend import KVShape, PackedRows
+from relume.backends.cpu.packing import PANEL_ROWS, packed_size, round_up
+from relume.formats.tensors import TensorType
+from relume.types.errors import ModelError
+
+SHEET_TOKENS = 16
+VALUE_BYTES = 4
+
+
+def address_of(array: NDArray[Any]) -> int:
+    return int(array.__array_interface__["data"][0])
+
+
+class RowCount:
+    """How many rows are in use. Kernels read it at each replay."""
+
+    __slots__ = ("address", "capacity", "live")
+
+    def __init__(self, capacity: int) -> None:
+        self.capacity = capacity
+        self.live = np.array([capacity], np.int32)
+        self.address = address_of(self.live)
+
+
+class Buffer:
+    """Memory on loan. When the last rows in it are dropped, it goes back to `spare` for a later op's output."""
+
+    __slots__ = ("address", "data", "spare")
+
+    def __init__(self, data: NDArray[np.uint8], spare: list[NDArray[np.uint8]]) -> None:
+        self.data, self.spare, self.address = data, spare, address_of(data)
+
+    def __del__(self) -> None:
+        self.spare.append(self.data)
+
+
+@dataclass(slots=True)
+class CpuRows:
+    """Columns `first` to `first + width` of a buffer of 4-byte values."""
+
+    buffer: Buffer
+    count: RowCount
+    stride: int
+    width: int
+    first: int = 0
+
+    @property
+    def words(self) -> tuple[int, ...]:
+        return self.buffer.address + self.first * VALUE_BYTES, self.stride, self.width, self.count.address
+
+    def columns(self, first: int, width: int) -> "CpuRows":
+        return CpuRows(self.buffer, self.count, self.stride, width, self.first + first)
+
+    def array(self, dtype: Any) -> NDArray[Any]:
+        """A view of all the rows that there is room for."""
+        return self.buffer.data.view(dtype).reshape(-1, self.stride)[:, self.first : self.first + self.width]
+
+
+class CpuVector:
+    __slots__ = ("address", "values")
+
+    def __init__(self, values: NDArray[np.float32]) -> None:
+        self.values = np.ascontiguousarray(values, np.float32).reshape(-1)
+        self.address = address_of(self.values)
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+
+@dataclass(slots=True)
+class Run:
+    """Rows of a matrix that one kernel call multiplies."""
+
+    type: TensorType
+    address: int
+    first_row: int
+    rows: int
+    columns: int
+
+    @property
+    def words(self) -> tuple[int, ...]:
+        return self.address, self.rows, self.columns
+
+    @property
+    def end(self) -> int:
+        return self.address + packed_size(self.type, self.rows, self.columns)
+
+
+class CpuMatrix:
+    def __init__(self, parts: Sequence[PackedRows]) -> None:
+        self._parts = parts  # they own the memory
+        self.rows, self.columns = 0, parts[0].columns
+        self.runs: list[Run] = []
+        for part in parts:
+            whole_blocks = part.columns == self.columns > 0 and part.columns % part.type.block_values == 0
+            if not whole_blocks or part.data.size != packed_size(part.type, part.rows, part.columns):
+                raise ModelError(f"{part.data.size} bytes are no {part.rows} x {self.columns} {part.type.name} matrix")
+            address, last = address_of(part.data), self.runs[-1] if self.runs else None
+            if last and (last.type, last.end, last.rows % PANEL_ROWS) == (part.type, address, 0):
+                last.rows += part.rows
+            else:
+                self.runs.append(Run(part.type, address, self.rows, part.rows, part.columns))
+            self.rows += part.rows
+
+
+def layer_bytes(heads: int, head_size: int, block_size: int) -> int:
+    """The F16 keys and values of one block in one layer."""
+    return heads * round_up(block_size, SHEET_TOKENS) * round_up(head_size, SHEET_TOKENS) * 2 * 2
+
+
+def block_bytes(shape: KVShape, block_size: int) -> int:
+    # An odd number of 4 KiB pages keeps a sequence's blocks out of each other's cache sets.
+    pages = -(-shape.layers * layer_bytes(shape.kv_heads, shape.head_size, block_size) // 4096)
+    return (pages | 1) * 4096
+
+
+class CpuKVCache:
+    """Each block holds all layers, so the memory in use is one piece."""
+
+    def __init__(self, shape: KVShape, blocks: int, block_size: int) -> None:
+        self.shape, self.block_size = shape, block_size
+        self.blocks = memory.reserve(blocks * block_bytes(shape, block_size)).reshape(blocks, -1)
+
+    def layer_words(self, layer: int) -> tuple[int, ...]:
+        heads, head_size = self.shape.kv_heads, self.shape.head_size
+        address = address_of(self.blocks) + layer * layer_bytes(heads, head_size, self.block_size)
+        return address, self.blocks.shape[1] // 2, self.block_size, heads, head_size

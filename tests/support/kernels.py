@@ -1,0 +1,66 @@
+"""Weights in every tensor type, with the `gguf` package's reading of them."""
+
+import gguf
+import numpy as np
+
+from relume.backends.backend import PackedRows
+from relume.formats.tensors import TensorType
+
+# Where a block's F16 factors are. All else in it may be any bits.
+FACTOR_OFFSETS = {
+    "Q4_0": [0],
+    "Q4_1": [0, 2],
+    "Q5_0": [0],
+    "Q5_1": [0, 2],
+    "Q8_0": [0],
+    "Q2_K": [80, 82],
+    "Q3_K": [108],
+    "Q4_K": [0, 2],
+    "Q5_K": [0, 2],
+    "Q6_K": [208],
+    "IQ4_NL": [0],
+    "IQ4_XS": [0],
+    "MXFP4": [],
+}
+
+
+def random_rows(rng, stored_as, rows, columns, fill=None):
+    """Stored bytes and their values. With `fill`, a row repeats one of those bytes, and its F16 factors are +-1."""
+    kind = gguf.GGMLQuantizationType[stored_as.name]
+    if stored_as.is_float:
+        data = gguf.quantize(rng.standard_normal((rows, columns), np.float32), kind).view(np.uint8)
+        return data, gguf.dequantize(data, kind)
+    blocks = rng.integers(0, 256, (rows, columns // stored_as.block_values, stored_as.block_bytes), np.uint8)
+    if fill is not None:
+        blocks[:] = np.resize(np.array(fill, np.uint8), rows)[:, None, None]
+    for offset in FACTOR_OFFSETS[stored_as.name]:
+        factors = rng.standard_normal((*blocks.shape[:2], 1)) * 10.0 ** rng.integers(-6, -1, (rows, 1, 1))
+        if fill is not None:
+            factors = np.sign(factors)
+        blocks[..., offset : offset + 2] = factors.astype(np.float16).view(np.uint8)
+    if stored_as is TensorType.MXFP4:
+        blocks[..., 0] = rng.integers(118, 128, blocks.shape[:2])
+    data = blocks.reshape(rows, -1)
+    return data, gguf.dequantize(data, kind)
+
+
+def pack_matrix(backend, *parts):
+    """A matrix of (type, stored bytes) parts that lie end to end."""
+    shapes = [(kind, len(data), data.shape[1] // kind.block_bytes * kind.block_values) for kind, data in parts]
+    ends = np.cumsum([backend.packed_size(*shape) for shape in shapes])
+    pieces = np.split(np.empty(ends[-1], np.uint8), ends[:-1])
+    for (kind, data), piece in zip(parts, pieces, strict=True):
+        backend.pack(kind, data, piece)
+    return backend.matrix([PackedRows(*shape, piece) for shape, piece in zip(shapes, pieces, strict=True)])
+
+
+def replayed(backend, forward, *inputs):
+    """The result through a graph with room to spare, which must be the same bits as op by op."""
+    largest = [np.empty((len(array) + 3, *array.shape[1:]), array.dtype) for array in inputs]
+    result = backend.capture(forward, largest).replay(inputs).copy()
+    np.testing.assert_array_equal(result, backend.run(forward, inputs))
+    return result
+
+
+def integers(*values):
+    return np.array(values, np.int32)
