@@ -13,12 +13,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from relume.backends.backend import PACK_ROWS, Backend
+from relume.backends.memory import reserve
 from relume.formats.checkpoint import Checkpoint
 from relume.formats.tensors import TensorType, to_float32
 from relume.loading.digests import Identity
 from relume.loading.entry import Contents, Write
 from relume.loading.layout import lay_out, target_type
-from relume.loading.memory import map_private
 from relume.loading.options import LoadOptions
 from relume.loading.quantize import quantize
 from relume.loading.recipe import Recipe
@@ -81,7 +81,7 @@ class Conversion:
             raise self.source_changed()
 
     def run_in_memory(self) -> Bytes:
-        data = rest = map_private(self._layout.size)
+        data = rest = reserve(self._layout.size)
 
         def write(piece: Bytes) -> None:
             nonlocal rest

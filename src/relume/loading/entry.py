@@ -16,9 +16,10 @@ import numpy as np
 from numpy.typing import NDArray
 from xxhash import xxh3_128, xxh3_128_hexdigest
 
+from relume.backends.memory import HUGE_PAGE
 from relume.loading.digests import TIME_STEP_NS, DigestIndex, Identity, hash_file
 from relume.loading.layout import Layout
-from relume.loading.memory import HUGE_PAGE, map_file
+from relume.loading.memory import map_file
 from relume.loading.records import encode_record, read_record
 from relume.loading.stages import Stages
 from relume.text.spec import TokenizerSpec
@@ -97,6 +98,7 @@ class Entry:
 
         self.folder.mkdir(parents=True, exist_ok=True)
         with FileLock(self.folder / LOCK, timeout=timeout):
+            self.folder.mkdir(exist_ok=True)  # the lock's last holder may have removed it
             yield
 
     def write(

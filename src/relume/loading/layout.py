@@ -82,7 +82,8 @@ def lay_out(plan: Plan, backend: Backend, quantize: str | None) -> Layout:
 
 def target_type(matrix: str, part: SourceRows, quantize: str | None) -> TensorType:
     """The type that a part of a matrix has after conversion."""
-    if quantize is None or not part.quantizable or part.columns % 32:
+    # Rounding would cost a router or learned positions much, and save little.
+    if quantize is None or matrix.rpartition(".")[2] in ("router", "positions") or part.columns % 32:
         return part.type
     # Four bits cost most in the tables that tokens enter and leave by.
     return TensorType.Q8_0 if matrix in ("embedding", "output") else TensorType[quantize.upper()]
@@ -95,5 +96,5 @@ def _check_quantizable(plan: Plan, quantize: str) -> None:
             f"The model is already quantised ({', '.join(quantized)}), and quantising twice loses quality. "
             f"Leave out quantize={quantize}, or use the model's safetensors or F16 file."
         )
-    if ragged := [name for name, parts in plan.matrices.items() if parts[0].quantizable and parts[0].columns % 32]:
+    if ragged := [name for name, parts in plan.matrices.items() if parts[0].columns % 32]:
         log.warning("These matrices stay float, as their row length is no multiple of 32: %s.", ", ".join(ragged))

@@ -1,4 +1,4 @@
-"""Memory for weights: how much there is, and mappings backed by huge pages."""
+"""Memory for weights: mapping their file, and whether they fit."""
 
 import logging
 import mmap
@@ -11,29 +11,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from relume.loading.options import format_size
-from relume.types.errors import ModelError
 
 log = logging.getLogger("relume")
-
-HUGE_PAGE = 2 << 20
 
 
 def map_file(file: BinaryIO) -> NDArray[np.uint8]:
     """A read-only view that processes share. It outlives both the open file and the file's name."""
-    return _with_huge_pages(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
-
-
-def map_private(size: int) -> NDArray[np.uint8]:
-    # Linux starts a mapping at a huge page only if it is a whole number of them long.
-    try:
-        return _with_huge_pages(mmap.mmap(-1, size + -size % HUGE_PAGE, access=mmap.ACCESS_COPY))[:size]
-    except OSError as error:
-        raise ModelError(
-            f"There is no memory for {format_size(size)} of weights. Use a smaller or quantised model."
-        ) from error
-
-
-def _with_huge_pages(mapping: mmap.mmap) -> NDArray[np.uint8]:
+    mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
     with suppress(AttributeError, OSError):  # only Linux has them, and not every build of it
         mapping.madvise(mmap.MADV_HUGEPAGE)
     return np.frombuffer(mapping, np.uint8)
