@@ -70,9 +70,11 @@ def _download(repository: str, name: str, tag: str | None, progress: bool, weigh
         raise _explain(repository, error, downloading=True) from error
 
 
-def _explain(repository: str, error: Exception, downloading: bool = False) -> ModelError:
+def _explain(repository: str, error: BaseException, downloading: bool = False) -> ModelError:
     from huggingface_hub import errors
 
+    if isinstance(error, errors.LocalEntryNotFoundError):  # the client's wrapper around what went wrong
+        error = error.__cause__ or error
     if isinstance(error, errors.GatedRepoError):
         return ModelError(
             f"{repository} is gated; accept its terms at https://huggingface.co/{repository}, "

@@ -180,13 +180,13 @@ def _stop_ids(keys: _Vocabulary) -> set[int]:
     found = {text: keys.ids[text] for text in _STOP_TEXTS if text in keys.ids}
     if "<|return|>" in found and "<|call|>" in found:
         found.pop("<|end|>", None)  # there it ends one message of an answer
-    # Old converters typed some control tokens as user-defined, but a user-defined </s> is Gemma's HTML tag.
-    by_text = {
-        token_id
-        for text, token_id in found.items()
-        if keys.types[token_id] == CONTROL or (keys.types[token_id] == USER_DEFINED and text != "</s>")
-    }
-    return by_text | {token_id for role in _STOP_ROLES if (token_id := keys.role_id(role)) is not None}
+    # Converters have mistyped stop tokens, so the type counts only for texts that could well be ordinary markup.
+    for text in ("</s>", "<eos>", "<EOT>"):
+        if text in found and keys.types[found[text]] == NORMAL:
+            del found[text]
+    if "<eos>" in found and "</s>" in found and keys.types[found["</s>"]] == USER_DEFINED:
+        del found["</s>"]  # one of Gemma's HTML tags
+    return {*found.values(), *(token_id for role in _STOP_ROLES if (token_id := keys.role_id(role)) is not None)}
 
 
 def _added_tokens(keys: _Vocabulary, stop_ids: set[int], model_name: str) -> list[dict[str, Any]]:
@@ -199,7 +199,7 @@ def _added_tokens(keys: _Vocabulary, stop_ids: set[int], model_name: str) -> lis
             rstrip=is_phi3 and text not in ("<unk>", "<s>", "<|endoftext|>"),
         )
         for token_id, (text, type) in enumerate(zip(keys.tokens, keys.types, strict=True))
-        if type in (UNKNOWN, CONTROL, USER_DEFINED)
+        if type in (UNKNOWN, CONTROL, USER_DEFINED) or (token_id in stop_ids and text in _STOP_TEXTS)
     ]
 
 

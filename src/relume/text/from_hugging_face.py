@@ -16,7 +16,8 @@ def read_hugging_face_tokenizer(source: Source, config: dict[str, Any]) -> tuple
             f"{source.name} has no tokenizer.json; download that file, write it with transformers' "
             "AutoTokenizer.from_pretrained(folder).save_pretrained(folder), or pass another tokenizer as tokenizer="
         )
-    definition = source.read_json("tokenizer.json") | {"truncation": None, "padding": None}
+    definition = source.read_json("tokenizer.json")
+    definition.update(truncation=None, padding=None)
     options = source.read_json("tokenizer_config.json")
     if "added_tokens_decoder" not in options:  # the older layout
         options |= source.read_json("special_tokens_map.json")
@@ -90,7 +91,7 @@ def _listed_tokens(options: dict[str, Any]) -> list[str]:
     return [text for tokens in lists if isinstance(tokens, list) for token in tokens if (text := _text(token))]
 
 
-def _token_ids(value: object) -> list[int]:
+def _token_ids(value: Any) -> list[int]:
     ids = [] if value is None else value if isinstance(value, list) else [value]
     if not all(type(token_id) is int for token_id in ids):
         raise ValueError(f"a token id in its configuration is {quoted(value)}")

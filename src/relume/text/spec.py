@@ -42,18 +42,20 @@ def read_tokenizer_spec(source: Source, checkpoint: Checkpoint | None = None) ->
     return TokenizerSpec(text, vars(settings))
 
 
-def _ready_merges(definition: dict[str, Any]) -> list[str] | list[list[str]]:
+def _ready_merges(definition: dict[str, Any]) -> list[Any]:
     """Check the merges, drop any by which plain text could become a control token, and spell them to load fast."""
-    vocabulary = definition["model"]["vocab"]
+    merges, vocabulary = definition["model"]["merges"], definition["model"]["vocab"]
+    if merges and isinstance(merges[0], str):
+        lines, products = merges, [merge.replace(" ", "") for merge in merges]
+    else:
+        lines, products = [f"{left} {right}" for left, right in merges], [left + right for left, right in merges]
+    if missing := [product for product in products if product not in vocabulary]:
+        raise KeyError(missing[0])  # `tokenizers` checks the two halves, but can panic on this
+    # "left right" loads a fifth faster than a pair, but `tokenizers` takes a line like "#version 2" for a comment.
+    whole = "\n".join(lines)
+    if whole.count(" ") == len(lines) and "#version" not in whole:
+        merges = lines
+    elif lines is merges:
+        merges = [line.split(" ") for line in lines]
     control = {token["content"] for token in definition["added_tokens"] if token["special"]}
-    merges = []
-    for merge in definition["model"]["merges"]:
-        left, right = merge.split(" ") if isinstance(merge, str) else merge
-        if (joined := left + right) not in vocabulary:  # `tokenizers` checks the two halves, but can panic on this
-            raise KeyError(joined)
-        if joined not in control:
-            merges.append((left, right))
-    # "left right" loads a fifth faster than a pair, but `tokenizers` takes "#version..." for a comment.
-    lines = [f"{left} {right}" for left, right in merges]
-    whole = "\0".join(lines)
-    return lines if whole.count(" ") == len(lines) and "#version" not in whole else [list(pair) for pair in merges]
+    return [merge for merge, product in zip(merges, products, strict=True) if product not in control]

@@ -1,0 +1,190 @@
+import json
+
+import pytest
+import tokenizers
+
+from relume.text.pretokenizers import PRE_TOKENIZERS
+from relume.text.tokenizer import Tokenizer
+from relume.types.errors import ModelError
+from tests.support.tiny_tokenizer import VOCAB_SIZE
+from tests.support.vocabularies import (
+    byte_level_keys,
+    gguf_tokenizer,
+    mixed_texts,
+    outside_data,
+    sentencepiece_keys,
+    write_vocabulary,
+)
+
+HELLO = [{"role": "user", "content": "a"}]
+
+
+def pieces(tokenizer, text, add_special_tokens=False):
+    return [tokenizer.token_bytes(token) for token in tokenizer.encode_ids(text, add_special_tokens)]
+
+
+@pytest.mark.parametrize("name", ["gpt-2", "llama-spm", "starcoder"])
+def test_the_cases_of_llama_cpp(name):
+    tokenizer = Tokenizer(outside_data(f"vocab/{name}.gguf"))
+    texts = outside_data(f"vocab/{name}.gguf.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
+    lines = outside_data(f"vocab/{name}.gguf.out").read_text().splitlines()
+    assert len(texts) == len(lines) > 40
+    for text, line in zip(texts, lines, strict=True):
+        ids = [int(word) for word in line.split()]
+        assert tokenizer.encode_ids(text, add_special_tokens=False) == ids
+        assert tokenizer.decode(ids) == text
+
+
+@pytest.mark.parametrize(
+    ("pre", "expected"),
+    [
+        ("gpt-2", "I|'|M| aB|'s| 12345|;|\n|/|e|\u0301|日本x"),
+        ("smollm", "I|'|M| aB|'s| |1|2|3|4|5|;|\n|/|e|\u0301|日本x"),
+        ("llama-bpe", "I|'M| aB|'s| |123|45|;\n|/e|\u0301日本x"),
+        ("qwen2", "I|'M| aB|'s| |1|2|3|4|5|;\n|/e|\u0301日本x"),
+        ("qwen35", "I|'M| aB|'s| |1|2|3|4|5|;\n|/e\u0301日本x"),
+        ("tekken", "I|'M| a|B|'s| |1|2|3|4|5|;\n/|e\u0301日本x"),
+        ("tekken", "мир|Мир"),
+        ("gpt-4o", "I'M| a|B's| |123|45|;\n/|e\u0301日本x"),
+        ("deepseek-v3", "I|'M| aB|'s| |123|45|;\n|/e|\u0301|日本|x"),
+        ("default", "I|'|M| aB|'|s| |123|45|;|\n|/|e|\u0301|日本x"),
+    ],
+)
+def test_how_each_pre_tokenizer_splits(tmp_path, pre, expected):
+    library = tokenizers.Tokenizer.from_str(gguf_tokenizer(tmp_path, byte_level_keys(pre=pre)).definition)
+    text = expected.replace("|", "")
+    assert "|".join(text[start:end] for _, (start, end) in library.pre_tokenizer.pre_tokenize_str(text)) == expected
+
+
+@pytest.fixture(scope="module")
+def boundary_keys():
+    """Merges learnt without any splitting, so that a split in the wrong place changes the ids."""
+    library = tokenizers.Tokenizer(tokenizers.models.BPE())
+    library.pre_tokenizer = alphabet = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    trainer = tokenizers.trainers.BpeTrainer(
+        vocab_size=4000, special_tokens=["<|a|>", "<|b|>", "<|c|>"], initial_alphabet=alphabet.alphabet()
+    )
+    library.train_from_iterator(mixed_texts(5000), trainer)
+    model = json.loads(library.to_str())["model"]
+    tokens = sorted(model["vocab"], key=model["vocab"].get)
+    merges = [" ".join(pair) for pair in model["merges"]]
+    return byte_level_keys(tokens=tokens, token_type=[3] * 3 + [1] * (len(tokens) - 3), merges=merges)
+
+
+def assert_same_as_llama_cpp(path, texts):
+    llama_cpp = pytest.importorskip("llama_cpp")
+    params = llama_cpp.llama_model_default_params()
+    params.vocab_only = True
+    peer = llama_cpp._internals.LlamaModel(path_model=str(path), params=params, verbose=False)
+    tokenizer = Tokenizer(path)
+    for text in texts:
+        assert tokenizer.encode_ids(text) == peer.tokenize(text.encode(), add_bos=True, special=True), text
+
+
+@pytest.mark.peer
+@pytest.mark.filterwarnings("ignore:.*llama_log_callback")  # its log cuts long keys inside a character
+@pytest.mark.parametrize("pre", PRE_TOKENIZERS)
+def test_each_pre_tokenizer_against_llama_cpp(tmp_path, boundary_keys, pre):
+    texts = mixed_texts(1000)
+    if pre in ("tekken", "pixtral", "gpt-4o", "llama4"):  # llama.cpp knows the case of ASCII letters only
+        texts = [text for text in texts if all(c.isascii() or c.lower() == c.upper() for c in text)]
+    assert_same_as_llama_cpp(write_vocabulary(tmp_path / "v.gguf", boundary_keys | {"pre": pre}), texts)
+
+
+@pytest.mark.peer
+def test_sentencepiece_against_llama_cpp():
+    assert_same_as_llama_cpp(outside_data("vocab/llama-spm.gguf"), mixed_texts(1000))
+
+
+def test_sentencepiece_joins_the_best_pair_first(tmp_path):
+    tokenizer = gguf_tokenizer(tmp_path, sentencepiece_keys())
+    assert pieces(tokenizer, "abc ab é") == [b" a", b"bc", b" ab", b" ", b"\xc3", b"\xa9"]
+    assert pieces(tokenizer, "a</s>a", add_special_tokens=True) == [b"<s>", b" a", b"</s>", b" a"]
+    assert pieces(gguf_tokenizer(tmp_path, sentencepiece_keys(add_space_prefix=False)), "ab") == [b"ab"]
+
+
+def test_phi3_strips_spaces_after_its_special_tokens(tmp_path):
+    tokenizer = gguf_tokenizer(tmp_path, sentencepiece_keys({"<|user|>": 3}), other_keys={"general.name": "Phi3"})
+    assert pieces(tokenizer, "<|user|>\na") == [b"<|user|>", b" a"]
+
+
+def test_kinds_of_token(tmp_path):
+    tokenizer = gguf_tokenizer(tmp_path, byte_level_keys({"<é é>": 4, "<ctl>": 3, "[PAD0]": 5}))
+    user_defined, control, unused = range(VOCAB_SIZE, VOCAB_SIZE + 3)
+    assert tokenizer.encode_ids("<é é><ctl>") == [user_defined, control]
+    assert unused not in tokenizer.encode_ids("[PAD0]")
+    assert tokenizer.decode([user_defined, control, unused]) == "<é é>"
+    assert tokenizer.decode([user_defined, control, unused], skip_special_tokens=False) == "<é é><ctl>"
+
+
+@pytest.mark.parametrize(("pre", "is_whole"), [("llama-bpe", True), ("dbrx", False)])
+def test_whole_words_skip_the_merges(tmp_path, pre, is_whole):
+    tokenizer = gguf_tokenizer(tmp_path, byte_level_keys({"zzz": 1}, pre=pre))
+    assert pieces(tokenizer, "zzz") == ([b"zzz"] if is_whole else [b"z"] * 3)
+
+
+def test_nfc(tmp_path):
+    tokenizer = gguf_tokenizer(tmp_path, byte_level_keys(**{"normalizer.nfc": True}))
+    assert tokenizer.encode_ids("e\u0301") == tokenizer.encode_ids("é")
+
+
+@pytest.mark.parametrize(
+    ("keys", "count"),
+    [
+        (byte_level_keys(pre="qwen2"), 0),
+        (byte_level_keys(pre="qwen2", add_bos_token=True), 1),
+        (byte_level_keys(pre="llama-bpe"), 1),
+        (byte_level_keys(pre="llama-bpe", add_bos_token=False), 0),
+        (sentencepiece_keys(), 1),
+    ],
+)
+def test_a_text_gets_at_most_one_bos(tmp_path, keys, count):
+    tokenizer = gguf_tokenizer(tmp_path, keys, template="{{ messages[0].content }}")
+    assert tokenizer.encode_ids("a").count(1) == tokenizer.encode_chat(HELLO).count(1) == count
+    assert tokenizer.encode_ids(tokenizer.get_bos_token() * 2).count(1) == 2
+    tokenizer.set_chat_template("{{ bos_token }}{{ messages[0].content }}")
+    assert tokenizer.encode_chat(HELLO).count(1) == 1
+    assert tokenizer.encode_ids(tokenizer.apply_chat_template(HELLO, True)).count(1) == 1
+
+
+@pytest.mark.parametrize(
+    ("extra", "keys", "expected"),
+    [
+        ({"<|eot_id|>": 3, "<|start_header_id|>": 3}, {}, {"<|eot_id|>"}),
+        ({"<done>": 3}, {"eom_token_id": VOCAB_SIZE, "eot_token_id": 2**32 - 1}, {"<done>"}),
+        ({"</s>": 1, "<end_of_turn>": 1}, {}, {"<end_of_turn>"}),
+        ({"</s>": 4, "<|end|>": 3}, {}, {"</s>", "<|end|>"}),
+        ({"</s>": 4, "<eos>": 3}, {}, {"<eos>"}),
+        ({"<|end|>": 3, "<|return|>": 3, "<|call|>": 3}, {}, {"<|return|>", "<|call|>"}),
+    ],
+)
+def test_the_end_of_generation_set(tmp_path, extra, keys, expected):
+    tokenizer = gguf_tokenizer(tmp_path, byte_level_keys(extra, **keys))
+    texts = {tokenizer.token_bytes(token).decode() for token in tokenizer.stop_token_ids}
+    assert texts == {"<|endoftext|>", "<|im_end|>", *expected}
+    assert tokenizer.stop_token_ids <= tokenizer.control_token_ids
+
+
+def test_a_guessed_pre_tokenizer_is_warned_of(tmp_path, caplog):
+    gguf_tokenizer(tmp_path, byte_level_keys(pre=None))
+    assert "does not say how its text is split" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"pre": "viking"}, "pre-tokenizer 'viking'.*tokenizer="),
+        ({"model": "bert"}, "kind 'bert'"),
+        ({"model": None}, "holds no tokenizer"),
+        ({"tokens": None}, "lacks 'tokenizer.ggml.tokens'"),
+        ({"tokens": [1, 2]}, "not an array of str"),
+        ({"tokens": ["a", "a"]}, "'a' appears twice"),
+        ({"token_type": [1]}, "1 entries for 384 tokens"),
+        ({"add_bos_token": "yes"}, "add_bos_token is 'yes'"),
+        ({"merges": ["z z"]}, "lacks 'zz'"),
+        ({"merges": ["t h e"]}, "damaged"),
+    ],
+)
+def test_a_vocabulary_that_cannot_be_used(tmp_path, changes, message):
+    with pytest.raises(ModelError, match=message):
+        gguf_tokenizer(tmp_path, byte_level_keys({}, **changes)).encode_ids("a")
