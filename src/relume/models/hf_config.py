@@ -26,7 +26,7 @@ def read_config(
     partial_rope: bool = False,
 ) -> DecoderConfig:
     """A Llama-like decoder, with the rope of `layer_type` if the config has several."""
-    settings = settings.with_defaults({"hidden_act": "silu"})
+    settings = settings.with_defaults({"hidden_act": "silu", "rms_norm_eps": 1e-6})
     width = settings.count("hidden_size", limits.MAX_WIDTH)
     heads = settings.count("num_attention_heads", limits.MAX_HEADS)
     kv_heads = settings.count("num_key_value_heads", limits.MAX_HEADS, heads)
@@ -56,7 +56,7 @@ def read_config(
         kv_heads=kv_heads,
         head_size=head_size,
         attention_scale=head_size**-0.5,
-        norm_epsilon=settings.number("rms_norm_eps", 1e-6),
+        norm_epsilon=settings.number("rms_norm_eps"),
         layers=(layer,) * settings.count("num_hidden_layers", limits.MAX_LAYERS),
         ropes=(rope,),
         activation=settings.choice(activation_key, ACTIVATIONS),
@@ -68,7 +68,9 @@ def rope_parameters(settings: Settings, layer_type: str | None = None) -> Settin
     rope = settings.section("rope_scaling" if settings.get("rope_scaling") else "rope_parameters")
     if layer_type is not None and layer_type in rope:
         rope = rope.section(layer_type)
-    beside = ("rope_theta", "partial_rotary_factor", "original_max_position_embeddings")
+    if "rope_theta" not in rope:
+        rope = rope.with_defaults({"rope_theta": settings.with_defaults({"rope_theta": 10000}).number("rope_theta")})
+    beside = ("partial_rotary_factor", "original_max_position_embeddings")
     return rope.with_defaults({key: settings.get(key) for key in beside})
 
 

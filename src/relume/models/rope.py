@@ -37,7 +37,7 @@ def rope_from_hf(rope: Settings, width: int, context: int) -> tuple[Rope, int]:
     kind = rope.choice("rope_type" if "rope_type" in rope else "type", _HF_KINDS, "default")
     if kind == "yarn" and "long_factor" in rope:
         kind = "longrope"  # as early Phi-3 configs spell it
-    base = _base(rope, "rope_theta")
+    base = _base(rope, "rope_theta", default=None)
     frequencies, axes = _frequencies(base, width), _axes(rope, "mrope_section", width)
     original = rope.count("original_max_position_embeddings", MAX_CONTEXT, context, least=2)
     scale = 1.0
@@ -91,8 +91,8 @@ def rope_from_gguf(keys: Settings, weights: Weights, width: int, context: int) -
     return Rope(_stored(frequencies), axes, scale), context
 
 
-def _base(settings: Settings, key: str) -> float:
-    if (base := settings.number(key, 10000)) <= 1:
+def _base(settings: Settings, key: str, default: float | None = 10000) -> float:
+    if (base := settings.number(key, default)) <= 1:
         raise settings.invalid(key, "a number above 1")
     return base
 
