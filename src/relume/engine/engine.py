@@ -22,6 +22,7 @@ from relume.engine.scheduler import Plan, Scheduler, Work
 from relume.loading.load import LoadedModel
 from relume.loading.memory import total_memory
 from relume.sampling.logits import Row
+from relume.text.incremental import IncrementalDecoder
 from relume.types.errors import ConfigError, RelumeError
 from relume.types.generation_config import GenerationConfig
 from relume.types.metrics import PipelineMetrics
@@ -76,10 +77,18 @@ class Engine:
         self._last_requests = self._last_scheduled = 0
         self.totals = Totals()
 
-    def add(self, prompt: Sequence[int], config: GenerationConfig, *, text: bool = True, trim: bool = True) -> Request:
+    def add(
+        self,
+        prompt: Sequence[int],
+        config: GenerationConfig,
+        *,
+        text: bool | IncrementalDecoder = True,
+        trim: bool = True,
+    ) -> Request:
         """Queue a prompt, with a config that has been validated. Raises at once if they cannot be used.
 
-        Without `text`, outputs need not carry any. `trim` drops spaces and newlines before a stop string's cut.
+        Without `text`, outputs need not carry any; it may also be the decoder to make it with.
+        `trim` drops spaces and newlines before a stop string's cut.
         """
         self._require_open()
         job = self._intake.job(prompt, config, self._drafter, text, trim)

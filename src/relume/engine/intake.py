@@ -25,7 +25,12 @@ class Intake:
         self._prefix_caching, self._on_end = prefix_caching, on_end
 
     def job(
-        self, prompt: Sequence[int], config: GenerationConfig, drafter: Drafter | None, text: bool, trim: bool
+        self,
+        prompt: Sequence[int],
+        config: GenerationConfig,
+        drafter: Drafter | None,
+        text: bool | IncrementalDecoder,
+        trim: bool,
     ) -> Job:
         stats = RequestStats(len(prompt))
         tokens = self._checked(prompt)
@@ -36,7 +41,9 @@ class Intake:
             started = perf_counter()
             grammar = self._grammars.compile(config.structured_output_config)
             stats.grammar_compile = perf_counter() - started
-        decoder = IncrementalDecoder(self._tokenizer) if text or config.stop_strings else None
+        decoder = text if isinstance(text, IncrementalDecoder) else None
+        if decoder is None and (text or config.stop_strings):
+            decoder = IncrementalDecoder(self._tokenizer)
         single = config.num_beams == config.num_return_sequences == 1
         # Without prefix caching, the strands of one request still find each other's blocks after a preemption.
         digests = [b""] if self._prefix_caching else [] if single else [os.urandom(16)]

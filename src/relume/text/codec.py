@@ -1,5 +1,6 @@
 """Text to ids, by the `tokenizers` library, and each id back to its bytes."""
 
+import os
 import re
 
 from tokenizers import Encoding, Tokenizer, normalizers
@@ -18,7 +19,7 @@ _BYTE_TOKEN = re.compile("<0x([0-9A-Fa-f]{2})>")
 
 
 class Codec:
-    """Only single texts go to the library: its batch calls start a thread pool, which does not survive a fork."""
+    """The library's batch calls start a thread pool, which does not survive a fork, so they need it turned off."""
 
     def __init__(self, definition: str, settings: Settings) -> None:
         try:
@@ -63,6 +64,8 @@ class Codec:
                 f"the text is not valid Unicode: it has a lone surrogate, U+{ord(text[error.start]):04X}, "
                 f"at character {error.start}; check the encoding that it was read with"
             ) from None
+        if os.environ.get("TOKENIZERS_PARALLELISM") == "false":  # only a batch call lets other threads run meanwhile
+            return self._library.encode_batch_fast([text], add_special_tokens=False)[0]
         return self._library.encode(text, add_special_tokens=False)
 
     def token_bytes(self, token_id: int) -> bytes:

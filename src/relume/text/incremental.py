@@ -1,6 +1,7 @@
 """Turn tokens into text as they arrive."""
 
 from codecs import utf_8_decode
+from collections.abc import Collection
 from copy import copy
 from typing import TYPE_CHECKING, Self
 
@@ -12,12 +13,21 @@ class IncrementalDecoder:
     """The pieces, with `flush()` last, join to `tokenizer.decode(tokens)`.
 
     An id beyond the vocabulary, which a model with a padded embedding can produce, gives no text.
+    The control tokens in `shown` are never skipped. With `mid_text`, the first token keeps its leading space.
     """
 
-    def __init__(self, tokenizer: "Tokenizer", skip_special_tokens: bool = True) -> None:
+    def __init__(
+        self,
+        tokenizer: "Tokenizer",
+        skip_special_tokens: bool = True,
+        shown: Collection[int] = (),
+        mid_text: bool = False,
+    ) -> None:
         self._token_bytes = tokenizer.token_bytes
         self._skipped = tokenizer.control_token_ids if skip_special_tokens else frozenset()
-        self._strip_space = tokenizer.adds_space_prefix
+        if shown:
+            self._skipped -= frozenset(shown)
+        self._strip_space = tokenizer.adds_space_prefix and not mid_text
         self._pending = b""  # the start of a character
 
     def push(self, token: int) -> str:
