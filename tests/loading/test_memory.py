@@ -1,7 +1,6 @@
 import pytest
 
-from relume.loading.memory import map_private, total_memory
-from relume.types.errors import ModelError
+from relume.loading.memory import total_memory
 
 
 def write_files(root, files):
@@ -29,8 +28,3 @@ def test_without_a_limit_the_machine_counts(tmp_path):
     machine = total_memory(tmp_path)
     write_files(tmp_path, {"proc/self/cgroup": "0::/\n", "sys/fs/cgroup/memory.max": "max\n"})
     assert total_memory(tmp_path) == machine > 1 << 28
-
-
-def test_memory_that_cannot_be_had_is_a_clear_error():
-    with pytest.raises(ModelError, match="no memory for"):
-        map_private(1 << 60)

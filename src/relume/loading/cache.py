@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -43,21 +43,15 @@ class ModelCache:
         total = sum(size for _, size in entries)
         removed = []
         for entry, size in reversed(entries):
-            if self.remove_if(entry, (lambda _: True) if total > limit else _is_unfinished):
-                total -= size
-                removed.append(size)
+            if total > limit or not entry.manifest():
+                # One that is being written, or is another user's, stays.
+                with suppress(OSError), entry.locked(timeout=0):
+                    if total > limit or not entry.manifest():  # its writer may just have finished
+                        entry.remove()
+                        total -= size
+                        removed.append(size)
         self._index.tidy()
         return removed
-
-    @staticmethod
-    def remove_if(entry: Entry, is_unwanted: Callable[[Entry], bool]) -> bool:
-        """Remove an unwanted entry, unless it is being written or belongs to another user."""
-        if is_unwanted(entry):
-            with suppress(TimeoutError, PermissionError), entry.locked(timeout=0):
-                if is_unwanted(entry):  # its writer may just have finished
-                    entry.remove()
-                    return True
-        return False
 
     def _digest(self, file: Path | bytes) -> str:
         if not isinstance(file, Path):
@@ -67,7 +61,3 @@ class ModelCache:
                 return self._index.digest(file, stream)
         except OSError as error:
             raise ModelError(f"Cannot read {file}: {error.strerror}. Check the file and its permissions.") from error
-
-
-def _is_unfinished(entry: Entry) -> bool:
-    return entry.manifest() is None

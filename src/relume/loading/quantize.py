@@ -18,7 +18,7 @@ def quantize(values: Floats, target: TensorType) -> NDArray[np.uint8]:
 
 
 def _encode_q8_0(blocks: Floats) -> tuple[Floats, NDArray[np.uint8]]:
-    scales = np.abs(_extremes(blocks)) / np.float32(127)
+    scales = np.abs(_extremes(blocks) / np.float32(127), dtype=np.float32)
     scaled = blocks * _inverse(scales)
     # Halves round away from zero. Adding 0.5 itself would also carry the float just below 0.5 up to 1.
     scaled += np.copysign(np.nextafter(np.float32(0.5), np.float32(0)), scaled)

@@ -1,0 +1,47 @@
+import pytest
+
+from relume.backends.devices import open_backend
+from relume.cli.main import main
+from relume.loading.options import format_size
+from relume.models.plan import SourceRows
+from tests.support.loading import entry_folders, load
+from tests.support.tiny_models import tiny_model
+
+
+@pytest.fixture
+def info(capsys):
+    def info(*arguments):
+        assert main(["info", *map(str, arguments)]) == 0
+        lines = (line.partition(":") for line in capsys.readouterr().out.splitlines())
+        return {label: value.strip() for label, _, value in lines}
+
+    return info
+
+
+def test_a_model_is_described_with_no_matrix_read(tmp_path, info, monkeypatch, private_cache_dir):
+    model = tiny_model("mixtral", num_hidden_layers=3)
+    monkeypatch.delattr(SourceRows, "read")
+    facts = info(model.save_gguf(tmp_path / "model.gguf", "Q4_0"))
+    assert facts["Architecture"].endswith("3 layers, width 64, 4 heads (2 for KV), 2 of 4 experts a token")
+    assert facts["Parameters"] == f"{sum(tensor.size for tensor in model.tensors.values()):,}"
+    assert facts["Tensor types"].startswith("Q4_0 99.")
+    assert facts["KV cache"].startswith("384 B a token")  # keys and values, 3 layers, 2 heads of 16, in F16
+    assert facts["Device"] == open_backend().describe()
+    assert not any(private_cache_dir.iterdir())
+
+
+def test_the_memory_is_what_a_load_with_these_options_takes(tmp_path, info):
+    model = tiny_model("llama", num_hidden_layers=3).save(tmp_path / "model")
+    load(model, tmp_path, quantize="q4_0")
+    size = (entry_folders(tmp_path)[0] / "weights.bin").stat().st_size
+    facts = info(model, "--quantize", "q4_0", "--max-context", 100)
+    assert facts["Weights"] == format_size(size)
+    assert facts["Memory"].startswith(format_size(size + 100 * 384))
+
+
+def test_a_file_that_is_no_model_gets_one_line(tmp_path, capsys):
+    (tmp_path / "model.gguf").touch()
+    assert main(["info", str(tmp_path / "model.gguf")]) == 1
+    out, err = capsys.readouterr()
+    assert (out, err.count("\n")) == ("", 1)
+    assert "model.gguf" in err

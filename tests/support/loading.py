@@ -1,0 +1,50 @@
+"""Shortcuts for the tests of loading and of the model cache."""
+
+from relume.engine.graph_cache import GraphCache
+from relume.engine.runner import Chunk, Runner
+from relume.loading.load import load_model
+from relume.loading.options import LoadOptions
+
+
+def load(model, cache_dir=None, tokenizer=None, **options):
+    return load_model(model, LoadOptions(**{"cache_dir": cache_dir, "threads": 1, **options}), tokenizer)
+
+
+def logit_bits(loaded):
+    runner = Runner(loaded.decoder, loaded.backend, GraphCache(), 1, 32)
+    return b"".join(row.tobytes() for row in runner.run([Chunk([5, 40, 77, 200, 9], 0, [0], 5)]))
+
+
+def entry_folders(cache_dir):
+    return sorted(folder for folder in cache_dir.glob("relume-*") if folder.name != "relume-index")
+
+
+def flip_byte(path):
+    """Change a bit in the middle of a file, in place."""
+    with path.open("r+b") as file:
+        file.seek(path.stat().st_size // 2)
+        flipped = file.read(1)[0] ^ 1
+        file.seek(-1, 1)
+        file.write(bytes([flipped]))
+
+
+def warnings_in(caplog):
+    return [record.getMessage() for record in caplog.records if record.levelname == "WARNING"]
+
+
+class PlainBackend:
+    """Keeps rows as files store them, and gives weights back as they came, so that tests can read them."""
+
+    layout = "plain"
+
+    def packed_size(self, stored_as, rows, columns):
+        return rows * stored_as.row_bytes(columns)
+
+    def pack(self, stored_as, rows, out):
+        out[:] = rows.ravel()
+
+    def matrix(self, parts):
+        return parts
+
+    def vector(self, values):
+        return values
