@@ -84,3 +84,8 @@ def test_smollm2():
     smol.compare(prompt, stop_ids, max_new_tokens=12)
     smol.compare(prompt, stop_ids, max_new_tokens=12, num_beams=3, num_return_sequences=3)
     smol.compare_prompt_log_probs(prompt)
+
+    # transformers has no beam groups; these scores are those of openvino-genai 2026.4.1 on the F16 GGUF.
+    groups = {"num_beams": 4, "num_beam_groups": 2, "diversity_penalty": 2.0, "num_return_sequences": 3}
+    outputs = generate(smol.engine, prompt, max_new_tokens=14, stop_token_ids=stop_ids, **groups).results()
+    assert [output.score for output in outputs] == pytest.approx([-0.1863, -0.2973, -0.8280], abs=TOLERANCE)

@@ -1,3 +1,5 @@
+import itertools
+
 import pytest
 
 from relume.engine.block_pool import BlockPool, Strand
@@ -82,9 +84,22 @@ def test_a_hit_leaves_one_token_to_compute_and_echo_all_of_them():
 
 def test_the_same_block_after_another_prefix_is_no_hit():
     engine = fake_engine(enable_prefix_caching=True)
-    generate(engine, [1, 1, 1, 1, 5, 6, 7, 8, 9])
-    generate(engine, [2, 2, 2, 2, 0])
-    assert generate(engine, [2, 2, 2, 2, 5, 6, 7, 8, 9]).stats.cached_tokens == 4
+    generate(engine, [1, 1, 1, 1, *PROMPT])
+    generate(engine, [2, 2, 2, 2, *PROMPT[:4]], max_new_tokens=1)
+    assert generate(engine, [2, 2, 2, 2, *PROMPT]).stats.cached_tokens == 8
+
+
+def test_beams_are_preempted_when_only_some_have_had_their_turn():
+    fields = {"num_beams": 4, "num_return_sequences": 4, "max_new_tokens": 12}
+    expected, preemptions = generate(fake_engine(), PROMPT, **fields).results(), 0
+    for blocks, budget in itertools.product(range(9, 16), (2, 3, 4)):
+        engine = fake_engine(num_kv_blocks=blocks + 4, max_num_batched_tokens=budget)
+        add(engine, [1], max_new_tokens=48)
+        beams = add(engine, PROMPT, **fields)
+        finish(engine)
+        assert beams.results() == expected
+        preemptions += beams.stats.preemptions
+    assert preemptions > 10
 
 
 def fill(pool, tokens):

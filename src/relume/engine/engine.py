@@ -1,7 +1,6 @@
 """The step loop: plan, run, sample, publish."""
 
 import logging
-import threading
 from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -12,8 +11,8 @@ import numpy as np
 from relume.engine.block_pool import BlockPool
 from relume.engine.drafters import Drafter, DraftModel, PromptLookup
 from relume.engine.graph_cache import GraphCache
+from relume.engine.guards import TurnLock, interrupts_held
 from relume.engine.intake import Intake
-from relume.engine.interrupts import interrupts_held
 from relume.engine.jobs import Job
 from relume.engine.pool_size import choose_pool_size
 from relume.engine.request import Request, StepRecord
@@ -67,7 +66,7 @@ class Engine:
         if draft:
             self._drafter = DraftModel(runners[1], _shared_vocabulary(model, draft), draft.decoder.context_length)
         self._scheduler = Scheduler(config, BlockPool(blocks, config.block_size, retained))
-        self._lock = threading.Lock()
+        self._lock = TurnLock()
         self._jobs: dict[Request, Job] = {}  # the unfinished ones, in order of arrival
         self._mail: deque[Request] = deque()  # requests that are new or have ended: how other threads reach a step
         self._intake = Intake(model, config.enable_prefix_caching, self._mail.append)
@@ -108,7 +107,7 @@ class Engine:
 
         A request that fails ends as IGNORED, with a reason. An error of the back end is raised, and loses no request.
         """
-        with self._lock, interrupts_held(), np.errstate(all="ignore"):
+        with interrupts_held(), self._lock, np.errstate(all="ignore"):
             runner = self._require_open()
             try:
                 self._read_mail()
@@ -120,12 +119,12 @@ class Engine:
 
     def settle(self) -> None:
         """Make the stopped and cancelled requests `done` without computing anything. Waits for a running step."""
-        with self._lock, interrupts_held():
+        with interrupts_held(), self._lock:
             self._read_mail()
 
     def close(self) -> None:
         """Cancel all requests, which keep their partial output, and let go of the models and the KV cache."""
-        with self._lock, interrupts_held():
+        with interrupts_held(), self._lock:
             self._runner = self._drafter = None
             for request in list(self._jobs):
                 request.cancel()

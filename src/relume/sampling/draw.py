@@ -4,12 +4,13 @@ import math
 from hashlib import blake2b
 
 import numpy as np
+from numpy.typing import NDArray
 
 from relume.sampling.logits import Ids, Row, best_token, down_to, largest
 from relume.types.generation_config import GenerationConfig
 
-_NUCLEUS_FLOORS = (1e-3, 1e-5, 0.0)  # relative to the best token; the first that covers top_p spares a long sort
-_RUN = 256  # a draw picks a run of this many tokens, then a token in it
+_NUCLEUS_FLOORS = (1e-3, 1e-4, 1e-5, 0.0)  # of the best weight; the first that covers top_p spares a long sort
+_RUN = 256
 
 
 def uniform(seed: int, sample: int, position: int) -> float:
@@ -27,8 +28,9 @@ def draw(row: Row, config: GenerationConfig, point: float) -> tuple[int, float]:
     np.exp(weights, out=weights)
     if (kept := _survivors(weights, config.top_p, config.min_p)) is not None:
         ids, weights = kept if ids is None else ids[kept], weights[kept]
-    index, total = _locate(weights, point)
-    return index if ids is None else int(ids[index]), math.log(float(weights[index]) / total)
+    sums = _Cumulative(weights)
+    index = sums.first_above(point * sums.total)
+    return index if ids is None else int(ids[index]), math.log(float(weights[index]) / sums.total)
 
 
 def _survivors(weights: Row, top_p: float, min_p: float) -> Ids | None:
@@ -42,16 +44,24 @@ def _survivors(weights: Row, top_p: float, min_p: float) -> Ids | None:
         if floor <= min_p or candidates.sum() > wanted:
             break
     ranked = np.sort(candidates)[::-1]
-    count = min(int(ranked.cumsum(dtype=np.float64).searchsorted(wanted, "right")) + 1, len(ranked))
-    return ids[down_to(candidates, ranked[count - 1], count)]
+    last = _Cumulative(ranked).first_above(wanted)
+    return ids[down_to(candidates, ranked[last], last + 1)]
 
 
-def _locate(weights: Row, point: float) -> tuple[int, float]:
-    """The index at `point` of the cumulative weights, never one of weight 0; and their sum."""
-    run_ends = np.add.reduceat(weights, np.arange(0, len(weights), _RUN)).cumsum(dtype=np.float64)
-    total = float(run_ends[-1])
-    run = int(run_ends.searchsorted(point * total, "right"))
-    rest = point * total - (run_ends[run - 1] if run else 0.0)
-    ends = weights[run * _RUN : (run + 1) * _RUN].cumsum(dtype=np.float64)
-    # The two sums round differently, so `rest` may lie just past the run's end.
-    return run * _RUN + int(ends.searchsorted(min(rest, math.nextafter(ends[-1], 0)), "right")), total
+class _Cumulative:
+    """Running sums in two levels, since `cumsum` over a whole vocabulary is slow."""
+
+    def __init__(self, weights: Row) -> None:
+        self._weights = weights
+        self._run_ends = np.add.reduceat(weights, np.arange(0, len(weights), _RUN)).astype(np.float64).cumsum()
+        self.total = float(self._run_ends[-1])
+
+    def first_above(self, mass: float) -> int:
+        """Where the running sum passes `mass`, or else reaches its total. The weight there is never 0."""
+        run = _first_above(self._run_ends, mass)
+        ends = self._weights[run * _RUN : (run + 1) * _RUN].astype(np.float64).cumsum()
+        return run * _RUN + _first_above(ends, mass - (self._run_ends[run - 1] if run else 0.0))
+
+
+def _first_above(sums: NDArray[np.float64], mass: float) -> int:
+    return int(sums.searchsorted(min(mass, math.nextafter(sums[-1], 0)), "right"))

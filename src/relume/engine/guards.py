@@ -1,4 +1,4 @@
-"""Keeps Ctrl-C from landing in the middle of the engine's bookkeeping."""
+"""Keeps Ctrl-C and other threads from landing in the middle of a step."""
 
 import signal
 import threading
@@ -22,3 +22,17 @@ def interrupts_held() -> Iterator[None]:
         signal.signal(signal.SIGINT, handler)
         if frames:
             handler(signal.SIGINT, frames[0])
+
+
+class TurnLock:
+    """A lock that a waiting thread gets next. With a plain one, a loop of steps takes it straight back."""
+
+    def __init__(self) -> None:
+        self._next_in_line, self._lock = threading.Lock(), threading.Lock()
+
+    def __enter__(self) -> None:
+        with self._next_in_line:
+            self._lock.acquire()
+
+    def __exit__(self, *exception: object) -> None:
+        self._lock.release()
