@@ -111,8 +111,23 @@ class Tokenizer:
         allow_control_tokens: bool = False,
     ) -> list[int]:
         """The ids of a chat. Only the template can produce control tokens, unless `allow_control_tokens`."""
+        text = self.render_for_encoding(history, add_generation_prompt, tools, extra_context, allow_control_tokens)
+        return self.encode_rendered(text)
+
+    def render_for_encoding(
+        self,
+        history: Chat,
+        add_generation_prompt: bool = True,
+        tools: Tools | None = None,
+        extra_context: Mapping[str, Any] | None = None,
+        allow_control_tokens: bool = False,
+    ) -> str:
+        """The first half of `encode_chat`. The text may hold marks that only this tokenizer understands."""
         render = self._renderer(history, add_generation_prompt, "", tools, extra_context)
-        text = render() if allow_control_tokens else self._codec.control.render_safely(render)
+        return render() if allow_control_tokens else self._codec.control.render_safely(render)
+
+    def encode_rendered(self, text: str) -> list[int]:
+        """The second half of `encode_chat`."""
         ids, bos = self.encode_ids(text, add_special_tokens=False), self.get_bos_token_id()
         return [bos, *ids] if self._settings.chat_needs_bos and ids[:1] != [bos] else ids
 
