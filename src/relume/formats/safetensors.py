@@ -8,7 +8,7 @@ from relume.formats.checkpoint import Checkpoint
 from relume.formats.files import ModelFile, parse_json_object, quoted
 from relume.formats.tensors import StoredTensor, TensorType
 
-MAX_HEADER_BYTES = 1 << 24  # room for over 100,000 tensors in one file
+MAX_HEADER_BYTES = 1 << 23  # room for about 60,000 tensors in one file
 MAX_RANK = 8
 
 _WEIGHT_TYPES = {"F32": TensorType.F32, "F16": TensorType.F16, "BF16": TensorType.BF16}

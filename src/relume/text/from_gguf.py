@@ -5,6 +5,8 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
+import numpy as np
+
 from relume.formats.files import quoted
 from relume.text.pretokenizers import PRE_TOKENIZERS, PreTokenizer
 from relume.text.settings import Settings, added_token
@@ -153,7 +155,7 @@ def _sentencepiece(keys: _Vocabulary) -> dict[str, Any]:
     }
 
 
-def _merges_from_scores(keys: _Vocabulary) -> list[tuple[str, str]]:
+def _merges_from_scores(keys: _Vocabulary) -> list[str]:
     """Every way to make a token from two others, best score first.
 
     SentencePiece breaks ties by position. They arise in runs of one character, where preferring the longer left
@@ -167,13 +169,14 @@ def _merges_from_scores(keys: _Vocabulary) -> list[tuple[str, str]]:
     }
     if (longest := max(map(len, pieces), default=0)) > 4096:
         raise ValueError(f"a token is {longest:,} characters long")
-    ranked = [
-        (-score, -cut, left, right)
-        for text, score in pieces.items()
-        for cut in range(1, len(text))
-        if (left := text[:cut]) in pieces and (right := text[cut:]) in pieces
-    ]
-    return [(left, right) for _, _, left, right in sorted(ranked)]
+    merges, merge_scores, cuts = [], [], []  # no tuples: a million of them keep the garbage collector busy
+    for text, score in pieces.items():
+        for cut in range(1, len(text)):
+            if (left := text[:cut]) in pieces and (right := text[cut:]) in pieces:
+                merges.append(f"{left} {right}")
+                merge_scores.append(score)
+                cuts.append(cut)
+    return [merges[index] for index in np.lexsort((cuts, merge_scores))[::-1].tolist()]
 
 
 def _stop_ids(keys: _Vocabulary) -> set[int]:
