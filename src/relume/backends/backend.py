@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,6 +17,7 @@ PACK_ROWS = 16
 Forward: TypeAlias = Callable[..., Rows]
 # int32 or float32, of one or two dimensions. A one-dimensional array is a column.
 Inputs: TypeAlias = Sequence[NDArray[Any]]
+Result = TypeVar("Result", covariant=True)
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,12 +37,20 @@ class KVShape:
     head_size: int
 
 
-class Graph(Protocol):
-    def replay(self, inputs: Inputs) -> NDArray[np.float32]:
+class Graph(Protocol[Result]):
+    def replay(self, inputs: Inputs) -> Result:
         """Run on inputs no longer than those captured. The result is valid until the next replay."""
 
 
-class Backend(Protocol):
+class Executor(Protocol[Result]):
+    def capture(self, forward: Forward, largest: Inputs) -> Graph[Result]:
+        """Record `forward` for inputs of up to these shapes."""
+
+    def run(self, forward: Forward, inputs: Inputs) -> Result:
+        """Run `forward` op by op, with no graph."""
+
+
+class Backend(Executor[NDArray[np.float32]], Protocol):
     layout: str  # names the packed form, in the model cache's keys
 
     def describe(self) -> str:
@@ -68,8 +77,31 @@ class Backend(Protocol):
     def copy_blocks(self, cache: KVCache, copies: Sequence[tuple[int, int]]) -> None:
         """Copy each (source, target) pair of blocks, in order."""
 
-    def capture(self, forward: Forward, largest: Inputs) -> Graph:
-        """Record `forward` for inputs of up to these shapes."""
 
-    def run(self, forward: Forward, inputs: Inputs) -> NDArray[np.float32]:
-        """Run `forward` op by op, with no graph."""
+class Draw(NamedTuple):
+    """How to choose a token from a row of logits, as `sampling.draw` does. A temperature of 0 takes the best."""
+
+    temperature: float = 0.0
+    top_k: int = 0  # 0 is no limit
+    top_p: float = 1.0
+    min_p: float = 0.0
+    point: float = 0.0  # in [0, 1)
+
+
+class Drawn(NamedTuple):
+    token: int
+    log_prob: float
+
+
+@runtime_checkable
+class Accelerator(Protocol):
+    """What a back end adds if its graphs have fixed shapes and its results are costly to fetch."""
+
+    steps: Executor[Rows]  # leaves results on the device; of a graph's inputs, only a flat block table may be shorter
+    rectangular_tables: bool  # whether a graph needs a block table with a row for each token
+
+    def free_memory(self) -> int | None:
+        """Bytes, or None if the device uses the host's memory."""
+
+    def read_logits(self, logits: Rows, draws: Sequence[Draw | None]) -> Sequence[NDArray[np.float32] | Drawn]:
+        """For each draw, its row's token. The row itself where there is no draw, or no finite best logit."""

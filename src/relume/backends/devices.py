@@ -1,7 +1,12 @@
 """Finds the back end for a device name."""
 
+import re
+
 from relume.backends.backend import Backend
 from relume.types.errors import ConfigError
+
+# OpenVINO writes "GPU.1" where PyTorch writes "cuda:1".
+_TORCH_NAME = re.compile(r"(?:(?P<own>cuda|gpu|npu)|torch:(?P<plain>[a-z]+))(?:[:.](?P<index>[0-9]{1,2}))?")
 
 
 def open_backend(device: str = "CPU", threads: int | None = None) -> Backend:
@@ -9,4 +14,15 @@ def open_backend(device: str = "CPU", threads: int | None = None) -> Backend:
         from relume.backends.cpu.backend import CpuBackend
 
         return CpuBackend(threads)
-    raise ConfigError(f'unknown device {device!r}: use "CPU"')
+    if not (name := _TORCH_NAME.fullmatch(device.lower())):
+        raise ConfigError(f'unknown device {device!r}: use "CPU", "CUDA", "CUDA:1", "NPU" or "TORCH:CPU"')
+    try:
+        import torch  # noqa: F401
+    except ImportError as error:
+        raise ConfigError(f"device {device!r} needs PyTorch ({error}); run: pip install 'relume[torch]'") from None
+    from relume.backends.torch.backend import TorchBackend
+    from relume.backends.torch.device import find_device
+
+    on_cuda = name["own"] in ("cuda", "gpu")
+    found = find_device("cuda" if on_cuda else name["own"] or name["plain"], int(name["index"] or 0))
+    return TorchBackend(found, threads, triton=on_cuda)

@@ -3,11 +3,11 @@
 import os
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
+from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from relume.backends.backend import Backend, Forward, Graph, Inputs
+from relume.backends.backend import Executor, Forward, Graph, Inputs, Result
 from relume.types.errors import ConfigError
 
 DEFAULT_CAPACITY = 12
@@ -31,19 +31,19 @@ class GraphCache:
     def __init__(self, capacity: int | None = None) -> None:
         self.capacity = choose_capacity(capacity)
         self.captures = self.hits = self.evictions = 0
-        self._graphs: OrderedDict[Hashable, Graph] = OrderedDict()
+        self._graphs: OrderedDict[Hashable, Graph[Any]] = OrderedDict()
 
     def __len__(self) -> int:
         return len(self._graphs)
 
     def run(
         self,
-        backend: Backend,
+        backend: Executor[Result],
         key: Hashable,
         forward: Forward,
         inputs: Inputs,
         largest: Callable[[], Inputs] | None = None,
-    ) -> NDArray[np.float32]:
+    ) -> Result:
         """Run `forward` through the graph under `key`, which must name all that shapes it.
 
         A new graph is captured for inputs as large as `largest()`, or else as these.
@@ -60,7 +60,8 @@ class GraphCache:
                 self.evictions += 1
             self._graphs[key] = backend.capture(forward, largest() if largest else inputs)
             self.captures += 1
-        return self._graphs[key].replay(inputs)
+        graph: Graph[Result] = self._graphs[key]
+        return graph.replay(inputs)
 
     def clear(self) -> None:
         self._graphs.clear()

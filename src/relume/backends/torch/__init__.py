@@ -1,0 +1,1 @@
+"""The back end on PyTorch, for CUDA and other devices."""

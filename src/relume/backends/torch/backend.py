@@ -1,0 +1,135 @@
+"""The PyTorch back end."""
+
+import logging
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from functools import partial
+from types import SimpleNamespace
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from relume.backends.backend import Draw, Drawn, Forward, Graph, Inputs, KVShape, PackedRows
+from relume.backends.torch import sampling
+from relume.backends.torch.attention import TorchKVCache
+from relume.backends.torch.blocks import WIDENED
+from relume.backends.torch.device import describe, free_memory, require_triton, using
+from relume.backends.torch.graphs import StaticInputs, Step, recorder_for
+from relume.backends.torch.ops import TorchOps
+from relume.backends.torch.weights import TorchMatrix, float_matrix, quantised_matrix
+from relume.formats.tensors import TensorType
+
+log = logging.getLogger("relume")
+
+
+def _computing(device: torch.device) -> AbstractContextManager[None]:
+    return using(device, "a step", "set a smaller cache_size, or lower max_num_batched_tokens")
+
+
+def _loading(device: torch.device) -> AbstractContextManager[None]:
+    return using(device, "the model's weights", "free some, or use a smaller or quantised model")
+
+
+class TorchSteps:
+    """Runs forward passes, and leaves their results on the device."""
+
+    def __init__(self, device: torch.device, ops: Callable[[bool], TorchOps]) -> None:
+        self.device, self.ops, self.recorder = device, ops, recorder_for(device)
+
+    def capture(self, forward: Forward, largest: Inputs) -> "TorchGraph":
+        with _computing(self.device):
+            return TorchGraph(self, forward, largest)
+
+    def run(self, forward: Forward, inputs: Inputs) -> Tensor:
+        with _computing(self.device):
+            columns = (each[:, None] if each.ndim == 1 and each.dtype.kind == "f" else each for each in inputs)
+            tensors = [torch.tensor(np.ascontiguousarray(each), device=self.device) for each in columns]
+            output: Tensor = forward(self.ops(False), *tensors)
+            return output
+
+
+class TorchGraph:
+    """Recorded at its first replay: recording runs the step, which must store its keys and values in real places."""
+
+    def __init__(self, steps: TorchSteps, forward: Forward, largest: Inputs) -> None:
+        self._device, self._recorder = steps.device, steps.recorder
+        self._inputs = StaticInputs(largest, steps.device)
+        self._step = partial(forward, steps.ops(True), *self._inputs.tensors)
+        self._replay: Step | None = None
+
+    def replay(self, inputs: Inputs) -> Tensor:
+        with _computing(self._device):
+            self._inputs.fill(inputs)
+            self._replay = self._replay or self._recorder.record(self._step)
+            return self._replay()
+
+
+class TorchBackend:
+    """With `triton`, weights stay quantised and Relume's kernels run; without, all is plain PyTorch."""
+
+    layout = "torch-1"  # rows as the file stores them; the device takes them apart faster than a disk could be read
+
+    def __init__(self, device: torch.device, threads: int | None = None, triton: bool = False) -> None:
+        self._device, self._triton, self._noted = device, triton, set[TensorType]()
+        self.rectangular_tables = not triton
+        ops = TorchOps
+        if triton:
+            require_triton(device)
+            from relume.backends.torch.kernels.ops import TritonOps
+
+            ops = TritonOps
+        self.steps = TorchSteps(device, ops)
+        if threads and device.type == "cpu":
+            torch.set_num_threads(threads)
+
+    def describe(self) -> str:
+        return f"{describe(self._device)} (PyTorch {torch.__version__}{', Triton' * self._triton})"
+
+    def free_memory(self) -> int | None:
+        return free_memory(self._device)
+
+    def packed_size(self, stored_as: TensorType, rows: int, columns: int) -> int:
+        return rows * stored_as.row_bytes(columns)
+
+    def pack(self, stored_as: TensorType, rows: NDArray[np.uint8], out: NDArray[np.uint8]) -> None:
+        out.reshape(rows.shape)[...] = rows
+
+    def matrix(self, parts: Sequence[PackedRows]) -> TorchMatrix:
+        for kind in {part.type for part in parts} - self._noted:
+            self._noted.add(kind)
+            if kind in WIDENED if self._triton else not kind.is_float:
+                form = "wider codes" if self._triton else "floats"
+                log.warning(
+                    "%s weights are expanded to %s on %s, and take more memory.", kind.name, form, self.describe()
+                )
+        with _loading(self._device):
+            return (quantised_matrix if self._triton else float_matrix)(parts, self._device)
+
+    def vector(self, values: NDArray[np.float32]) -> Tensor:
+        with _loading(self._device):
+            return torch.tensor(values.ravel(), dtype=torch.float32, device=self._device)
+
+    def kv_block_bytes(self, shape: KVShape, block_size: int) -> int:
+        return shape.layers * 2 * block_size * shape.kv_heads * shape.head_size * torch.float16.itemsize
+
+    def kv_cache(self, shape: KVShape, blocks: int, block_size: int) -> TorchKVCache:
+        gib = blocks * self.kv_block_bytes(shape, block_size) / 2**30
+        with using(self._device, f"a KV cache of {gib:.1f} GiB", "set a smaller cache_size or num_kv_blocks"):
+            return TorchKVCache(shape, blocks, block_size, self._device)
+
+    def copy_blocks(self, cache: TorchKVCache, copies: Sequence[tuple[int, int]]) -> None:
+        for source, target in copies:
+            cache.block(target).copy_(cache.block(source))
+
+    def capture(self, forward: Forward, largest: Inputs) -> Graph[NDArray[np.float32]]:
+        """Runs op by op. Launches matter only in decoding steps, and those are captured through `steps`."""
+        return SimpleNamespace(replay=partial(self.run, forward))
+
+    def run(self, forward: Forward, inputs: Inputs) -> NDArray[np.float32]:
+        return self.steps.run(forward, inputs).cpu().numpy()
+
+    def read_logits(self, logits: Tensor, draws: Sequence[Draw | None]) -> Sequence[NDArray[np.float32] | Drawn]:
+        with _computing(self._device):
+            return sampling.read_logits(logits, draws)

@@ -1,0 +1,99 @@
+"""Capture and replay: graphs of fixed shapes, whose inputs and output never move."""
+
+import gc
+import threading
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any, Protocol, TypeAlias
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from relume.backends.backend import Inputs
+
+Step: TypeAlias = Callable[[], Tensor]
+
+_GRAPH_CLASSES = {"cuda": "CUDAGraph", "npu": "NPUGraph"}
+_ALIGNMENT = 4  # int32s; Triton compiles a kernel anew for a pointer that is no multiple of 16 bytes
+_capturing = threading.Lock()  # PyTorch allows one capture at a time in a process
+
+
+class Recorder(Protocol):
+    def record(self, step: Step) -> Step:
+        """Gives a function that does the same work on the same memory. `step` may be run more than once."""
+
+
+class Rerun:
+    """For a device that has no graphs."""
+
+    def record(self, step: Step) -> Step:
+        return step
+
+
+class StreamCapture:
+    """Graphs in one memory pool, from `torch.cuda` or from `torch.npu`, which mirrors it."""
+
+    def __init__(self, module: ModuleType, graph_class: str) -> None:
+        self._module, self._graph_class = module, getattr(module, graph_class)
+        self._stream: Any = None
+        # A pool dies with its last graph and cannot be named again, so one graph outlives its eviction.
+        self._latest: Any = None
+
+    def record(self, step: Step) -> Step:
+        module = self._module
+        if self._stream is None:
+            self._stream = module.Stream()
+        # Kernels are compiled, and libraries make their workspace for a stream, at first use: not in a capture.
+        self._stream.wait_stream(module.current_stream())
+        with module.stream(self._stream):
+            step()
+        module.current_stream().wait_stream(self._stream)
+
+        graph, pool = self._graph_class(), None if self._latest is None else self._latest.pool()
+        with _capturing:
+            collecting = gc.isenabled()
+            gc.disable()  # destroying a dead graph would break the capture
+            try:
+                with module.graph(graph, pool=pool, stream=self._stream, capture_error_mode="thread_local"):
+                    output = step()
+            finally:
+                if collecting:
+                    gc.enable()
+        self._latest = graph
+
+        def replay() -> Tensor:
+            graph.replay()
+            return output
+
+        return replay
+
+
+def recorder_for(device: torch.device) -> Recorder:
+    if device.type in _GRAPH_CLASSES:
+        return StreamCapture(getattr(torch, device.type), _GRAPH_CLASSES[device.type])
+    return Rerun()
+
+
+class StaticInputs:
+    """int32 inputs in one buffer, filled by one copy. The largest comes last, so its unused end is left out."""
+
+    def __init__(self, largest: Inputs, device: torch.device) -> None:
+        self._starts, size = [0] * len(largest), 0
+        for index in sorted(range(len(largest)), key=lambda index: largest[index].size):
+            self._starts[index] = size
+            size += largest[index].size + -largest[index].size % _ALIGNMENT
+        self._staged = np.zeros(size, np.int32)
+        self._buffer = torch.zeros(size, dtype=torch.int32, device=device)
+        places = [
+            (slice(start, start + like.size), like.shape) for start, like in zip(self._starts, largest, strict=True)
+        ]
+        self._arrays = [self._staged[place].reshape(shape) for place, shape in places]
+        self.tensors = [self._buffer[place].view(shape) for place, shape in places]
+
+    def fill(self, inputs: Inputs) -> None:
+        end = 0
+        for start, array, values in zip(self._starts, self._arrays, inputs, strict=True):
+            array[: len(values)] = values
+            end = max(end, start + values.size)
+        self._buffer[:end].copy_(torch.from_numpy(self._staged[:end]))

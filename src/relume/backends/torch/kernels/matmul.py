@@ -1,0 +1,139 @@
+"""Products with weights, which are unpacked in registers and never written out.
+
+One row of activations is bound by memory, and multiplies on the ordinary cores in float32: every program streams
+one panel, which is one piece of memory. More rows go through the tensor cores. A `FORMAT` is
+(bits, zero, columns, words a block, words a group), and has 0 bits for floats, which come in place of `low`.
+"""
+
+import triton
+import triton.language as tl
+
+from relume.backends.torch import weights
+
+PANEL = tl.constexpr(weights.PANEL_ROWS)
+CODES = tl.constexpr(weights.WORD_CODES)
+
+
+@triton.jit
+def _entries(plane, rows, words, mask, WORDS: tl.constexpr, WORDS_AN_ENTRY: tl.constexpr):
+    panels = (rows // PANEL).to(tl.int64) * (WORDS // WORDS_AN_ENTRY * PANEL)
+    return tl.load(plane + panels + (words // WORDS_AN_ENTRY * PANEL + rows % PANEL), mask, other=0)
+
+
+@triton.jit
+def _unpack(low, high, scales, minima, group_scales, group_minima, rows, words, mask, FORMAT: tl.constexpr):
+    """Weights as `levels * scale + offset`. Words are on axis 0, a word's eight codes on axis 1 and rows on axis 2."""
+    BITS: tl.constexpr = FORMAT[0]
+    WORDS: tl.constexpr = FORMAT[2] // CODES
+    places = tl.arange(0, CODES)[None, :, None]
+    # A code becomes the top of a mantissa, which gives 2 ** BITS + code without the slow conversion from an integer.
+    levels = (_entries(low, rows, words, mask, WORDS, 1) >> 4 * places & 15) << 23 - BITS | 127 + BITS << 23
+    if high is not None:
+        rest = _entries(high, rows, words, mask, WORDS, 1).to(tl.int32)
+        levels |= (rest >> (BITS - 4) * places & (1 << BITS - 4) - 1) << 27 - BITS
+    scale = _entries(scales, rows, words, mask, WORDS, FORMAT[3]).to(tl.float32)
+    if group_scales is not None:
+        scale *= _entries(group_scales, rows, words, mask, WORDS, FORMAT[4]).to(tl.float32)
+    offset = scale * -((1 << BITS) + FORMAT[1])
+    if minima is not None:
+        minimum = _entries(minima, rows, words, mask, WORDS, FORMAT[3]).to(tl.float32)
+        if group_minima is not None:
+            minimum *= _entries(group_minima, rows, words, mask, WORDS, FORMAT[4]).to(tl.float32)
+        offset += minimum
+    return levels.to(tl.float32, bitcast=True), scale, offset
+
+
+@triton.jit
+def embed(out, ids, low, high, scales, minima, group_scales, group_minima, FORMAT: tl.constexpr, WORDS: tl.constexpr):
+    token = tl.program_id(0)
+    words = tl.program_id(1) * WORDS + tl.arange(0, WORDS)[:, None, None]
+    mask = words < FORMAT[2] // CODES
+    row = tl.load(ids + token)
+    levels, scale, offset = _unpack(low, high, scales, minima, group_scales, group_minima, row, words, mask, FORMAT)
+    columns = words * CODES + tl.arange(0, CODES)[None, :, None]
+    tl.store(out + token * FORMAT[2] + columns, levels * scale + offset, mask)
+
+
+@triton.jit
+def gemv(
+    out, x, bias, choices, low, high, scales, minima, group_scales, group_minima, out_stride, x_stride,
+    FORMAT: tl.constexpr, OUTPUTS: tl.constexpr, TILE_N: tl.constexpr, TILE_K: tl.constexpr,
+):  # fmt: skip
+    """A program makes `TILE_N` outputs of one token. With `choices`, the token takes that expert's rows."""
+    COLUMNS: tl.constexpr = FORMAT[2]
+    token = tl.program_id(1)
+    x += token * x_stride
+    outputs = tl.program_id(0) * TILE_N + tl.arange(0, TILE_N)
+    rows = outputs
+    if choices is not None:
+        rows += tl.load(choices + token).to(tl.int32) * OUTPUTS
+    if FORMAT[0] == 0:
+        sums = tl.zeros((TILE_N, TILE_K), tl.float32)
+        for first in tl.range(0, COLUMNS, TILE_K, loop_unroll_factor=2):
+            columns = first + tl.arange(0, TILE_K)[None, :]
+            mask = (outputs[:, None] < OUTPUTS) & (columns < COLUMNS)
+            values = tl.load(low + rows[:, None].to(tl.int64) * COLUMNS + columns, mask, other=0)
+            sums += values.to(tl.float32) * tl.load(x + columns, columns < COLUMNS, other=0)
+        result = tl.sum(sums, 1)
+    else:
+        sums = tl.zeros((TILE_K // CODES, 1, TILE_N), tl.float32)
+        for first in tl.range(0, COLUMNS // CODES, TILE_K // CODES, loop_unroll_factor=4):
+            words = first + tl.arange(0, TILE_K // CODES)[:, None, None]
+            mask = words < COLUMNS // CODES  # a last panel is padded, so its rows need no mask
+            levels, scale, offset = _unpack(
+                low, high, scales, minima, group_scales, group_minima, rows[None, None, :], words, mask, FORMAT
+            )
+            inputs = tl.load(x + words * CODES + tl.arange(0, CODES)[None, :, None], mask, other=0)
+            sums += tl.sum(levels * inputs, 1, keep_dims=True) * scale + tl.sum(inputs, 1, keep_dims=True) * offset
+        result = tl.sum(tl.sum(sums, 1), 0)
+    if bias is not None:
+        result += tl.load(bias + outputs, outputs < OUTPUTS)
+    tl.store(out + token * out_stride + outputs, result, outputs < OUTPUTS)
+
+
+@triton.jit(do_not_specialize=["count"])
+def gemm(
+    out, x, bias, order, bounds, low, high, scales, minima, group_scales, group_minima, out_stride, x_stride, count,
+    FORMAT: tl.constexpr, OUTPUTS: tl.constexpr, TILE_M: tl.constexpr, TILE_N: tl.constexpr, TILE_K: tl.constexpr,
+    SPAN: tl.constexpr,
+):  # fmt: skip
+    """The grid is (tiles of tokens, tiles of outputs, spans of columns); each span has its own `count` rows of `out`.
+
+    With `order`, the first axis counts experts, and expert e has the tokens `order[bounds[e] : bounds[e + 1]]`.
+    """
+    COLUMNS: tl.constexpr = FORMAT[2]
+    outputs = tl.program_id(1) * TILE_N + tl.arange(0, TILE_N)
+    span = tl.program_id(2)
+    if order is None:
+        rows = outputs
+        begin = tl.program_id(0) * TILE_M
+        end = tl.minimum(begin + TILE_M, count)
+    else:
+        rows = outputs + tl.program_id(0) * OUTPUTS
+        begin = tl.load(bounds + tl.program_id(0))
+        end = tl.load(bounds + tl.program_id(0) + 1)
+    for first_token in range(begin, end, TILE_M):
+        tokens = first_token + tl.arange(0, TILE_M)[:, None]
+        live = tokens < end
+        if order is not None:
+            tokens = tl.load(order + tokens, live, other=0)
+        sums = tl.zeros((TILE_M, TILE_N), tl.float32)
+        for step in range(0, SPAN, TILE_K):
+            first = span * SPAN + step
+            columns = first + tl.arange(0, TILE_K)
+            inputs = tl.load(x + tokens * x_stride + columns[None, :], live & (columns[None, :] < COLUMNS), other=0)
+            if FORMAT[0] == 0:
+                mask = (columns[:, None] < COLUMNS) & (outputs[None, :] < OUTPUTS)
+                tile = tl.load(low + rows[None, :].to(tl.int64) * COLUMNS + columns[:, None], mask, other=0)
+            else:
+                words = first // CODES + tl.arange(0, TILE_K // CODES)[:, None, None]
+                mask = (words < COLUMNS // CODES) & (outputs[None, None, :] < (OUTPUTS + PANEL - 1) // PANEL * PANEL)
+                levels, scale, offset = _unpack(
+                    low, high, scales, minima, group_scales, group_minima, rows[None, None, :], words, mask, FORMAT
+                )
+                tile = tl.reshape((levels * scale + offset).to(inputs.dtype), (TILE_K, TILE_N))
+            sums = tl.dot(inputs, tile, sums, input_precision="ieee")
+        if bias is not None:
+            sums += tl.load(bias + outputs, (outputs < OUTPUTS) & (span == 0), other=0)[None, :]
+        places = (span * count + tokens).to(tl.int64) * out_stride + outputs[None, :]
+        tl.store(out + places, sums, live & (outputs[None, :] < OUTPUTS))

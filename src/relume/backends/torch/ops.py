@@ -1,0 +1,126 @@
+"""`Ops` in plain PyTorch, for any device. Activations are float32; a column of integers has one dimension."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from relume.backends.ops import Activation, Attention, Batch, Experts
+from relume.backends.torch.attention import TorchKVCache, attend, attend_by_row, attend_by_sequence, to_stored
+
+_ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
+    "silu": functional.silu,
+    "gelu": functional.gelu,
+    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
+    "quick_gelu": lambda x: x * torch.sigmoid(1.702 * x),
+}
+
+
+def multiply(x: Tensor, weights: Tensor) -> Tensor:
+    """`x @ weights.T`, in the weights' precision."""
+    if x.is_cuda and weights.dtype != torch.float32:
+        return torch.mm(x.to(weights.dtype), weights.T, out_dtype=torch.float32)
+    return torch.mm(x.to(weights.dtype), weights.T).float()
+
+
+class TorchOps:
+    """With `capturable`, no op reads a value back from the device or makes a shape that depends on one."""
+
+    def __init__(self, capturable: bool) -> None:
+        self._capturable = capturable
+
+    def embed(self, table: Sequence[Any], ids: Tensor) -> Tensor:
+        (rows,) = table
+        return torch.index_select(rows, 0, ids).float()
+
+    def linear(self, x: Tensor, weights: Sequence[Any], bias: Tensor | None = None) -> Tensor:
+        (rows,) = weights
+        return multiply(x, rows) if bias is None else multiply(x, rows).add_(bias)
+
+    def split(self, x: Tensor, widths: Sequence[int]) -> Sequence[Tensor]:
+        return torch.split(x, list(widths), dim=1)
+
+    def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+        return functional.rms_norm(x.unflatten(1, (-1, len(weight))), [len(weight)], weight, epsilon).flatten(1)
+
+    def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, epsilon: float) -> Tensor:
+        return functional.layer_norm(x, [len(weight)], weight, bias, epsilon)
+
+    def activate(self, x: Tensor, activation: Activation, times: Tensor | None = None) -> Tensor:
+        activated = _ACTIVATIONS[activation](x)
+        return activated if times is None else activated.mul_(times)
+
+    def add(self, x: Tensor, y: Tensor, scale: float = 1.0) -> Tensor:
+        return torch.add(x, y, alpha=scale)
+
+    def scale(self, x: Tensor, factor: float) -> Tensor:
+        return x * factor
+
+    def softcap(self, x: Tensor, cap: float) -> Tensor:
+        return (x / cap).tanh_().mul_(cap)
+
+    def rope_table(self, positions: Tensor, frequencies: Tensor, axes: Tensor, scale: float = 1.0) -> Tensor:
+        by_axis = positions[:, None] if positions.dim() == 1 else positions
+        angles = by_axis.index_select(1, axes.int()) * frequencies
+        table = torch.cat([angles.cos(), angles.sin()], dim=1)
+        return table if scale == 1 else table.mul_(scale)
+
+    def rope(self, x: Tensor, table: Tensor, head_size: int) -> Tensor:
+        cos, sin = table[:, None].chunk(2, dim=2)
+        pairs = table.shape[1] // 2
+        a, b, rest = torch.split(x.unflatten(1, (-1, head_size)), [pairs, pairs, head_size - 2 * pairs], dim=2)
+        return torch.cat([a * cos - b * sin, b * cos + a * sin, rest], dim=2).flatten(1)
+
+    def paged_attention(
+        self, q: Tensor, k: Tensor, v: Tensor, attention: Attention, batch: Batch, cache: TorchKVCache, layer: int
+    ) -> Tensor:
+        slots = cache.locate(batch.block_table, batch.table_starts, batch.cache_indices)
+        for stored, new in zip(cache.slots[layer], (k, v), strict=True):
+            stored.index_copy_(0, slots, to_stored(new, attention.head_size))
+        return (attend_by_row if self._capturable else attend_by_sequence)(q, attention, batch, cache, layer)
+
+    def full_attention(
+        self, q: Tensor, k: Tensor, v: Tensor, attention: Attention, first: Tensor, last: Tensor
+    ) -> Tensor:
+        return attend(q, to_stored(k, attention.head_size), to_stored(v, attention.head_size), attention, first, last)
+
+    def experts(self, x: Tensor, router_logits: Tensor, experts: Experts) -> Tensor:
+        count, used = router_logits.shape[1], experts.used
+        ranked = router_logits.softmax(1).sort(dim=1, descending=True, stable=True)  # ties go to the lowest id
+        weights = ranked.values[:, :used]
+        if experts.renormalise:
+            weights = weights / weights.sum(1, keepdim=True)
+        routed = self._route(ranked.indices[:, :used].flatten(), count)
+        x = x[:, None].expand(-1, used, -1).flatten(0, 1)
+        inner = self.activate(routed(x, experts.gate), experts.activation, routed(x, experts.up))
+        return (routed(inner, experts.down).unflatten(0, (-1, used)) * weights[:, :, None]).sum(1)
+
+    def _route(self, choices: Tensor, count: int) -> Callable[[Tensor, Sequence[Any]], Tensor]:
+        """Gives a function that multiplies row i by the part of a matrix that belongs to expert `choices[i]`."""
+
+        def by_row(x: Tensor, weights: Sequence[Tensor]) -> Tensor:
+            stack = weights[0].unflatten(0, (count, -1))
+            # Each row gets a copy of its expert; `count` at a time, the copies are no larger than the stack.
+            pieces = zip(torch.split(choices, count), torch.split(x.to(stack.dtype), count), strict=True)
+            return torch.cat([torch.bmm(stack[chosen], rows[:, :, None]) for chosen, rows in pieces]).squeeze(2).float()
+
+        if self._capturable:
+            return by_row
+        order, sizes = choices.argsort(), torch.bincount(choices, minlength=count).tolist()
+
+        def by_expert(x: Tensor, weights: Sequence[Tensor]) -> Tensor:
+            pieces = zip(torch.split(x[order], sizes), weights[0].chunk(count), strict=True)
+            out = torch.cat([multiply(rows, expert) for rows, expert in pieces if len(rows)])
+            return torch.empty_like(out).index_copy_(0, order, out)
+
+        return by_expert
+
+    def take_rows(self, x: Tensor, indices: Tensor) -> Tensor:
+        side_by_side = indices.shape[1] if indices.dim() == 2 else 1
+        return x.index_select(0, indices.flatten()).view(len(indices), side_by_side * x.shape[1])
+
+    def put_rows(self, x: Tensor, indices: Tensor, rows: Tensor) -> Tensor:
+        return x.index_copy(0, indices.long(), rows)
