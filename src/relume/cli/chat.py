@@ -99,7 +99,9 @@ class _Chat:
             pieces.append(piece)
             show_answer(piece)
 
-        self._fields["rng_seed"] += 1  # a question that is asked again gets new draws
+        self._fields["rng_seed"] = (
+            self._fields["rng_seed"] + 1
+        ) % 2**64  # a question that is asked again gets new draws
         try:
             result = self._pipeline.generate([*self._opening, *self._turns, question], streamer=show, **self._fields)
             cut = result.finish_reasons[0] == GenerationFinishReason.LENGTH

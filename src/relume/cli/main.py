@@ -11,16 +11,18 @@ import typer
 from relume import __version__
 from relume.cli import cache
 from relume.cli.batch.command import batch
+from relume.cli.bench import bench
 from relume.cli.chat import chat
 from relume.cli.generate import generate
 from relume.cli.info import info
+from relume.cli.serve import serve
 from relume.cli.terminal import note
 from relume.types.errors import RelumeError
 
 FAILED, MISUSED, INTERRUPTED, PIPE_CLOSED = 1, 2, 130, 141  # the last two are what a shell reports for those signals
 
 app = typer.Typer(add_completion=False, context_settings={"help_option_names": ["-h", "--help"]})
-for command in (generate, chat, batch, info):
+for command in (generate, chat, batch, serve, info, bench):
     app.command()(command)
 app.add_typer(cache.app, name="cache")
 
@@ -41,7 +43,7 @@ def _relume(
 def main(arguments: Sequence[str] | None = None) -> int:
     """Returns the exit status. A fault that is not Relume's own is one line on standard error."""
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")
+        sys.stdout.reconfigure(encoding=None if sys.stdout.isatty() else "utf-8", errors="backslashreplace")
     given = list(sys.argv[1:] if arguments is None else arguments)
     command = typer.main.get_command(app)
     try:

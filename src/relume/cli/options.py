@@ -100,7 +100,7 @@ class GenerationOptions:
     top_p: Annotated[float | None, _option(_GENERATION, "Sample from the likeliest tokens with this mass.")] = None
     top_k: Annotated[int | None, _option(_GENERATION, "Sample from this many of the likeliest tokens.")] = None
     min_p: Annotated[float | None, _option(_GENERATION, "Sample from tokens this likely beside the best.")] = None
-    seed: Annotated[int | None, _option(_GENERATION, "Makes sampling repeatable.", min=0, max=2**63)] = None
+    seed: Annotated[int | None, _option(_GENERATION, "Makes sampling repeatable.", min=0)] = None
     repetition_penalty: Annotated[float | None, _option(_GENERATION, "Above 1, discourages repeated tokens.")] = None
     presence_penalty: Annotated[float | None, _option(_GENERATION, "Taken off a used token, once.")] = None
     frequency_penalty: Annotated[float | None, _option(_GENERATION, "Taken off a token for each use.")] = None

@@ -51,7 +51,7 @@ class Call:
         if len(inputs) > 1 or not self.is_text:
             raise InputError("a chat takes one text a call; use finish_chat() before other inputs")
         require(not configs[0].echo, "echo would put the whole chat into its next turn; use finish_chat() first")
-        self._question = {"role": "user", "content": inputs[0]}
+        self._question, self._chat_length = {"role": "user", "content": inputs[0]}, len(self._chat)
         self._prompts = [core.encode(ChatHistory([*self._chat, self._question]), templated=True)]
 
     def run(self, streamer: Streamer | None) -> None:
@@ -79,8 +79,11 @@ class Call:
                     self._advance(request)
                     if self._streaming:
                         yield from request.read().values()
-        except BaseException as error:
-            self._obey(StreamingStatus.STOP if isinstance(error, GeneratorExit) else StreamingStatus.CANCEL)
+        except GeneratorExit:
+            self.requests[0].stop()  # takes no lock: the garbage collector may be closing this from within a step
+            raise
+        except BaseException:
+            self._obey(StreamingStatus.CANCEL)
             raise
         finally:
             self._end_turn()
@@ -115,7 +118,8 @@ class Call:
         self._core.engine.settle()
 
     def _end_turn(self) -> None:
-        if self._chat is None or self._cancelled:
+        # A chat that has grown meanwhile went on without this turn.
+        if self._chat is None or self._cancelled or len(self._chat) != self._chat_length:
             return
         if self.requests[0].status in (GenerationStatus.FINISHED, GenerationStatus.STOP):
             self._chat.append(self._question)

@@ -52,5 +52,7 @@ def encode_text(tokenizer: Tokenizer, text: str) -> Prompt:
 
 def encode_chat(tokenizer: Tokenizer, chat: Chat, allow_control_tokens: bool) -> Prompt:
     started = perf_counter()
-    tokens = tokenizer.encode_chat(chat, allow_control_tokens=allow_control_tokens)
-    return Prompt(tokens, tokenization=perf_counter() - started)
+    text = tokenizer.render_for_encoding(chat, allow_control_tokens=allow_control_tokens)
+    rendered = perf_counter()
+    tokens = tokenizer.encode_rendered(text)
+    return Prompt(tokens, rendered - started, perf_counter() - rendered)

@@ -108,6 +108,7 @@ class GenerationConfig(Settings):
     relevance_weight: float = 0.5
     branching_factor: int = 1
     tree_depth: int = 0
+    return_omni_outputs: bool = False
 
     _checks: ClassVar[Mapping[str, Check]] = {
         "eos_token_id": integer,
@@ -120,6 +121,7 @@ class GenerationConfig(Settings):
     _unsupported: ClassVar[Mapping[str, str]] = {
         "adapters": "LoRA adapters",
         "parsers": "output parsers",
+        "return_omni_outputs": "speech output",
         **dict.fromkeys(("pruning_ratio", "relevance_weight"), "image token pruning"),
         **dict.fromkeys(("branching_factor", "tree_depth"), "tree drafts"),
     }

@@ -44,8 +44,9 @@ def batch(
     fields, properties = generation.fields(default_seed=0), read_properties((), (), options.properties())
     input_file = InputFile(source, input_format, column, id_column, encoding)
     total = sum(1 for _ in input_file)  # a fault of the whole file shows now, not hours later
-    if not total:
-        raise InputError(f"{source} holds no prompts")
+    if all(row.error for row in input_file):
+        first = next((f": in row 1, {row.error}" for row in input_file), "")
+        raise InputError(f"{source} holds no prompts{first}")
     settings = {"system": system or None, "raw": raw or None, **_plain(fields)}
     settings |= {"quantize": properties.load.quantize, "max_context": options.max_context}
     files = resolve(model, properties.load.progress).files

@@ -21,6 +21,7 @@ class Answerer:
     def __init__(self, core: Core, fields: Mapping[str, Any], system: str | None, raw: bool) -> None:
         self._core, self._system, self._raw = core, system, raw
         self._config = core.config_for(None, fields)
+        core.engine.add([0], self._config).cancel()  # a schema that does not compile fails before any row is written
 
     def answers(self, rows: Iterable[Row], concurrency: int) -> Iterator[tuple[Row, Answer]]:
         """Reads only a bounded number of rows ahead."""
@@ -43,7 +44,7 @@ class Answerer:
         if row.prompt is None:
             return Answer(error=row.error)
         config = self._config.copy()
-        config.rng_seed += row.number - 1  # equal prompts get their own draws
+        config.rng_seed = (config.rng_seed + row.number - 1) % 2**64  # equal prompts get their own draws
         try:
             prompt = self._core.encode(self._input(row.prompt), templated=not self._raw)
             return self._core.engine.add(prompt.tokens, config)

@@ -1,0 +1,40 @@
+import json
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+EXAMPLES = Path(__file__).parent.parent / "examples"
+
+
+def run(name, *arguments, stdin=""):
+    command = [sys.executable, EXAMPLES / name, *arguments]
+    done = subprocess.run(command, input=stdin, capture_output=True, encoding="utf-8")
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def test_generate(tiny_llama):
+    assert re.search(r"First token after \d+ ms", run("generate.py", "-m", tiny_llama))
+
+
+def test_chat(tiny_llama):
+    assert run("chat.py", "-m", tiny_llama, stdin="Hello\nWhy?\n").count("Answer: ") == 2
+
+
+def test_structured_output(tiny_llama):
+    assert json.loads(run("structured_output.py", "-m", tiny_llama)).keys() == {"capital", "in_europe"}
+
+
+def test_speculative_decoding(tiny_llama):
+    looked_up, _ = run("speculative_decoding.py", "-m", tiny_llama).rsplit("Accepted", 1)
+    drafted, counts = run("speculative_decoding.py", "-m", tiny_llama, "-d", tiny_llama).rsplit("Accepted", 1)
+    assert looked_up == drafted
+    assert int(counts.split()[0]) > 0
+
+
+def test_continuous_batching_gives_the_same_answers_in_both_modes(tiny_llama):
+    output = run("continuous_batching.py", "-m", tiny_llama, "-n", "4")
+    assert re.findall(r"^Answer (\d) \(", output, re.MULTILINE) == list("00120120")
+    assert "Request was" not in output
+    assert run("continuous_batching.py", "-m", tiny_llama, "-n", "4", "--dynamic_split_fuse") == output
