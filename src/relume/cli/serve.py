@@ -1,0 +1,72 @@
+"""`relume serve`: the OpenAI API, on one machine or on a Ray cluster."""
+
+from dataclasses import dataclass
+from importlib.util import find_spec
+from typing import Annotated
+
+from typer import Option
+
+from relume.cli.options import ModelArgument, ModelOptions, with_option_groups
+from relume.cli.terminal import note
+from relume.types.scheduler_config import SchedulerConfig
+from relume.types.settings import require
+
+_ENGINE = "Engine"  # a panel of --help
+
+
+@dataclass(frozen=True)
+class EngineOptions:
+    max_batched_tokens: Annotated[
+        int,
+        Option(help="The most tokens in a step; fewer keep streams smoother.", min=1, max=512, rich_help_panel=_ENGINE),
+    ] = 256
+    kv_cache_size: Annotated[
+        int | None, Option(help="In GiB. Default: as needed, up to half of memory.", min=1, rich_help_panel=_ENGINE)
+    ] = None
+    no_prefix_caching: Annotated[
+        bool, Option("--no-prefix-caching", help="Compute every prompt afresh.", rich_help_panel=_ENGINE)
+    ] = False
+
+    def scheduler_config(self) -> SchedulerConfig:
+        return SchedulerConfig(
+            max_num_batched_tokens=self.max_batched_tokens,
+            cache_size=self.kv_cache_size or 0,
+            enable_prefix_caching=not self.no_prefix_caching,
+        )
+
+
+@with_option_groups
+def serve(
+    model: ModelArgument,
+    *,
+    host: Annotated[str, Option(help="The address to listen on; 0.0.0.0 is every one.")] = "127.0.0.1",
+    port: Annotated[int, Option(help="0 takes a free one.", min=0, max=65535)] = 8000,
+    api_key: Annotated[str | None, Option(help="Clients must send this.", envvar="RELUME_API_KEY")] = None,
+    max_queue: Annotated[int, Option(help="The most requests under way; more get status 429.", min=1)] = 256,
+    grace: Annotated[int, Option(help="The seconds that running answers get after SIGTERM.", min=0)] = 20,
+    engine: EngineOptions,
+    options: ModelOptions,
+) -> None:
+    """Serve a model with OpenAI's API, and a chat page."""
+    installed = all(map(find_spec, ("fastapi", "uvicorn", "prometheus_client")))
+    require(installed, "the server needs more packages; run `pip install 'relume[server]'`")
+    usable = api_key is None or (api_key and all("!" <= character <= "~" for character in api_key))
+    require(usable, "--api-key must be printable ASCII without spaces, and not empty")
+    require(host, "--host is empty; give an address, such as 0.0.0.0 for every one")
+
+    from relume.pipelines.core import Core
+    from relume.pipelines.properties import read_properties
+    from relume.server import process
+    from relume.server.app import Service
+
+    properties = read_properties((), (), options.properties() | {"scheduler_config": engine.scheduler_config()})
+    with process.listen(host, port) as listener:
+        core = Core.load(model, properties)
+        options.report(core.load_report)
+        service = Service(core, api_key, max_queue)
+        process.share_the_gil()
+        note(f"Serving {core.name} at {process.address_of(listener)}", dim=False)
+        try:
+            process.run(service.app, listener, grace, service.stepper.cancel_all, options.verbose)
+        finally:
+            service.stepper.close()
