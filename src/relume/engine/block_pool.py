@@ -3,6 +3,7 @@
 from collections import OrderedDict
 from dataclasses import dataclass, field
 
+from relume.engine.pictures import Pictures
 from relume.engine.prefix_index import Content, PrefixIndex, chain
 
 
@@ -16,10 +17,11 @@ class Strand:
     blocks: list[int] = field(default_factory=list)
     computed: int = 0
     indexed: int = 0  # how many of its blocks the index has been offered
+    pictures: Pictures | None = None
 
     def content(self, start: int, end: int) -> Content:
         """All that decides these tokens' keys and values, given what comes before them."""
-        return tuple(self.tokens[start:end])
+        return self.pictures.content(self.tokens, start, end) if self.pictures else tuple(self.tokens[start:end])
 
     def forget_blocks(self) -> None:
         self.blocks, self.computed, self.indexed = [], 0, 0
@@ -105,7 +107,8 @@ class BlockPool:
     def fork(self, strand: Strand) -> Strand:
         for block in strand.blocks:
             self._hold(block)
-        return Strand(strand.tokens[:], strand.digests[:], strand.blocks[:], strand.computed, strand.indexed)
+        lists = strand.tokens[:], strand.digests[:], strand.blocks[:]
+        return Strand(*lists, strand.computed, strand.indexed, strand.pictures)
 
     def release(self, strand: Strand, keep: bool = True) -> None:
         """Take a strand's blocks back. With `keep`, all that it computed is offered to the index first."""

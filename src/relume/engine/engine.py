@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from time import perf_counter
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -14,10 +15,12 @@ from relume.engine.graph_cache import GraphCache
 from relume.engine.guards import TurnLock, interrupts_held
 from relume.engine.intake import Intake
 from relume.engine.jobs import Job
+from relume.engine.pictures import Pictures, Tile
 from relume.engine.pool_size import choose_pool_size
 from relume.engine.request import Request, StepRecord
 from relume.engine.runner import Runner
 from relume.engine.scheduler import Plan, Scheduler, Work
+from relume.engine.tile_encoder import TileEncoder
 from relume.loading.load import LoadedModel
 from relume.loading.memory import total_memory
 from relume.sampling.logits import Row
@@ -27,6 +30,9 @@ from relume.types.generation_config import GenerationConfig
 from relume.types.metrics import PipelineMetrics
 from relume.types.scheduler_config import SchedulerConfig
 from relume.types.statuses import GenerationStatus
+
+if TYPE_CHECKING:
+    from relume.loading.vision import LoadedTower
 
 logger = logging.getLogger("relume")
 
@@ -75,6 +81,7 @@ class Engine:
         self._max_usage = 0.0
         self._last_requests = self._last_scheduled = 0
         self.totals = Totals()
+        self.tile_encoder: TileEncoder | None = None
 
     def add(
         self,
@@ -83,20 +90,26 @@ class Engine:
         *,
         text: bool | IncrementalDecoder = True,
         trim: bool = True,
+        pictures: Pictures | None = None,
     ) -> Request:
         """Queue a prompt, with a config that has been validated. Raises at once if they cannot be used.
 
         Without `text`, outputs need not carry any; it may also be the decoder to make it with.
-        `trim` drops spaces and newlines before a stop string's cut.
+        `trim` drops spaces and newlines before a stop string's cut. `pictures` need `attach_tower` first.
         """
         self._require_open()
-        job = self._intake.job(prompt, config, self._drafter, text, trim)
+        job = self._intake.job(prompt, config, self._drafter, text, trim, pictures)
         with interrupts_held():
             self._jobs[job.request] = job
             self._mail.append(job.request)
         if self._runner is None:  # closed meanwhile
             self.close()
         return job.request
+
+    def attach_tower(self, loaded: "LoadedTower") -> None:
+        with self._lock:
+            self._require_open()
+            self.tile_encoder = TileEncoder(loaded, self._graphs)
 
     def has_unfinished(self) -> bool:
         """Whether any request is not yet `done`."""
@@ -125,7 +138,7 @@ class Engine:
     def close(self) -> None:
         """Cancel all requests, which keep their partial output, and let go of the models and the KV cache."""
         with interrupts_held(), self._lock:
-            self._runner = self._drafter = None
+            self._runner = self._drafter = self.tile_encoder = None
             for request in list(self._jobs):
                 request.cancel()
             self._read_mail()
@@ -185,6 +198,19 @@ class Engine:
                 self._retire(job)
             elif outputs := job.take_outputs():
                 job.request.publish(outputs)
+        if plan.wanted:
+            self._encode(*plan.wanted)
+
+    def _encode(self, job: Job, tile: Tile) -> None:
+        """One tile a step, so that other requests go on and a cancel is soon heard."""
+        assert self.tile_encoder and job.pictures
+        started = perf_counter()
+        try:
+            job.stats.encoded_tiles += self.tile_encoder.supply(job.pictures, tile)
+        except Exception as error:  # most likely no memory for a large picture, which must not hold up the others
+            reason = f"a picture could not be encoded ({error!r:.200}); try a lower max_image_tokens"
+            job.request.end(GenerationStatus.IGNORED, reason=reason)
+        job.stats.vision += perf_counter() - started
 
     def _run(self, runner: Runner, plan: Plan) -> tuple[float, float, float]:
         """Returns the seconds spent on drafting, on the model and on sampling."""

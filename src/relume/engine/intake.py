@@ -8,13 +8,14 @@ from time import perf_counter
 from relume.engine.block_pool import Strand
 from relume.engine.drafters import Drafter
 from relume.engine.jobs import BeamJob, Job, SamplingJob
+from relume.engine.pictures import Pictures
 from relume.engine.request import Request, RequestStats
 from relume.loading.load import LoadedModel
 from relume.sampling.answer import Answer
 from relume.sampling.grammar import GrammarCompiler
 from relume.sampling.rules import Rules
 from relume.text.incremental import IncrementalDecoder
-from relume.types.errors import InputError
+from relume.types.errors import ConfigError, InputError
 from relume.types.generation_config import GenerationConfig
 
 
@@ -31,9 +32,12 @@ class Intake:
         drafter: Drafter | None,
         text: bool | IncrementalDecoder,
         trim: bool,
+        pictures: Pictures | None,
     ) -> Job:
         stats = RequestStats(len(prompt))
         tokens = self._checked(prompt)
+        if pictures and pictures.mutual and config.echo:
+            raise ConfigError("echo cannot score a picture whose tokens see each other; leave it out for this model")
         config = config.copy()
         rules = Rules(config, tokens, self._vocab_size, self._context_length, trim)
         grammar = None
@@ -50,7 +54,7 @@ class Intake:
         return (BeamJob if config.is_beam_search() else SamplingJob)(
             Request(stats, config.num_return_sequences, self._on_end),
             Answer(rules, decoder, grammar),
-            Strand(tokens[:], digests),
+            Strand(tokens[:], digests, pictures=pictures),
             drafter.limit(config) if drafter and single else 0,
         )
 

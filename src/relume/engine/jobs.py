@@ -20,6 +20,7 @@ class Job(ABC):
     def __init__(self, request: Request, root: Answer, strand: Strand, draft_limit: int) -> None:
         self.request, self.stats, self.rules = request, request.stats, root.rules
         self.strands = [strand]
+        self.pictures = strand.pictures
         self.draft_limit = draft_limit
         self._root = root
         self._unscored = len(strand.tokens) - 1 if root.rules.config.echo else 0

@@ -34,6 +34,8 @@ class RequestStats:
     preemptions: int = 0
     inference: float = 0.0  # of all the steps that it took part in
     drafting: float = 0.0
+    vision: float = 0.0  # scaling pictures and running the tower
+    encoded_tiles: int = 0  # those that no cache had
     detokenization: float = 0.0
     grammar_compile: float | None = None
     steps: list[StepRecord] = field(default_factory=list)

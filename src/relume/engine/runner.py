@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from relume.backends.backend import Backend, Inputs
 from relume.backends.ops import Batch, KVCache, Ops, Rows
 from relume.engine.graph_cache import GraphCache
+from relume.engine.pictures import Pictures
 from relume.models.decoder import Decoder
 
 REPLAY_TOKENS = 512
@@ -24,6 +25,7 @@ class Chunk:
     start: int  # the cache index of the first token
     blocks: Sequence[int]  # the sequence's blocks, from its first to at least the one that holds the last token
     logit_rows: int  # how many of the last tokens need logits
+    pictures: Pictures | None = None  # the tiles among these tokens must have their rows
 
 
 @dataclass(slots=True)
@@ -35,6 +37,8 @@ class _Replay:
     table_starts: list[int] = field(default_factory=list)
     block_table: list[int] = field(default_factory=list)
     logit_rows: list[int] = field(default_factory=list)
+    # Of chunks with pictures: the first row, and the cache indices from and up to which it goes.
+    illustrated: list[tuple[Pictures, int, int, int]] = field(default_factory=list)
 
     def take(self, chunk: Chunk, done: int, block_size: int) -> int:
         """Add what fits of `chunk` after its first `done` tokens, and return how far that gets."""
@@ -44,7 +48,11 @@ class _Replay:
             done + REPLAY_TOKENS - len(self.tokens),
             first_wanted + REPLAY_LOGIT_ROWS - len(self.logit_rows),
         )
+        if chunk.pictures and (tile := chunk.pictures.split_by(chunk.start + end)):
+            end = max(done, tile.start - chunk.start)
         if end > done:
+            if chunk.pictures:
+                self.illustrated.append((chunk.pictures, len(self.tokens), chunk.start + done, chunk.start + end))
             shift = len(self.tokens) - done
             self.logit_rows += range(first_wanted + shift, end + shift)
             self.tokens += chunk.tokens[done:end]
@@ -58,7 +66,25 @@ class _Replay:
         indices = column(self.cache_indices)
         positions = indices.repeat(3).reshape(-1, 3)
         tables = column(self.table_starts), column(self.block_table)
-        return column(self.tokens), positions, indices, indices, *tables, column(self.logit_rows)
+        last_visible = indices.copy() if self.illustrated else indices
+        pictures = self._place_pictures(positions, last_visible) if self.illustrated else ()
+        return column(self.tokens), positions, indices, last_visible, *tables, column(self.logit_rows), *pictures
+
+    def _place_pictures(self, positions: NDArray[np.int32], last_visible: NDArray[np.int32]) -> Inputs:
+        """Amend both arrays. Returns the rows that tiles replace and their embeddings, if there are any."""
+        rows: list[int] = []
+        embeddings = []
+        for pictures, row, start, end in self.illustrated:
+            shift = row - start
+            positions[row : end + shift] = pictures.positions(start, end)
+            for tile in pictures.within(start, end):
+                assert tile.rows is not None
+                first, last = max(start, tile.start), min(end, tile.end)
+                rows += range(first + shift, last + shift)
+                embeddings.append(tile.rows[first - tile.start : last - tile.start])
+                if pictures.mutual:
+                    last_visible[first + shift : last + shift] = tile.end - 1
+        return (np.array(rows, np.int32), np.concatenate(embeddings)) if rows else ()
 
 
 def _forward(decoder: Decoder, cache: KVCache, ops: Ops, *inputs: Rows) -> Rows:
@@ -93,7 +119,14 @@ class Runner:
             yield from self._replay(replay)
 
     def _replay(self, replay: _Replay) -> NDArray[np.float32]:
-        return self._graphs.run(self._backend, self._forward, self._forward, replay.inputs(), self._largest)
+        inputs = replay.inputs()
+        if len(inputs) < len(Batch._fields):
+            return self._graphs.run(self._backend, self._forward, self._forward, inputs, self._largest)
+        largest = partial(self._largest_with_pictures, inputs[-1].shape[1])
+        return self._graphs.run(self._backend, (self._forward, "pictures"), self._forward, inputs, largest)
+
+    def _largest_with_pictures(self, width: int) -> Inputs:
+        return *self._largest(), np.empty(REPLAY_TOKENS, np.int32), np.empty((REPLAY_TOKENS, width), np.float32)
 
     def _largest(self) -> Inputs:
         empty = partial(np.empty, dtype=np.int32)

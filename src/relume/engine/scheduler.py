@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 
 from relume.engine.block_pool import BlockPool, Strand
 from relume.engine.jobs import Job
+from relume.engine.pictures import Tile
 from relume.engine.runner import REPLAY_TOKENS, Chunk
 from relume.types.scheduler_config import SchedulerConfig
 
@@ -35,6 +36,7 @@ class Plan:
     copies: list[tuple[int, int]] = field(default_factory=list)  # of blocks, to make first
     too_large: list[Job] = field(default_factory=list)  # these do not fit the pool even alone
     short_of_blocks: bool = False
+    wanted: tuple[Job, Tile] | None = None  # the one tile that this step encodes, for the next
 
 
 class Scheduler:
@@ -75,7 +77,7 @@ class Scheduler:
                 self._admit(plan)
             if not plan.works:
                 self._serve_running(plan)
-        if self.running and not plan.works:
+        if self.running and not (plan.works or plan.wanted):
             plan.too_large.append(self.running[0])  # it has preempted all the others, to no avail
         for work in plan.works:
             if work.job.draft_limit:
@@ -92,9 +94,16 @@ class Scheduler:
             if plan.budget and strand.computed < len(strand.tokens) and self._make_room(job, strand, plan):
                 start = strand.computed
                 end = min(len(strand.tokens), start + plan.budget)
+                if strand.pictures:
+                    end, tile = strand.pictures.reach(start, end)
+                    if tile and not plan.wanted:
+                        plan.wanted = job, tile
+                    if end == start:
+                        continue
                 logit_rows = max(0, end - max(start, job.first_logits(strand)))
-                plan.works.append(Work(job, strand, Chunk(strand.tokens[start:end], start, strand.blocks, logit_rows)))
-                plan.budget -= end - start
+                chunk = Chunk(strand.tokens[start:end], start, strand.blocks, logit_rows, strand.pictures)
+                plan.works.append(Work(job, strand, chunk))
+                plan.budget -= min(end - start, plan.budget)  # a tile that cannot be split may overrun it
                 self.pool.promise(strand, end)
 
     def _make_room(self, job: Job, strand: Strand, plan: Plan) -> bool:

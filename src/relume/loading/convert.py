@@ -63,7 +63,8 @@ class Conversion:
             self._checkpoint = source.open()
             recipe = read_recipe(self._checkpoint)
             self._plan = recipe.plan
-            self._layout = lay_out(recipe.plan, backend, options.quantize)
+            self._quantize = None if recipe.keep_types else options.quantize
+            self._layout = lay_out(recipe.plan, backend, self._quantize)
         # Through JSON, so that the details are just what the cache would give back.
         self.contents = Contents(self._layout, json.loads(json.dumps(recipe.details)), recipe.tokenizer)
 
@@ -114,7 +115,7 @@ class Conversion:
         for name, parts in self._plan.matrices.items():
             start = self._layout.matrices[name][0].start
             for part in parts:
-                target = target_type(name, part, self._options.quantize)
+                target = target_type(name, part, self._quantize)
                 rows = part.read()
                 in_file = rows.flags.c_contiguous and np.may_share_memory(rows, part.origin)
                 step = max(1, PIECE_BYTES // (rows.shape[1] * PACK_ROWS)) * PACK_ROWS

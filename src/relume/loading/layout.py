@@ -82,11 +82,19 @@ def lay_out(plan: Plan, backend: Backend, quantize: str | None) -> Layout:
 
 def target_type(matrix: str, part: SourceRows, quantize: str | None) -> TensorType:
     """The type that a part of a matrix has after conversion."""
-    # Rounding would cost a router or learned positions much, and save little.
-    if quantize is None or matrix.rpartition(".")[2] in ("router", "positions") or part.columns % 32:
+    if quantize is None or _stays_float(matrix) or part.columns % 32:
         return part.type
     # Four bits cost most in the tables that tokens enter and leave by.
     return TensorType.Q8_0 if matrix in ("embedding", "output") else TensorType[quantize.upper()]
+
+
+def is_quantized(plan: Plan) -> bool:
+    return not all(part.type.is_float for parts in plan.matrices.values() for part in parts)
+
+
+def _stays_float(matrix: str) -> bool:
+    """Rounding would cost these much, and save little."""
+    return matrix.rpartition(".")[2] in ("router", "positions", "patches", "class")
 
 
 def _check_quantizable(plan: Plan, quantize: str) -> None:
@@ -96,5 +104,5 @@ def _check_quantizable(plan: Plan, quantize: str) -> None:
             f"The model is already quantised ({', '.join(quantized)}), and quantising twice loses quality. "
             f"Leave out quantize={quantize}, or use the model's safetensors or F16 file."
         )
-    if ragged := [name for name, parts in plan.matrices.items() if parts[0].columns % 32]:
+    if ragged := [name for name, parts in plan.matrices.items() if parts[0].columns % 32 and not _stays_float(name)]:
         log.warning("These matrices stay float, as their row length is no multiple of 32: %s.", ", ".join(ragged))

@@ -8,6 +8,7 @@ from relume.backends.backend import Backend
 from relume.backends.devices import open_backend
 from relume.formats.checkpoint import Checkpoint
 from relume.loading.generation_defaults import read_generation_defaults, with_stop_tokens
+from relume.loading.layout import is_quantized
 from relume.loading.loader import Loader
 from relume.loading.options import LoadOptions
 from relume.loading.recipe import Recipe
@@ -28,21 +29,29 @@ class LoadedModel:
     tokenizer: Tokenizer
     generation_defaults: dict[str, Any]  # spelt as in generation_config.json; `eos_token_id` is a list, or absent
     report: LoadReport
+    source: Source | None = None  # where a vision tower may be found; None for a model in memory
 
 
 def load_model(
-    model: str | os.PathLike[str] | bytes, options: LoadOptions, tokenizer: Tokenizer | None = None
+    model: str | os.PathLike[str] | bytes,
+    options: LoadOptions,
+    tokenizer: Tokenizer | None = None,
+    with_tower: bool = False,
 ) -> LoadedModel:
-    """Load a GGUF file or its bytes, a folder or a hub name. With `tokenizer`, the model's own is not read."""
+    """Load a GGUF file or its bytes, a folder or a hub name. With `tokenizer`, the model's own is not read.
+
+    `with_tower` says that a vision tower will follow, which `quantize` is meant for if the decoder is quantised.
+    """
     loader = Loader(options)
     backend = open_backend(options.device, options.threads)  # first, so that a wrong device costs no download
     with loader.stages.timing("read"):
         source = resolve(model, options.progress)
-    return load_decoder(loader, source, backend, tokenizer)
+    return load_decoder(loader, source, backend, tokenizer, with_tower)
 
 
-def load_decoder(loader: Loader, source: Source, backend: Backend, tokenizer: Tokenizer | None = None) -> LoadedModel:
-    """The report also covers the parts that `loader` has loaded before."""
+def load_decoder(
+    loader: Loader, source: Source, backend: Backend, tokenizer: Tokenizer | None = None, with_tower: bool = False
+) -> LoadedModel:
 
     def read_recipe(checkpoint: Checkpoint) -> Recipe:
         from relume.models.families import plan_model
@@ -51,9 +60,12 @@ def load_decoder(loader: Loader, source: Source, backend: Backend, tokenizer: To
         context_length(plan.config, loader.options.max_context)  # refused before converting, not after
         details = {"config": plan.config.to_json(), "generation": read_generation_defaults(source, checkpoint.metadata)}
         with loader.stages.timing("tokenizer"):
-            return Recipe(plan, details, read_tokenizer_spec(source, checkpoint) if tokenizer is None else None)
+            spec = read_tokenizer_spec(source, checkpoint) if tokenizer is None else None
+        return Recipe(plan, details, spec, keep_types=with_tower and is_quantized(plan))
 
     settings = {"tokenizer": SPEC_VERSION if tokenizer is None else None}
+    if with_tower and loader.options.quantize and source.kind == "gguf":
+        settings["with_tower"] = True
     part = loader.load(source, "decoder", read_recipe, backend, settings)
     config = DecoderConfig.from_json(part.details["config"])
     decoder = Decoder(config, part.weights, context_length(config, loader.options.max_context))
@@ -61,7 +73,8 @@ def load_decoder(loader: Loader, source: Source, backend: Backend, tokenizer: To
         assert part.tokenizer is not None
         tokenizer = Tokenizer.from_spec(part.tokenizer)
     defaults = with_stop_tokens(part.details["generation"], tokenizer.stop_token_ids)
-    return LoadedModel(source.name, decoder, backend, tokenizer, defaults, loader.report(source.name))
+    on_disk = None if isinstance(source.files["weights.0"], bytes) else source
+    return LoadedModel(source.name, decoder, backend, tokenizer, defaults, loader.report(source.name), on_disk)
 
 
 def context_length(config: DecoderConfig, max_context: int | None) -> int:

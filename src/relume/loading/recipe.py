@@ -26,3 +26,4 @@ class Recipe:
     plan: Plan
     details: dict[str, Any]  # whatever else is needed to run the weights, as JSON can hold it
     tokenizer: TokenizerSpec | None = None
+    keep_types: bool = False  # whatever `quantize` says

@@ -18,7 +18,7 @@ class Decoder:
         self.config = config
         self.context_length = context_length
         self.kv_shape = config.kv_shape
-        self._weights = weights
+        self.weights = weights
 
     def forward(self, ops: Ops, batch: Batch, cache: KVCache) -> Rows:
         """The logits of `batch.logit_rows`."""
@@ -37,21 +37,21 @@ class Decoder:
         return self._logits(ops, x)
 
     def _embed(self, ops: Ops, batch: Batch) -> Rows:
-        x = ops.embed(self._weights["embedding"], batch.tokens)
+        x = ops.embed(self.weights["embedding"], batch.tokens)
         if self.config.embedding_scale != 1:
             x = ops.scale(x, self.config.embedding_scale)
         if batch.picture_rows is not None:
             x = ops.put_rows(x, batch.picture_rows, batch.pictures)
         if self.config.learned_positions:
-            x = ops.add(x, ops.embed(self._weights["positions"], batch.cache_indices))
+            x = ops.add(x, ops.embed(self.weights["positions"], batch.cache_indices))
         return x
 
     def _rope_table(self, ops: Ops, batch: Batch, index: int) -> Rows:
         rope, at = self.config.ropes[index], f"ropes.{index}."
         # Chosen by the context and not by a sequence's length, so that stored keys stay valid as it grows.
         long = rope.long_frequencies and self.context_length > rope.short_context
-        frequencies = self._weights[at + ("long_frequencies" if long else "frequencies")]
-        return ops.rope_table(batch.positions, frequencies, self._weights[at + "axes"], rope.scale)
+        frequencies = self.weights[at + ("long_frequencies" if long else "frequencies")]
+        return ops.rope_table(batch.positions, frequencies, self.weights[at + "axes"], rope.scale)
 
     def _attend(self, ops: Ops, x: Rows, tables: list[Rows], batch: Batch, cache: KVCache, index: int) -> Rows:
         config, layer, at = self.config, self.config.layers[index], f"layers.{index}."
@@ -66,7 +66,7 @@ class Decoder:
     def _feed_forward(self, ops: Ops, x: Rows, layer: Layer, at: str) -> Rows:
         activation = self.config.activation
         if layer.mixture:
-            gate, up, down = (self._weights[f"{at}experts.{name}"] for name in ("gate", "up", "down"))
+            gate, up, down = (self.weights[f"{at}experts.{name}"] for name in ("gate", "up", "down"))
             experts = Experts(gate, up, down, activation, layer.mixture.used, layer.mixture.renormalise)
             return ops.experts(x, self._linear(ops, x, at + "router"), experts)
         if self.config.gated:
@@ -77,7 +77,7 @@ class Decoder:
         return self._linear(ops, inner, at + "down")
 
     def _logits(self, ops: Ops, x: Rows) -> Rows:
-        head = self._weights["output" if "output" in self._weights else "embedding"]
+        head = self.weights["output" if "output" in self.weights else "embedding"]
         logits = ops.linear(self._norm(ops, x, "output_norm"), head)
         if self.config.logit_scale != 1:
             logits = ops.scale(logits, self.config.logit_scale)
@@ -89,9 +89,9 @@ class Decoder:
         return ops.add(x, branch, self.config.residual_scale)
 
     def _linear(self, ops: Ops, x: Rows, name: str) -> Rows:
-        return ops.linear(x, self._weights[name], self._weights.get(name + ".bias"))
+        return ops.linear(x, self.weights[name], self.weights.get(name + ".bias"))
 
     def _norm(self, ops: Ops, x: Rows, name: str) -> Rows:
         if self.config.norm == "layer":
-            return ops.layer_norm(x, self._weights[name], self._weights[name + ".bias"], self.config.norm_epsilon)
-        return ops.rms_norm(x, self._weights[name], self.config.norm_epsilon)
+            return ops.layer_norm(x, self.weights[name], self.weights[name + ".bias"], self.config.norm_epsilon)
+        return ops.rms_norm(x, self.weights[name], self.config.norm_epsilon)

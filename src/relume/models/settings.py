@@ -40,6 +40,9 @@ class Settings:
         """Defaults fill absent keys only: a stored null still turns a feature off."""
         return Settings({**defaults, **self._values}, self._prefix)
 
+    def with_values(self, **values: Any) -> "Settings":
+        return Settings({**self._values, **values}, self._prefix)
+
     def under(self, prefix: str) -> "Settings":
         """The GGUF keys that start with `prefix`, without it."""
         values = {key.removeprefix(prefix): value for key, value in self._values.items() if key.startswith(prefix)}

@@ -38,12 +38,16 @@ class Weights:
         self._left = {name: tensor for name, tensor in self._left.items() if not name.endswith(suffixes)}
         self._unusable = {name: kind for name, kind in self._unusable.items() if not name.endswith(suffixes)}
 
-    def height(self, name: str, most: int) -> int:
-        """The first dimension of a tensor whose size no key gives."""
+    def discard_under(self, *prefixes: str) -> None:
+        """Drop the weights of modules that are never run."""
+        self._left = {name: tensor for name, tensor in self._left.items() if not name.startswith(prefixes)}
+
+    def height(self, name: str, most: int, axis: int = 0) -> int:
+        """A dimension, by default the first, of a tensor whose size no key gives."""
         tensor = self._find(name)
-        if not tensor.shape or not 1 <= tensor.shape[0] <= most:
+        if not tensor.shape or not 1 <= tensor.shape[axis] <= most:
             raise ModelError(f"Tensor {tensor.name!r} has shape {tensor.shape}, not 1 to {most} rows; {_ADVICE}.")
-        return tensor.shape[0]
+        return tensor.shape[axis]
 
     def take(self, name: str, *shape: int, floats: bool = False) -> StoredTensor:
         tensor = self._find(name)

@@ -82,7 +82,7 @@ def _choose_gguf(folder: Folder, tag: str | None) -> str:
         chosen = [tag]
     else:
         word = re.compile(rf"(?<![a-z0-9]){re.escape(tag)}(?![a-z0-9_])", re.IGNORECASE)
-        chosen = [name for name in models if word.search(name)]
+        chosen = [name for name in (files if "mmproj" in tag.lower() else models) if word.search(name)]
     if len(chosen) == 1:
         return chosen[0]
     if chosen:

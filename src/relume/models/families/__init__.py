@@ -7,6 +7,7 @@ from typing import TypeAlias
 from relume.formats.checkpoint import Checkpoint
 from relume.models.config import DecoderConfig
 from relume.models.families import gemma, gpt2, granite, llama, mistral, phi3, qwen, smollm3
+from relume.models.multimodal import decoder_part, has_tower
 from relume.models.plan import ModelPlan
 from relume.models.settings import Settings
 from relume.models.weights import Weights
@@ -40,6 +41,7 @@ GGUF_FAMILIES: dict[str, Family] = {
     "llama": llama.from_gguf,
     "phi3": phi3.from_gguf,
     "qwen2": qwen.qwen2_from_gguf,
+    "qwen2vl": qwen.qwen2_from_gguf,
     "qwen3": qwen.qwen3_from_gguf,
     "qwen3moe": qwen.qwen3_moe_from_gguf,
     "smollm3": smollm3.from_gguf,
@@ -48,6 +50,8 @@ GGUF_FAMILIES: dict[str, Family] = {
 
 def plan_model(checkpoint: Checkpoint) -> ModelPlan:
     """Check the whole config and every tensor's shape. No matrix is read."""
+    if checkpoint.kind == "safetensors" and has_tower(checkpoint.metadata):
+        checkpoint = decoder_part(checkpoint)
     settings, weights = Settings(checkpoint.metadata), Weights(checkpoint)
     config = (plan_gguf if checkpoint.kind == "gguf" else plan_hf)(settings, weights)
     weights.finish()

@@ -1,0 +1,99 @@
+"""Finds and loads the vision tower that belongs to a decoder."""
+
+import os
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from relume.backends.backend import Backend
+from relume.formats.checkpoint import Checkpoint
+from relume.loading.loader import Loader
+from relume.loading.recipe import Recipe
+from relume.models.config import DecoderConfig
+from relume.models.multimodal import has_tower
+from relume.models.vision.config import TowerConfig
+from relume.models.vision.families import TOWERS, plan_tower
+from relume.models.vision.tower import Tower
+from relume.sources.hub import HUB_NAME
+from relume.sources.resolve import Source, resolve
+from relume.text.tokenizer import Tokenizer
+from relume.types.errors import ModelError
+
+
+@dataclass(frozen=True)
+class LoadedTower:
+    tower: Tower
+    backend: Backend
+
+
+@dataclass(frozen=True)
+class TextPart:
+    """What a tower must fit. It holds no weights."""
+
+    name: str
+    source: Source | None  # None for a model in memory
+    config: DecoderConfig
+    tokenizer: Tokenizer
+
+    def misfit(self, config: TowerConfig) -> str | None:
+        family = TOWERS[config.family]
+        if config.output_width != self.config.width:
+            return f"it makes embeddings of {config.output_width} values, and the model takes {self.config.width}"
+        if family.marker and len(self.tokenizer.encode_ids(family.marker, add_special_tokens=False)) != 1:
+            return f"the model has no {family.marker} token"
+        if family.grid_positions != any(any(rope.axes) for rope in self.config.ropes):
+            return "they place a picture's tokens in different ways"
+        return None
+
+
+def load_tower(
+    loader: Loader, backend: Backend, text: TextPart, mmproj: str | os.PathLike[str] | bytes | None
+) -> LoadedTower | None:
+    """None if no `mmproj` is given and the model has no tower."""
+    with loader.stages.timing("read"):
+        source = _find(text, loader.options.progress) if mmproj is None else resolve(mmproj, loader.options.progress)
+    if source is None:
+        return None
+
+    def check(config: TowerConfig) -> None:
+        if reason := text.misfit(config):
+            raise ModelError(f"The tower in {source.name} does not fit {text.name}: {reason}. Use the model's own.")
+
+    def read_recipe(checkpoint: Checkpoint) -> Recipe:
+        plan = plan_tower(checkpoint, _image_settings(source))
+        check(plan.config)  # refused before converting, not after
+        return Recipe(plan, asdict(plan.config))
+
+    part = loader.load(source, "tower", read_recipe, backend)
+    check(config := TowerConfig(**part.details))
+    return LoadedTower(TOWERS[config.family](config, part.weights), backend)
+
+
+def _image_settings(source: Source) -> dict[str, Any]:
+    nested = source.read_json("processor_config.json").get("image_processor")  # as transformers 5 saves them
+    return nested if isinstance(nested, dict) else source.read_json("preprocessor_config.json")
+
+
+def _find(text: TextPart, progress: bool) -> Source | None:
+    if text.source is None:
+        return None
+    if text.source.kind == "safetensors":
+        return text.source if has_tower(text.source.read_metadata()) else None
+    model = text.source.files["weights.0"]
+    assert isinstance(model, Path)
+    beside = sorted(model.parent.glob("[!.]*"))
+    fitting = [path for path in beside if "mmproj" in path.name.lower() and _fits(path, text)]
+    if len(fitting) > 1:
+        names = ", ".join(path.name for path in fitting)
+        raise ModelError(f"Several mmproj files fit {text.name} ({names}). Choose one with mmproj= or --mmproj.")
+    if fitting:
+        return resolve(fitting[0])
+    hub_name = HUB_NAME.fullmatch(text.source.name)
+    return resolve(f"{hub_name['repository']}:mmproj", progress) if hub_name else None
+
+
+def _fits(path: Path, text: TextPart) -> bool:
+    with suppress(ModelError):
+        return path.is_file() and not text.misfit(plan_tower(resolve(path).open(), {}).config)
+    return False

@@ -1,0 +1,62 @@
+"""Tells the decoder from the vision tower in a Hugging Face model that has both."""
+
+import re
+from dataclasses import replace
+from typing import Any
+
+from relume.formats.checkpoint import Checkpoint
+from relume.models.settings import Settings
+from relume.types.errors import ModelError
+
+_QWEN = {"model_type": "qwen2", "rope_theta": 1e6, "rms_norm_eps": 1e-5}
+# By config.json's model_type: the defaults of its `text_config`.
+DECODERS: dict[str, dict[str, Any]] = {
+    "gemma3": {"model_type": "gemma3_text"},
+    "idefics3": {"model_type": "llama"},
+    "llava": {"model_type": "llama"},
+    "qwen2_5_vl": _QWEN,
+    "qwen2_vl": _QWEN,
+    "smolvlm": {"model_type": "llama"},
+}
+
+# Each version of transformers has nested these in its own way. The match is what a name sheds.
+_TOWER = re.compile(r"(model\.)?((vision_tower\.|vision_model\.|visual\.)+|(?=connector\.|multi_modal_projector\.))")
+_DECODER = re.compile(r"^language_model\.|(?<=^model\.)(text_model|language_model)\.")
+
+
+def has_tower(config: dict[str, Any]) -> bool:
+    return isinstance(kind := config.get("model_type"), str) and kind in DECODERS
+
+
+def decoder_part(checkpoint: Checkpoint) -> Checkpoint:
+    """The checkpoint of a text model."""
+    whole, settings = checkpoint.metadata, Settings(checkpoint.metadata)
+    settings.section("text_config")
+    settings.refuse("quantization_config")
+    defaults = DECODERS[whole["model_type"]]
+    config = {**defaults, **(whole.get("text_config") or whole)}
+    if defaults is _QWEN:  # its decoder goes by names of its own
+        config["model_type"] = _QWEN["model_type"]
+    if settings.flag("tie_word_embeddings", False):
+        config["tie_word_embeddings"] = True
+    names = {name: _DECODER.sub("", name) for name in _names(checkpoint) if not _TOWER.match(name)}
+    return replace(_renamed(checkpoint, names), metadata=config)
+
+
+def tower_part(checkpoint: Checkpoint) -> Checkpoint:
+    names = {name: name[match.end() :] for name in _names(checkpoint) if (match := _TOWER.match(name))}
+    return _renamed(checkpoint, names)
+
+
+def _names(checkpoint: Checkpoint) -> list[str]:
+    return [*checkpoint.tensors, *checkpoint.other_tensors]
+
+
+def _renamed(checkpoint: Checkpoint, names: dict[str, str]) -> Checkpoint:
+    if len(set(names.values())) < len(names):
+        raise ModelError("The model holds a tensor under both its older and its newer name; download it again.")
+    return replace(
+        checkpoint,
+        tensors={names[name]: tensor for name, tensor in checkpoint.tensors.items() if name in names},
+        other_tensors={names[name]: kind for name, kind in checkpoint.other_tensors.items() if name in names},
+    )

@@ -1,0 +1,1 @@
+"""Vision towers, and how each family prepares a picture for its own."""

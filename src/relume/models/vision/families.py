@@ -1,0 +1,68 @@
+"""Finds a tower's family, in a Hugging Face model or an mmproj file."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from relume.formats.checkpoint import Checkpoint
+from relume.models.multimodal import tower_part
+from relume.models.plan import SourceRows
+from relume.models.settings import Settings
+from relume.models.vision import gemma3, idefics3, llava, qwen2_vl
+from relume.models.vision.config import TowerConfig
+from relume.models.vision.tower import Tower
+from relume.models.weights import Weights
+from relume.types.errors import ModelError
+
+# By `TowerConfig.family`.
+TOWERS: dict[str, type[Tower]] = {
+    "gemma3": gemma3.Gemma3,
+    "idefics3": idefics3.Idefics3,
+    "llava": llava.Llava,
+    "qwen2_vl": qwen2_vl.Qwen2VL,
+}
+
+# By config.json's model_type.
+HF_FAMILIES = {
+    "gemma3": gemma3.from_hf,
+    "idefics3": idefics3.from_hf,
+    "llava": llava.from_hf,
+    "qwen2_5_vl": qwen2_vl.from_hf,
+    "qwen2_vl": qwen2_vl.from_hf,
+    "smolvlm": idefics3.from_hf,
+}
+
+# By clip.projector_type.
+GGUF_FAMILIES = {
+    "gemma3": gemma3.from_gguf,
+    "idefics3": idefics3.from_gguf,
+    "mlp": llava.from_gguf,
+    "qwen2.5vl_merger": qwen2_vl.from_gguf,
+    "qwen2vl_merger": qwen2_vl.from_gguf,
+}
+
+
+@dataclass(frozen=True, slots=True)
+class TowerPlan:
+    config: TowerConfig
+    matrices: dict[str, list[SourceRows]]
+    vectors: dict[str, NDArray[np.float32]]
+
+
+def plan_tower(checkpoint: Checkpoint, image_settings: Mapping[str, Any]) -> TowerPlan:
+    """As `plan_model`. `image_settings` are those of a Hugging Face model's image processor."""
+    settings = Settings(checkpoint.metadata)
+    if checkpoint.kind == "gguf":
+        if settings.get("general.architecture") != "clip":
+            raise ModelError("The file given as mmproj is not one; give the model's GGUF with mmproj in its name.")
+        clip, weights = settings.under("clip."), Weights(checkpoint)
+        config = clip.choice("projector_type", GGUF_FAMILIES, "mlp")(clip, weights)
+    else:
+        weights = Weights(tower_part(checkpoint))
+        weights.discard("position_ids")
+        config = settings.choice("model_type", HF_FAMILIES)(settings, Settings(image_settings), weights)
+    weights.finish()
+    return TowerPlan(config, weights.matrices, weights.vectors)

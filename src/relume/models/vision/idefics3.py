@@ -1,0 +1,100 @@
+"""SmolVLM and Idefics3: SigLIP over a picture's tiles and its overview, with a square of patches to a token."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+from PIL.Image import Image
+
+from relume.backends.backend import Inputs
+from relume.backends.ops import Ops, Rows
+from relume.models.settings import Settings
+from relume.models.vision import config as configs
+from relume.models.vision.config import HALVES, LANCZOS, MAX_MERGE, MAX_SIDE, TowerConfig, read_tile_size
+from relume.models.vision.layout import HF, MMPROJ, Layout, Taker
+from relume.models.vision.tower import Size, Tiling, Tower, squares, whole_span
+from relume.models.weights import Weights
+
+_DEFAULTS = {"hidden_size": 1152, "num_hidden_layers": 12, "num_attention_heads": 16, "image_size": 224}
+_DEFAULTS |= {"patch_size": 32}
+
+
+class Idefics3(Tower):
+    tag = placeholder = "<image>"
+    marker = "<fake_token_around_image>"
+
+    def tiling(self, size: Size, most_tokens: int | None) -> Tiling:
+        tiling = self._tiling(size, longest := self.config.scaled_side)
+        while most_tokens and tiling.tiles * self.fewest_tokens > most_tokens and tiling.tiles > 1:
+            longest = (longest - 1) // self.config.tile_size * self.config.tile_size
+            tiling = self._tiling(size, longest)
+        return tiling
+
+    def _tiling(self, size: Size, longest: int) -> Tiling:
+        """The roundings are those of the original, since a pixel more can add a row of tiles."""
+        tile, wide = self.config.tile_size, size[0] >= size[1]
+
+        def shorter(longer: int, like: Size) -> int:
+            return int(longer / (like[0] / like[1]) if wide else longer * (like[0] / like[1]))
+
+        def oriented(longer: int, other: int) -> Size:
+            return (longer, other) if wide else (other, longer)
+
+        other = shorter(longest, size)
+        scaled = oriented(longest, max(other + other % 2, 1))
+        most = math.ceil(longest / tile)
+        columns, rows = oriented(most, max(math.ceil(shorter(most * tile, scaled) / tile), 1))
+        texts = [""]
+        for row in range(rows if rows * columns > 1 else 0):
+            for column in range(columns):
+                texts[-1:] = [f"{texts[-1]}{self.marker}<row_{row + 1}_col_{column + 1}>", ""]
+            texts[-1] += "\n\n" if row == rows - 1 else "\n"
+        texts[-1:] = [f"{texts[-1]}{self.marker}<global-img>", self.marker]
+        side = self._side // self.config.merge
+        return Tiling((side, side), texts, [scaled, (columns * tile, rows * tile)])
+
+    @classmethod
+    def cut(cls, config: TowerConfig, image: Image, tiling: Tiling) -> list[Image]:
+        (image,), side = super().cut(config, image, tiling), config.tile_size
+        if tiling.tiles == 1:
+            return [image]
+        corners = [(left, top) for top in range(0, image.height, side) for left in range(0, image.width, side)]
+        tiles = [image.crop((left, top, left + side, top + side)) for left, top in corners]
+        return [*tiles, image.resize((side, side), config.resample)]
+
+    def inputs(self, tile: Image) -> Inputs:
+        count, merged = self._side**2, squares(self._side, self._side, self.config.merge)
+        return self._patches(tile), np.arange(count, dtype=np.int32), *whole_span(count), merged
+
+    def forward(self, ops: Ops, *inputs: Rows) -> Rows:
+        patches, places, first, last, merged = inputs
+        x = self._transform(ops, self._embed_tile(ops, patches, places), (first, last))
+        return self._linear(ops, ops.take_rows(self._norm(ops, x, "output_norm"), merged), "projector")
+
+
+def from_hf(settings: Settings, images: Settings, weights: Weights) -> TowerConfig:
+    vision = settings.section("vision_config").with_defaults({**_DEFAULTS, "hidden_act": "gelu_pytorch_tanh"})
+    config = configs.from_hf("idefics3", vision, images.with_defaults({**HALVES, "resample": LANCZOS}))
+    merge = settings.count("scale_factor", MAX_MERGE, 2)
+    tile = read_tile_size(vision, config, merge)
+    images.refuse("do_image_splitting", unless=True)
+    images.section("max_image_size").refuse("longest_edge", unless=tile)
+    longest = images.section("size").count("longest_edge", MAX_SIDE, 4 * tile)
+    config = replace(config, tile_size=tile, merge=merge, scaled_side=longest)
+    return _take(config, weights, HF, "connector.modality_projection.proj")
+
+
+def from_gguf(clip: Settings, weights: Weights) -> TowerConfig:
+    config, keys = configs.from_gguf("idefics3", clip, LANCZOS), clip.under("vision.")
+    merge = keys.count("projector.scale_factor", MAX_MERGE)
+    tile = read_tile_size(keys, config, merge)
+    longest = keys.count("preproc_image_size", MAX_SIDE, 4 * tile)
+    return _take(replace(config, tile_size=tile, merge=merge, scaled_side=longest), weights, MMPROJ, "mm.model.fc")
+
+
+def _take(config: TowerConfig, weights: Weights, layout: Layout, projector: str) -> TowerConfig:
+    take = Taker(config, weights, layout)
+    take.tile_embedding()
+    take.layers()
+    take.norm("output_norm", layout.output_norm)
+    return replace(config, output_width=take.linear("projector", [projector], config.width * config.merge**2))

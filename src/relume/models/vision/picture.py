@@ -1,0 +1,115 @@
+"""From whatever a caller gives as a picture to its RGB pixels."""
+
+import io
+import os
+import warnings
+from collections.abc import Iterable, Iterator
+from hashlib import sha256
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+from PIL import Image, ImageOps
+
+from relume.types.errors import InputError
+from relume.types.settings import brief
+from relume.types.tensor import as_array
+
+MAX_PIXELS = 128_000_000  # in one picture
+MAX_TOTAL_PIXELS = 4 * MAX_PIXELS  # in those of one request
+# Pillow knows more, but some of those run other programs.
+FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")
+
+
+class Picture:
+    """Decoded pixels that never change, and their hash."""
+
+    def __init__(self, image: Image.Image) -> None:
+        self.image = image
+        content = sha256(repr(image.size).encode())
+        content.update(image.tobytes())
+        self.digest = content.digest()
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
+
+def read_pictures(sources: Iterable[Any]) -> list[Picture]:
+    """Each source is an array, a PIL image, a path or a file's bytes. An array [N, H, W, 3] is N pictures."""
+    pictures: list[Picture] = []
+    pixels = 0
+    for source in sources:
+        if isinstance(source, Picture):
+            pictures.append(source)
+            continue
+        for image in _images(source):
+            if (pixels := pixels + image.width * image.height) > MAX_TOTAL_PIXELS:
+                raise InputError(f"the pictures have over {MAX_TOTAL_PIXELS:,} pixels in all; send fewer or smaller")
+            pictures.append(Picture(image))
+    return pictures
+
+
+def _images(source: Any) -> Iterator[Image.Image]:
+    if isinstance(source, Image.Image):
+        yield _decode(source, "the picture")
+    elif isinstance(source, bytes | bytearray | memoryview):
+        yield _decode(io.BytesIO(source), "the picture's data")
+    elif isinstance(source, str | os.PathLike):
+        yield _read_file(os.fsdecode(source))
+    else:
+        array = as_array(source)
+        if array.dtype != np.uint8 or array.ndim not in (3, 4) or array.shape[-1] != 3:
+            found = brief(source) if array.dtype == object else f"{array.dtype} {list(array.shape)}"
+            raise InputError(
+                f"a picture must be a uint8 RGB array [height, width, 3], a PIL image, a path or bytes, not {found}"
+            )
+        _check_size(array.shape[-2], array.shape[-3], "the picture")
+        yield from map(Image.fromarray, array if array.ndim == 4 else [array])
+
+
+def _read_file(name: str) -> Image.Image:
+    if name.startswith(("http://", "https://", "data:")):
+        raise InputError(f"{brief(name)} is an address, and Relume fetches none; give the picture's path or bytes")
+    try:
+        file = Path(os.path.expanduser(name)).open("rb")  # noqa: PTH111, SIM115 - Path.expanduser can raise
+    except (OSError, ValueError) as error:
+        cause = getattr(error, "strerror", error)
+        raise InputError(f"cannot read the picture {name!r:.200}: {cause}; check its path") from None
+    with file:
+        return _decode(file, repr(name))
+
+
+def _decode(source: Any, name: str) -> Image.Image:
+    try:
+        with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
+            image = source if isinstance(source, Image.Image) else Image.open(source, formats=FORMATS)
+            _check_size(*image.size, name)
+            return _to_rgb(ImageOps.exif_transpose(image))
+    except InputError:
+        raise
+    except Image.DecompressionBombError:
+        raise InputError(f"{name} is over the limit of {MAX_PIXELS:,} pixels; scale it down") from None
+    except Image.UnidentifiedImageError:
+        raise InputError(f"{name} is not a picture that Relume reads; use one of {', '.join(FORMATS)}") from None
+    except Exception as error:  # Pillow's decoders have no common error
+        raise InputError(f"{name} cannot be decoded ({error!s:.100}); save or download it again") from None
+
+
+def _check_size(width: int, height: int, name: str) -> None:
+    if not width * height:
+        raise InputError(f"{name} has no pixels; give one of at least 1 x 1")
+    if width * height > MAX_PIXELS:
+        raise InputError(f"{name} is {width} x {height}, over the limit of {MAX_PIXELS:,} pixels; scale it down")
+
+
+def _to_rgb(image: Image.Image) -> Image.Image:
+    if image.mode == "F":
+        raise ValueError("its pixels are floats, which have no set range")
+    if image.mode.startswith("I"):  # 16-bit grey, which Pillow would clip and not scale
+        values = np.asarray(image)
+        grey = (values.clip(0, 65535) >> 8).astype(np.uint8)
+        grey[values == image.info.get("transparency", -1)] = 255
+        image = Image.fromarray(grey)
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image if image.mode == "RGB" else image.convert("RGB")

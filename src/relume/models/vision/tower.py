@@ -1,0 +1,121 @@
+"""What all towers share: cutting a tile into patches, and the transformer that reads them."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL.Image import Image
+
+from relume.backends.backend import Inputs
+from relume.backends.ops import Attention, Matrix, Ops, Rows, Vector
+from relume.models.vision.config import TowerConfig
+
+Size = tuple[int, int]  # width and height, as in Pillow
+Span = tuple[Rows, Rows]  # the first and the last patch that each patch attends to
+
+
+class Tiling(NamedTuple):
+    """How a picture of some size enters a prompt."""
+
+    grid: Size  # of each tile, in tokens
+    texts: Sequence[str]  # before the first tile's tokens, and after each tile's
+    scalings: Sequence[Size]  # the sizes that the picture is scaled to, in turn
+
+    @property
+    def tiles(self) -> int:
+        return len(self.texts) - 1
+
+
+class Tower(ABC):
+    """Turns a tile into the embeddings of its tokens. A bias among `weights` is used if it is there."""
+
+    tag: str  # stands for a picture in the family's prompts and chat template
+    after_tag = ""  # where a chat template leaves the placing of pictures to us
+    placeholder: str  # the token whose embeddings a tile's replace
+    marker = ""  # a token that the decoder's vocabulary must have
+    grid_positions = False  # whether the decoder places a tile's tokens by row and column
+    mutual = False  # whether a tile's tokens see each other in the decoder
+
+    def __init__(self, config: TowerConfig, weights: Mapping[str, Matrix | Vector]) -> None:
+        self.config, self._weights = config, weights
+        self._side = config.tile_size // config.patch_size  # of a tile, in patches
+
+    @property
+    def fewest_tokens(self) -> int:
+        """That a picture can be reduced to."""
+        return (self._side // self.config.merge) ** 2 or 1
+
+    @abstractmethod
+    def tiling(self, size: Size, most_tokens: int | None) -> Tiling: ...
+
+    @classmethod
+    def cut(cls, config: TowerConfig, image: Image, tiling: Tiling) -> list[Image]:
+        for size in tiling.scalings:
+            image = image.resize(size, config.resample)
+        return [image]
+
+    @abstractmethod
+    def inputs(self, tile: Image) -> Inputs:
+        """What `forward` takes for a tile, its patches first."""
+
+    @abstractmethod
+    def forward(self, ops: Ops, *inputs: Rows) -> Rows:
+        """A row for each of the tile's tokens, in reading order."""
+
+    def _patches(self, tile: Image) -> NDArray[np.float32]:
+        """A row for each patch, in reading order, with its values by channel, frame, row and column."""
+        config, side = self.config, self.config.patch_size
+        rows, columns = tile.height // side, tile.width // side
+        pixels = np.asarray(tile)[: rows * side, : columns * side].reshape(rows, side, columns, side, 3)
+        values = pixels.transpose(0, 2, 4, 1, 3).reshape(-1, 3, side * side) / np.float32(255)
+        values -= np.array(config.mean, np.float32)[:, None]
+        values /= np.array(config.std, np.float32)[:, None]
+        return np.tile(values, config.frames).reshape(rows * columns, -1)
+
+    def _embed_tile(self, ops: Ops, patches: Rows, places: Rows) -> Rows:
+        return ops.add(self._linear(ops, patches, "patches"), ops.embed(self._weights["positions"], places))
+
+    def _transform(self, ops: Ops, x: Rows, whole: Span, window: Span | None = None, rope: Rows | None = None) -> Rows:
+        config, size = self.config, self.config.width // self.config.heads
+        for index in range(config.layers):
+            at = f"layers.{index}."
+            qkv = self._linear(ops, self._norm(ops, x, at + "attention_norm"), at + "qkv")
+            q, k, v = ops.split(qkv, [config.width] * 3)
+            if rope is not None:
+                q, k = ops.rope(q, rope, size), ops.rope(k, rope, size)
+            span = whole if window is None or index in config.full_layers else window
+            attended = ops.full_attention(q, k, v, Attention(size, size**-0.5), *span)
+            x = ops.add(x, self._linear(ops, attended, at + "attention_output"))
+            x = ops.add(x, self._feed_forward(ops, self._norm(ops, x, at + "feed_forward_norm"), at))
+        return x
+
+    def _feed_forward(self, ops: Ops, x: Rows, at: str) -> Rows:
+        up = self._linear(ops, x, at + "up")
+        if at + "gate" in self._weights:
+            inner = ops.activate(self._linear(ops, x, at + "gate"), self.config.activation, up)
+        else:
+            inner = ops.activate(up, self.config.activation)
+        return self._linear(ops, inner, at + "down")
+
+    def _project_twice(self, ops: Ops, x: Rows) -> Rows:
+        return self._linear(ops, ops.activate(self._linear(ops, x, "projector.0"), "gelu"), "projector.1")
+
+    def _linear(self, ops: Ops, x: Rows, name: str) -> Rows:
+        return ops.linear(x, self._weights[name], self._weights.get(name + ".bias"))
+
+    def _norm(self, ops: Ops, x: Rows, name: str) -> Rows:
+        if name + ".bias" in self._weights:
+            return ops.layer_norm(x, self._weights[name], self._weights[name + ".bias"], self.config.norm_epsilon)
+        return ops.rms_norm(x, self._weights[name], self.config.norm_epsilon)
+
+
+def whole_span(count: int) -> tuple[NDArray[np.int32], NDArray[np.int32]]:
+    return np.zeros(count, np.int32), np.full(count, count - 1, np.int32)
+
+
+def squares(rows: int, columns: int, side: int) -> NDArray[np.int32]:
+    """The patches of a grid, with a row for each square of them."""
+    places = np.arange(rows * columns, dtype=np.int32).reshape(rows // side, side, columns // side, side)
+    return places.swapaxes(1, 2).reshape(-1, side * side)
