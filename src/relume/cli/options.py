@@ -15,7 +15,7 @@ from relume.types.metrics import LoadReport
 from relume.types.settings import require
 from relume.types.structured_output import StructuredOutputConfig
 
-_MODEL, _GENERATION = "Model", "Generation"  # the panels of --help
+_MODEL, _GENERATION, _RAY = "Model", "Generation", "Ray"  # the panels of --help
 
 
 def _option(panel: str, text: str, *names: str, **settings: Any) -> Any:
@@ -89,6 +89,15 @@ class ModelOptions:
         """Say so if loading wrote to the user's disk."""
         if load.cache == "miss" and not self.verbose:
             note(f"Wrote the converted model to the cache in {cache_folder(self.cache_dir)}; later starts are faster.")
+
+
+@dataclass(frozen=True)
+class RayOptions:
+    replicas: Annotated[int | None, _option(_RAY, "Run this many copies of the model, on Ray.", min=1, max=1024)] = None
+    ray_address: Annotated[str | None, _option(_RAY, "The cluster to join. Default: start one on this machine.")] = None
+
+    def __post_init__(self) -> None:
+        require(self.replicas or self.ray_address is None, "--ray-address needs --replicas")
 
 
 @dataclass(frozen=True)
