@@ -12,16 +12,18 @@ _MODULES = {
     "pipelines.llm": ["LLMPipeline"],
     "pipelines.properties": ["draft_model"],
     "pipelines.streamers": ["StreamerBase", "TextStreamer"],
+    "pipelines.vlm": ["VLMPipeline"],
     "text.tokenizer": ["Tokenizer"],
     "types.chat_history": ["ChatHistory"],
     "types.errors": ["ConfigError", "InputError", "ModelError", "RelumeError"],
     "types.generation_config": ["GenerationConfig"],
     "types.metrics": [
         *("LoadReport", "MeanStdPair", "PerfMetrics", "PipelineMetrics", "RawPerfMetrics"),
-        *("SDPerModelsPerfMetrics", "SummaryStats"),
+        *("SDPerModelsPerfMetrics", "SummaryStats", "VLMPerfMetrics", "VLMRawPerfMetrics"),
     ],
     "types.results": [
         *("DecodedResults", "EncodedGenerationResult", "EncodedResults", "GenerationOutput", "GenerationResult"),
+        "VLMDecodedResults",
     ],
     "types.scheduler_config": ["SchedulerConfig"],
     "types.statuses": ["GenerationFinishReason", "GenerationStatus", "StopCriteria", "StreamingStatus"],
@@ -73,6 +75,10 @@ __all__ = [
     "TextStreamer",
     "TokenizedInputs",
     "Tokenizer",
+    "VLMDecodedResults",
+    "VLMPerfMetrics",
+    "VLMPipeline",
+    "VLMRawPerfMetrics",
     "draft_model",
     "get_version",
 ]
@@ -88,6 +94,7 @@ if TYPE_CHECKING:
     from relume.pipelines.llm import LLMPipeline
     from relume.pipelines.properties import draft_model
     from relume.pipelines.streamers import StreamerBase, TextStreamer
+    from relume.pipelines.vlm import VLMPipeline
     from relume.text.tokenizer import Tokenizer
     from relume.types.chat_history import ChatHistory
     from relume.types.errors import ConfigError, InputError, ModelError, RelumeError
@@ -100,6 +107,8 @@ if TYPE_CHECKING:
         RawPerfMetrics,
         SDPerModelsPerfMetrics,
         SummaryStats,
+        VLMPerfMetrics,
+        VLMRawPerfMetrics,
     )
     from relume.types.results import (
         DecodedResults,
@@ -107,6 +116,7 @@ if TYPE_CHECKING:
         EncodedResults,
         GenerationOutput,
         GenerationResult,
+        VLMDecodedResults,
     )
     from relume.types.scheduler_config import SchedulerConfig
     from relume.types.statuses import GenerationFinishReason, GenerationStatus, StopCriteria, StreamingStatus

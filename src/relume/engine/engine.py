@@ -97,7 +97,7 @@ class Engine:
         Without `text`, outputs need not carry any; it may also be the decoder to make it with.
         `trim` drops spaces and newlines before a stop string's cut. `pictures` need `attach_tower` first.
         """
-        self._require_open()
+        self.require_open()
         job = self._intake.job(prompt, config, self._drafter, text, trim, pictures)
         with interrupts_held():
             self._jobs[job.request] = job
@@ -108,7 +108,7 @@ class Engine:
 
     def attach_tower(self, loaded: "LoadedTower") -> None:
         with self._lock:
-            self._require_open()
+            self.require_open()
             self.tile_encoder = TileEncoder(loaded, self._graphs)
 
     def has_unfinished(self) -> bool:
@@ -121,7 +121,7 @@ class Engine:
         A request that fails ends as IGNORED, with a reason. An error of the back end is raised, and loses no request.
         """
         with interrupts_held(), self._lock, np.errstate(all="ignore"):
-            runner = self._require_open()
+            runner = self.require_open()
             try:
                 self._read_mail()
                 self._step(runner)
@@ -164,7 +164,7 @@ class Engine:
         self._usages.clear()
         self._max_usage = 0.0
 
-    def _require_open(self) -> Runner:
+    def require_open(self) -> Runner:
         if self._runner is None:
             raise RelumeError("this pipeline is closed; make a new one")
         return self._runner

@@ -1,11 +1,8 @@
 """What all pipelines offer: the tokenizer, chat, metrics and closing."""
 
-from collections.abc import Sequence
 from typing import Self
 
-from relume.pipelines.call import Call
 from relume.pipelines.core import Core
-from relume.pipelines.prompts import Input
 from relume.text.tokenizer import Tokenizer
 from relume.types.chat_history import ChatHistory
 from relume.types.errors import InputError
@@ -55,6 +52,3 @@ class Pipeline:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
-
-    def _call(self, inputs: Sequence[Input], configs: Sequence[GenerationConfig], streaming: bool) -> Call:
-        return Call(self._core, inputs, configs, self._chat, streaming)

@@ -2,18 +2,20 @@
 
 from collections.abc import Generator, Sequence
 from contextlib import closing
+from dataclasses import replace
 from time import perf_counter
 
+from relume.engine.pictures import Tile
 from relume.engine.request import Request
 from relume.pipelines.core import Core
 from relume.pipelines.prompts import Input
 from relume.pipelines.streamers import Streamer, StreamerBase, check_streamer, send
-from relume.pipelines.timings import perf_metrics, speculation_metrics
+from relume.pipelines.timings import perf_metrics, speculation_metrics, vlm_metrics
 from relume.types.chat_history import ChatHistory
 from relume.types.errors import InputError, RelumeError
 from relume.types.generation_config import GenerationConfig
 from relume.types.metrics import PerfMetrics, SDPerModelsPerfMetrics
-from relume.types.results import GenerationOutput
+from relume.types.results import GenerationOutput, VLMDecodedResults
 from relume.types.settings import require
 from relume.types.statuses import GenerationFinishReason, GenerationStatus, StreamingStatus
 
@@ -33,9 +35,10 @@ class Call:
         configs: Sequence[GenerationConfig],
         chat: ChatHistory | None,
         streaming: bool,
+        started: float | None = None,
     ) -> None:
         """`chat` is the open chat, if any: the input is its next question, and the turn is added when it ends."""
-        self._started = perf_counter()
+        self._started = started or perf_counter()
         self._core, self._configs, self._streaming = core, configs, streaming
         self._chat = None if isinstance(inputs[0], ChatHistory) else chat
         self._cancelled = False
@@ -73,7 +76,10 @@ class Call:
         """Run the requests, yielding what is new if streaming. Closing it early stops them; an error cancels them."""
         try:
             for prompt, config in zip(self._prompts, self._configs, strict=True):
-                self.requests.append(self._core.engine.add(prompt.tokens, config, text=self.is_text or self._streaming))
+                text = self.is_text or self._streaming
+                self.requests.append(self._core.engine.add(prompt.tokens, config, text=text, pictures=prompt.pictures))
+            if self._core.progress and any(prompt.pictures for prompt in self._prompts):
+                self._read_pictures_with_bar()
             for request in self.requests:
                 while not request.done or (self._streaming and request.can_read()):
                     self._advance(request)
@@ -97,6 +103,29 @@ class Call:
         stats, draft_report = [request.stats for request in self.requests], self._core.draft_report
         main = perf_metrics(stats, self._prompts, self._started, self._core.load_report)
         return main, speculation_metrics(stats, main, draft_report) if draft_report else None
+
+    def vlm_results(self) -> list[VLMDecodedResults]:
+        """One for each prompt. They share the timings of the whole call."""
+        self.raise_if_ignored()
+        main, extended = self.metrics()
+        metrics = vlm_metrics(main, [request.stats for request in self.requests], self._prompts, self._started)
+        results = []
+        for request in self.requests:
+            outputs, stats = request.results(), request.stats
+            own = replace(metrics, num_input_tokens=stats.prompt_tokens, num_cached_tokens=stats.cached_tokens)
+            texts, scores = [output.text for output in outputs], [output.score for output in outputs]
+            results.append(VLMDecodedResults(texts, scores, [each.finish_reason for each in outputs], own, extended))
+        return results
+
+    def _read_pictures_with_bar(self) -> None:
+        from relume.pipelines.progress import tile_bar
+
+        pairs = zip(self._prompts, self.requests, strict=True)
+        tiles = [(tile, request) for prompt, request in pairs if prompt.pictures for tile in prompt.pictures.tiles]
+        with tile_bar(len(tiles)) as show:
+            while left := [request for tile, request in tiles if _awaits(request, tile)]:
+                show(len(tiles) - len(left))
+                self._advance(left[0])
 
     def _advance(self, request: Request) -> None:
         try:
@@ -124,3 +153,8 @@ class Call:
         if self.requests[0].status in (GenerationStatus.FINISHED, GenerationStatus.STOP):
             self._chat.append(self._question)
             self._chat.append({"role": "assistant", "content": self.requests[0].results()[0].text})
+
+
+def _awaits(request: Request, tile: Tile) -> bool:
+    stats = request.stats
+    return tile.rows is None and tile.end > stats.cached_tokens and not (request.done or stats.generated_tokens)

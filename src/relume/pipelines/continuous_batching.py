@@ -9,16 +9,17 @@ from weakref import WeakSet, finalize
 
 from relume.engine.request import Request
 from relume.pipelines.base import Pipeline
+from relume.pipelines.call import Call
 from relume.pipelines.core import Core
 from relume.pipelines.handle import GenerationHandle
+from relume.pipelines.picture_arguments import as_list, name_arguments
 from relume.pipelines.prompts import Input, split_inputs
 from relume.pipelines.properties import Model, read_properties
-from relume.pipelines.streamers import Streamer
-from relume.pipelines.timings import perf_metrics
+from relume.pipelines.timings import request_metrics
 from relume.types.chat_history import ChatHistory
 from relume.types.errors import InputError, RelumeError
 from relume.types.generation_config import GenerationConfig
-from relume.types.results import EncodedGenerationResult, GenerationResult
+from relume.types.results import EncodedGenerationResult, GenerationResult, VLMDecodedResults
 from relume.types.scheduler_config import SchedulerConfig
 from relume.types.settings import count, require
 from relume.types.statuses import GenerationStatus
@@ -43,20 +44,28 @@ class ContinuousBatchingPipeline(Pipeline):
     def get_config(self) -> GenerationConfig:
         return self.get_generation_config()
 
-    def add_request(
-        self, request_id: int, prompt: Any = None, generation_config: GenerationConfig | None = None, **fields: Any
-    ) -> GenerationHandle:
-        """Queue a text, as it is written, or a chat, or token ids. May be called while another thread steps."""
+    def add_request(self, request_id: int, prompt: Any = None, *arguments: Any, **fields: Any) -> GenerationHandle:
+        """`add_request(request_id, prompt, [images,] generation_config=None, **fields)`
+
+        Queue a text, a chat or token ids. A text is taken as it is written, unless `images` is given.
+        May be called while another thread steps.
+        """
         started = perf_counter()
         count("request_id", request_id)
         inputs = _take_inputs(prompt, fields) or [[]]
-        config = self._core.config_for(generation_config, fields)
+        name_arguments(arguments, fields)
+        images = fields.pop("images", None)
+        config = self._core.config_for(fields.pop("generation_config", None), fields)
         if len(inputs) > 1:
             raise InputError(f"add_request takes one prompt, not {len(inputs)}; add a request for each")
-        encoded = self._core.encode(inputs[0], isinstance(inputs[0], ChatHistory) and config.apply_chat_template)
-        request = self._core.engine.add(encoded.tokens, config)
+        given = inputs[0] if images is None else self._core.tower.bind(inputs[0], as_list(images), None)
+        templated = (images is not None or isinstance(given, ChatHistory)) and config.apply_chat_template
+        encoded = self._core.encode(given, templated)
+        request = self._core.engine.add(encoded.tokens, config, pictures=encoded.pictures)
         self._added.add(request)
-        metrics = partial(perf_metrics, [request.stats], [encoded], started, self._core.load_report)
+        metrics = partial(
+            request_metrics, request.stats, replace(encoded, pictures=None), started, self._core.load_report
+        )
         return GenerationHandle(request, config.num_return_sequences == config.num_beams == 1, metrics)
 
     def step(self) -> None:
@@ -67,23 +76,32 @@ class ContinuousBatchingPipeline(Pipeline):
         return self._core.engine.has_unfinished()
 
     def generate(
-        self,
-        prompts: Any = None,
-        generation_config: GenerationConfig | Sequence[GenerationConfig] | None = None,
-        streamer: Streamer | None = None,
-        **fields: Any,
-    ) -> list[GenerationResult] | list[EncodedGenerationResult]:
-        """Answer texts, chats or token ids in one batch, with one config for all or one for each."""
-        inputs = _take_inputs(prompts, fields)
+        self, prompts: Any = None, *arguments: Any, **fields: Any
+    ) -> list[GenerationResult] | list[EncodedGenerationResult] | list[VLMDecodedResults]:
+        """`generate(prompts, [images,] generation_config=None, streamer=None, **fields)`
+
+        Answer texts, chats or token ids in one batch, with one config for all or one for each.
+        `images` has a list of pictures for each prompt, and makes the results `VLMDecodedResults`.
+        """
+        started, inputs = perf_counter(), _take_inputs(prompts, fields)
+        name_arguments(arguments, fields, "streamer")
+        images, generation_config, streamer = (
+            fields.pop(name, None) for name in ("images", "generation_config", "streamer")
+        )
         given = generation_config if isinstance(generation_config, Sequence) else [generation_config] * len(inputs)
         require(len(given) == len(inputs), f"there are {len(inputs)} prompts but {len(given)} configs; give one each")
         if any(request.status == GenerationStatus.RUNNING for request in self._added):
             raise RelumeError("generate cannot run while requests from add_request are unfinished; step to their end")
         if not inputs:
             return []
-        call = self._call(inputs, [self._core.config_for(config, fields) for config in given], streamer is not None)
+        configs = [self._core.config_for(config, fields) for config in given]
+        if images is not None:
+            inputs = self._with_pictures(inputs, as_list(images))
+        call = Call(self._core, inputs, configs, self._chat, streamer is not None, started)
         self._core.engine.reset_cache_usage()
         call.run(streamer)
+        if images is not None:
+            return call.vlm_results()
         metrics, extended = call.metrics()
         results: list[Any] = []
         for index, request in enumerate(call.requests):
@@ -97,6 +115,12 @@ class ContinuousBatchingPipeline(Pipeline):
             result.perf_metrics, result.extended_perf_metrics = replace(metrics, **counts), extended
             results.append(result)
         return results
+
+    def _with_pictures(self, inputs: list[Input], images: list[Any]) -> list[Input]:
+        if len(images) != len(inputs):
+            raise InputError(f"there are {len(inputs)} prompts but {len(images)} lists of pictures; give one each")
+        pairs = zip(inputs, images, strict=True)
+        return [self._core.tower.bind(prompt, as_list(pictures), self._chat) for prompt, pictures in pairs]
 
 
 def _take_inputs(positional: Any, keywords: dict[str, Any]) -> list[Input]:

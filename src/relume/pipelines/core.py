@@ -6,9 +6,11 @@ from typing import Any
 from relume.engine.engine import Engine
 from relume.engine.graph_cache import GraphCache
 from relume.loading.load import LoadedModel, load_model
-from relume.pipelines.prompts import Input, Prompt, encode_chat, encode_text
+from relume.pipelines.prompts import Illustrated, Input, Prompt, encode_chat, encode_text, has_pictures
 from relume.pipelines.properties import Model, Properties
+from relume.pipelines.tower_slot import TowerSlot
 from relume.types.chat_history import ChatHistory
+from relume.types.errors import InputError
 from relume.types.generation_config import GenerationConfig
 from relume.types.metrics import LoadReport
 from relume.types.scheduler_config import SchedulerConfig
@@ -18,7 +20,7 @@ from relume.types.settings import MAX, require, unsupported
 class Core:
     """Only the engine holds the weights, so closing it frees them.
 
-    A request is `engine.add(core.encode(text, templated).tokens, config)`, with a config from `config_for`.
+    A request is `engine.add(prompt.tokens, config, pictures=prompt.pictures)`, from `encode` and `config_for`.
     """
 
     def __init__(self, model: LoadedModel, properties: Properties) -> None:
@@ -30,7 +32,8 @@ class Core:
         graphs = GraphCache(properties.graph_cache_capacity)
         self.engine = Engine(model, scheduler.copy(), graphs, draft, properties.prompt_lookup)
         self.name, self.tokenizer, self.context_length = model.name, model.tokenizer, model.decoder.context_length
-        self.load_report = model.report
+        self.load_report, self.progress = model.report, properties.load.progress
+        self.tower = TowerSlot(model, self.engine, properties.tower)
         # None if the engine does not speculate.
         self.draft_report = draft.report if draft else LoadReport() if properties.prompt_lookup else None
         self._allow_control_tokens = properties.allow_control_tokens
@@ -40,7 +43,7 @@ class Core:
 
     @classmethod
     def load(cls, model: Model, properties: Properties) -> "Core":
-        return cls(load_model(model, properties.load, properties.tokenizer), properties)
+        return cls(load_model(model, properties.load, properties.tokenizer, properties.tower.required), properties)
 
     def config_for(self, config: GenerationConfig | None, fields: Mapping[str, Any] | None = None) -> GenerationConfig:
         """A validated copy of `config`, or else of the default, with `fields` on top and the default's stop tokens."""
@@ -50,6 +53,8 @@ class Core:
         )
         for name in (fields or {}).keys() & {"videos", "videos_metadata"}:
             raise unsupported(name, "video")
+        if (fields or {}).keys() & {"image", "images"}:
+            raise InputError("this pipeline takes no pictures; use VLMPipeline with a vision-language model")
         default = self.default_config
         config = (config or default).copy()
         config.update_generation_config(**fields or {})
@@ -62,9 +67,14 @@ class Core:
         """With `templated`, a text becomes a user's message if the model has a chat template."""
         if isinstance(prompt, list):
             return Prompt(prompt)
-        if isinstance(prompt, str):
-            if not (templated and self.tokenizer.chat_template):
+        if not isinstance(prompt, ChatHistory):
+            if templated and self.tokenizer.chat_template:
+                prompt = ChatHistory([{"role": "user", "content": prompt}])
+            elif isinstance(prompt, Illustrated):
+                return self.tower.prompter().encode_text(prompt)
+            else:
                 return encode_text(self.tokenizer, prompt)
-            prompt = ChatHistory([{"role": "user", "content": prompt}])
         require(templated, "a chat needs its template; leave apply_chat_template on")
+        if any(map(has_pictures, prompt)):
+            return self.tower.prompter().encode_chat(prompt, self._allow_control_tokens)
         return encode_chat(self.tokenizer, prompt, self._allow_control_tokens)

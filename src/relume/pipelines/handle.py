@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from relume.engine.request import Request
 from relume.types.errors import RelumeError
-from relume.types.metrics import PerfMetrics
+from relume.types.metrics import PerfMetrics, VLMPerfMetrics
 from relume.types.results import GenerationOutput
 from relume.types.statuses import GenerationFinishReason, GenerationStatus
 
@@ -12,7 +12,7 @@ from relume.types.statuses import GenerationFinishReason, GenerationStatus
 class GenerationHandle:
     """May be used from any thread. Losing the last reference to it stops its request."""
 
-    def __init__(self, request: Request, single: bool, metrics: Callable[[], PerfMetrics]) -> None:
+    def __init__(self, request: Request, single: bool, metrics: Callable[[], VLMPerfMetrics]) -> None:
         self._request, self._metrics = request, metrics
         self._single = single  # several sequences arrive once, complete, at the end
         self._dropped = False  # by this handle; what the pipeline cut short can still be read
@@ -49,6 +49,9 @@ class GenerationHandle:
     drop = stop
 
     def get_perf_metrics(self) -> PerfMetrics:
+        return self.get_vlm_perf_metrics()
+
+    def get_vlm_perf_metrics(self) -> VLMPerfMetrics:
         if self._request.status == GenerationStatus.RUNNING:
             raise RelumeError("a request has metrics only when it has ended; step until it has")
         return self._metrics()

@@ -83,7 +83,7 @@ class LLMPipeline(Pipeline):
         config = self._core.config_for(config, fields)
         if not (items := split_inputs(inputs)):
             raise InputError("the list of prompts or tokens is empty; give at least one")
-        return self._call(items, [config] * len(items), streaming)
+        return Call(self._core, items, [config] * len(items), self._chat, streaming)
 
 
 def text_pieces(call: Call) -> Generator[str, None, None]:

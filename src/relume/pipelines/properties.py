@@ -21,7 +21,8 @@ _OPENVINO_NAMES = {"CACHE_DIR": "cache_dir", "INFERENCE_NUM_THREADS": "threads"}
 _FIXED: dict[str, Any] = {"ATTENTION_BACKEND": "PA", "KV_CACHE_PRECISION": "f16", "enable_save_ov_model": False}
 _UNSUPPORTED = {"adapters": "LoRA adapters", "extensions": "OpenVINO extensions"}
 _PROPERTY_DICTS = ("config", "properties")
-_EMPTY_DICTS = ("tokenizer_properties", "vision_encoder_properties")
+_OTHER_DICTS = ("tokenizer_properties", "vision_encoder_properties", "DEVICE_PROPERTIES")
+_TOWER_OPTIONS = ("mmproj", "max_image_tokens")
 
 
 @dataclass(frozen=True)
@@ -37,16 +38,30 @@ class DraftModel:
 
 def draft_model(models_path: Model, device: str = "", **properties: Any) -> DraftModel:
     """The value for a pipeline's `draft_model` property. Device, threads and cache default to the pipeline's."""
-    options = _in_own_names([properties, {"device": device} if device else {}])
-    for name in options.keys() - _LOAD_OPTIONS:
-        raise unknown_name("draft model property", name, _LOAD_OPTIONS)
+    options = _load_options("draft model", properties, {"device": device} if device else {})
     LoadOptions(**options)
     return DraftModel(models_path, options)
 
 
 @dataclass(frozen=True)
+class TowerOptions:
+    """How the vision tower is found, loaded and used."""
+
+    load: LoadOptions = field(default_factory=LoadOptions)
+    mmproj: Model | None = field(default=None, repr=False)
+    max_image_tokens: int | None = None
+    required: bool = False  # whether it loads with the decoder, and not with the first picture
+
+    def __post_init__(self) -> None:
+        most = self.max_image_tokens
+        valid = most is None or (type(most) is int and most > 0)
+        require(valid, f"max_image_tokens must be a whole number above 0, not {brief(most)}")
+
+
+@dataclass(frozen=True)
 class Properties:
     load: LoadOptions = field(default_factory=LoadOptions)
+    tower: TowerOptions = field(default_factory=TowerOptions)
     tokenizer: Tokenizer | None = None
     generation_config: GenerationConfig | None = None
     scheduler_config: SchedulerConfig | None = None
@@ -79,16 +94,46 @@ def read_properties(names: Sequence[str], arguments: Sequence[Any], keywords: Ma
     if len(arguments) > len(names):
         raise TypeError(f"expected at most these arguments after the model: {', '.join(names)}")
     given = _in_own_names([dict(zip(names, arguments, strict=False)), keywords])
-    dicts = {name: given.pop(name, None) or {} for name in (*_PROPERTY_DICTS, *_EMPTY_DICTS)}
-    for name, value in dicts.items():
-        require(isinstance(value, Mapping), f"{name} must be a dict of properties, not {brief(value)}")
-        require(name in _PROPERTY_DICTS or not value, f"{name} must be empty, not {brief(value)}")
-    given = _in_own_names([given, *dicts.values()])
-    own = {each.name for each in fields(Properties)} - {"load"}
-    for name in given.keys() - own - _LOAD_OPTIONS:
-        raise unknown_name("property", str(name), own | _LOAD_OPTIONS)
-    load = LoadOptions(**{name: given.pop(name) for name in _LOAD_OPTIONS & given.keys()})
-    return Properties(load, **given)
+    given = _in_own_names([given, *[_take_dict(given, name) for name in _PROPERTY_DICTS]])
+    for_tokenizer, for_tower, by_device = (_take_dict(given, name) for name in _OTHER_DICTS)
+    require(not for_tokenizer, f"tokenizer_properties must be empty, not {brief(for_tokenizer)}")
+    own = {each.name for each in fields(Properties)} - {"load", "tower"}
+    known = {*own, *_LOAD_OPTIONS, *_TOWER_OPTIONS, *_OTHER_DICTS}
+    for name in given.keys() - known:
+        raise unknown_name("property", str(name), known)
+    shared = LoadOptions(**{name: given.pop(name) for name in _LOAD_OPTIONS & given.keys()})
+    for_tower = _load_options("vision encoder", for_tower)
+    require("max_context" not in for_tower, "max_context is the decoder's; for the tower, set max_image_tokens")
+    load, tower_load = _for_each_part(shared, for_tower, by_device)
+    tower = {name: value for name in _TOWER_OPTIONS if (value := given.pop(name, None)) is not None}
+    return Properties(load, TowerOptions(tower_load, required=bool(tower or for_tower), **tower), **given)
+
+
+def _for_each_part(
+    shared: LoadOptions, for_tower: dict[str, Any], by_device: dict[str, Any]
+) -> tuple[LoadOptions, LoadOptions]:
+    """The decoder's and the tower's. A part's own options beat its device's, and those the shared ones."""
+    devices = {str(name).upper(): _load_options("device", _take_dict(by_device, name)) for name in list(by_device)}
+    used = shared.device.upper(), replace(shared, **for_tower).device.upper()
+    for name, options in devices.items():
+        require(name in used, f"DEVICE_PROPERTIES names {brief(name)}, where nothing runs; use {used[0]!r}")
+        require("device" not in options, "DEVICE_PROPERTIES cannot change a device; use vision_encoder_properties")
+    decoder, tower = (replace(shared, **devices.get(name, {})) for name in used)
+    # Four bits would spoil a tower's embeddings, and it is bound by arithmetic, not by memory.
+    return decoder, replace(replace(tower, quantize=tower.quantize and "q8_0"), **for_tower)
+
+
+def _take_dict(given: dict[str, Any], name: str) -> dict[str, Any]:
+    value = given.pop(name, None) or {}
+    require(isinstance(value, Mapping), f"{name} must be a dict of properties, not {brief(value)}")
+    return dict(value)
+
+
+def _load_options(whose: str, *groups: Mapping[str, Any]) -> dict[str, Any]:
+    options = _in_own_names(groups)
+    for name in options.keys() - _LOAD_OPTIONS:
+        raise unknown_name(f"{whose} property", str(name), _LOAD_OPTIONS)
+    return options
 
 
 def _in_own_names(groups: Sequence[Mapping[str, Any]]) -> dict[str, Any]:

@@ -6,7 +6,14 @@ from time import perf_counter
 
 from relume.engine.request import RequestStats, StepRecord
 from relume.pipelines.prompts import Prompt
-from relume.types.metrics import LoadReport, PerfMetrics, RawPerfMetrics, SDPerModelsPerfMetrics
+from relume.types.metrics import (
+    LoadReport,
+    PerfMetrics,
+    RawPerfMetrics,
+    SDPerModelsPerfMetrics,
+    VLMPerfMetrics,
+    VLMRawPerfMetrics,
+)
 
 
 def _microseconds(seconds: Iterable[float | None]) -> list[float]:
@@ -50,6 +57,24 @@ def perf_metrics(
         num_cached_tokens=sum(each.cached_tokens for each in stats),
         num_generated_tokens=sum(each.generated_tokens for each in stats),
     )
+
+
+def vlm_metrics(
+    main: PerfMetrics, stats: Sequence[RequestStats], prompts: Sequence[Prompt], started: float
+) -> VLMPerfMetrics:
+    """Preparing embeddings is decoding and hashing the pictures, which precedes the requests, and then encoding them."""
+    on_text = sum((prompt.templating or 0) + (prompt.tokenization or 0) for prompt in prompts)
+    encoding = sum(each.vision for each in stats)
+    raw = VLMRawPerfMetrics(
+        prepare_embeddings_durations=_microseconds([stats[0].arrived - started - on_text + encoding]),
+        vision_encoding_durations=_microseconds([encoding]),
+        per_image_slice_counts=[count for prompt in prompts for count in prompt.tile_counts],
+    )
+    return VLMPerfMetrics(**vars(main), vlm_raw_metrics=raw)
+
+
+def request_metrics(stats: RequestStats, prompt: Prompt, started: float, load_report: LoadReport) -> VLMPerfMetrics:
+    return vlm_metrics(perf_metrics([stats], [prompt], started, load_report), [stats], [prompt], started)
 
 
 def speculation_metrics(stats: Sequence[RequestStats], main: PerfMetrics, load: LoadReport) -> SDPerModelsPerfMetrics:

@@ -17,6 +17,7 @@ from relume.types.settings import brief
 
 MAX_NESTING = 100
 
+_PROBE = "Does this come through?"
 _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 
 
@@ -38,6 +39,28 @@ def render_chat(
     if not text:
         raise InputError("the chat template gave no text for this chat; check the template and the messages' roles")
     return text
+
+
+@lru_cache(maxsize=16)
+def shows_pictures(template: str, tag: str) -> bool:
+    """Whether the template writes this tag for an image part."""
+    return tag in _probe(template, [{"type": "image"}, {"type": "text", "text": _PROBE}])
+
+
+@lru_cache(maxsize=16)
+def needs_parts(template: str) -> bool:
+    """Whether the template, like LLaVA's, loses a message's text unless it is in a list of parts."""
+    if "image" not in template:  # spares text models the trial
+        return False
+    return _PROBE not in _probe(template, _PROBE) and _PROBE in _probe(template, [{"type": "text", "text": _PROBE}])
+
+
+def _probe(template: str, content: object) -> str:
+    chat = {"messages": [{"role": "user", "content": content}], "tools": None, "add_generation_prompt": True}
+    try:
+        return render_chat(template, chat, {"bos_token": "", "eos_token": ""})
+    except InputError:
+        return ""
 
 
 def _plain(value: Any, escape: Callable[[str], str], depth: int) -> Any:

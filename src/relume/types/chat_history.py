@@ -41,6 +41,12 @@ class ChatHistory:
     def set_messages(self, messages: Iterable[Mapping[str, Any]]) -> None:
         self._messages = [_own("a message", message) for message in messages]
 
+    def with_messages(self, messages: Iterable[Mapping[str, Any]]) -> "ChatHistory":
+        """Another history with the same tools and extra context."""
+        other = ChatHistory(messages)
+        other._tools, other._extra_context = self._tools, self._extra_context
+        return other
+
     def get_tools(self) -> list[dict[str, Any]]:
         return deepcopy(self._tools)
 

@@ -47,6 +47,12 @@ class LoadReport:
     stages: dict[str, float] = field(default_factory=dict)
     total: float = 0.0
 
+    def add(self, part: "LoadReport") -> None:
+        """Count in the load of another part of the model."""
+        self.cache = max(self.cache, part.cache, key=("hit", "off", "miss").index)
+        self.stages = {name: time + part.stages[name] for name, time in self.stages.items()}
+        self.total += part.total
+
 
 @dataclass
 class RawPerfMetrics:

@@ -3,7 +3,7 @@
 import io
 import os
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from hashlib import sha256
 from pathlib import Path
 from typing import Any, Self
@@ -34,19 +34,24 @@ class Picture:
         return self
 
 
-def read_pictures(sources: Iterable[Any]) -> list[Picture]:
-    """Each source is an array, a PIL image, a path or a file's bytes. An array [N, H, W, 3] is N pictures."""
-    pictures: list[Picture] = []
-    pixels = 0
-    for source in sources:
-        if isinstance(source, Picture):
-            pictures.append(source)
-            continue
-        for image in _images(source):
-            if (pixels := pixels + image.width * image.height) > MAX_TOTAL_PIXELS:
-                raise InputError(f"the pictures have over {MAX_TOTAL_PIXELS:,} pixels in all; send fewer or smaller")
-            pictures.append(Picture(image))
-    return pictures
+class PictureReader:
+    """Decodes the pictures of one request."""
+
+    def __init__(self) -> None:
+        self._pixels = 0
+
+    def read(self, *sources: Any) -> list[Picture]:
+        """Each source is an array, a PIL image, a path or a file's bytes. An array [N, H, W, 3] is N pictures."""
+        pictures: list[Picture] = []
+        for source in sources:
+            pictures += [source] if isinstance(source, Picture) else map(self._admit, _images(source))
+        return pictures
+
+    def _admit(self, image: Image.Image) -> Picture:
+        self._pixels += image.width * image.height
+        if self._pixels > MAX_TOTAL_PIXELS:
+            raise InputError(f"the pictures have over {MAX_TOTAL_PIXELS:,} pixels in all; send fewer or smaller ones")
+        return Picture(image)
 
 
 def _images(source: Any) -> Iterator[Image.Image]:

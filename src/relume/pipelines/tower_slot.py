@@ -1,0 +1,75 @@
+"""A model's vision tower, loaded when it is first needed: a program that sends only text pays nothing for it."""
+
+import threading
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from relume.backends.devices import open_backend
+from relume.engine.engine import Engine
+from relume.engine.runner import REPLAY_TOKENS
+from relume.loading.load import LoadedModel
+from relume.loading.loader import Loader
+from relume.pipelines.prompts import Input
+from relume.pipelines.properties import TowerOptions
+from relume.types.chat_history import ChatHistory
+from relume.types.errors import ConfigError, InputError, ModelError
+
+if TYPE_CHECKING:
+    from relume.models.vision.tower import Tower
+    from relume.pipelines.picture_prompts import PicturePrompter
+    from relume.pipelines.picture_tags import PictureBinder
+
+
+class TowerSlot:
+    """Only the engine holds the tower."""
+
+    def __init__(self, model: LoadedModel, engine: Engine, options: TowerOptions) -> None:
+        self._text_part = model.name, model.source, model.decoder.config, model.tokenizer
+        self._tokenizer, self._context_length = model.tokenizer, model.decoder.context_length
+        self._report, self._engine, self._options = model.report, engine, options
+        self._lock = threading.Lock()
+        self._binder: PictureBinder | None = None
+        if options.required and not self._load():
+            raise ModelError(self._no_tower())
+
+    def prompter(self) -> "PicturePrompter":
+        from relume.pipelines.picture_prompts import PicturePrompter
+
+        return PicturePrompter(self._tokenizer, self._tower(), self._options.max_image_tokens, self._context_length)
+
+    def bind(self, prompt: Input, images: Sequence[Any], open_chat: ChatHistory | None) -> Input:
+        """The prompt with these pictures at their places."""
+        from relume.pipelines.picture_tags import PictureBinder
+
+        tag = self._tower().tag
+        self._binder = self._binder or PictureBinder(tag)
+        return self._binder.bind(prompt, images, open_chat)
+
+    def _tower(self) -> "Tower":
+        with self._lock:
+            self._engine.require_open()
+            encoder = self._engine.tile_encoder
+            if tower := encoder.tower if encoder else self._load():
+                return tower
+        raise InputError(self._no_tower())
+
+    def _load(self) -> "Tower | None":
+        from relume.loading.vision import TextPart, load_tower
+
+        options, most = self._options, self._options.max_image_tokens
+        loader, backend = Loader(options.load), open_backend(options.load.device, options.load.threads)
+        if not (loaded := load_tower(loader, backend, TextPart(*self._text_part), options.mmproj)):
+            return None
+        fewest = loaded.tower.fewest_tokens
+        if most is not None and most < fewest:
+            raise ConfigError(f"max_image_tokens is {most}, but this model needs {fewest} for a picture; raise it")
+        if loaded.tower.mutual and fewest > REPLAY_TOKENS:
+            raise ModelError(f"this model's pictures take {fewest} tokens at once; Relume runs up to {REPLAY_TOKENS}")
+        self._engine.attach_tower(loaded)
+        self._report.add(loader.report(f"the vision tower of {self._text_part[0]}"))
+        return loaded.tower
+
+    def _no_tower(self) -> str:
+        name, source, *_ = self._text_part
+        advice = "" if source and source.kind == "safetensors" else ", or give its tower as mmproj= (--mmproj)"
+        return f"{name} has no vision tower, so it reads no pictures; use a vision-language model{advice}"

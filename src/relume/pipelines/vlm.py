@@ -1,0 +1,59 @@
+"""The pipeline for questions about pictures."""
+
+from collections.abc import Generator
+from dataclasses import replace
+from time import perf_counter
+from typing import Any
+
+from relume.pipelines.base import Pipeline
+from relume.pipelines.call import Call
+from relume.pipelines.core import Core
+from relume.pipelines.llm import text_pieces
+from relume.pipelines.picture_arguments import as_list, name_arguments
+from relume.pipelines.prompts import split_inputs
+from relume.pipelines.properties import Model, read_properties
+from relume.text.tokenizer import Chat
+from relume.types.errors import InputError
+from relume.types.results import VLMDecodedResults
+
+
+class VLMPipeline(Pipeline):
+    def __init__(self, models_path: Model, *arguments: Any, **properties: Any) -> None:
+        """`VLMPipeline(models_path, [tokenizer,] device="CPU", config={}, **properties)`
+
+        The model is a Hugging Face folder, a hub name, or a GGUF file or its bytes. A GGUF's vision tower is in the
+        file or bytes given as `mmproj`, or else in the one mmproj file beside it that fits.
+        """
+        given = read_properties(("device", "config"), arguments, properties)
+        super().__init__(Core.load(models_path, replace(given, tower=replace(given.tower, required=True))))
+
+    def generate(self, prompt: str | Chat | None = None, *arguments: Any, **fields: Any) -> VLMDecodedResults:
+        """`generate(prompt, images=[], generation_config=None, streamer=None, **fields)`
+
+        The prompt is a text or a chat. A picture is an array, a PIL image, a path or a file's bytes.
+        `fields` are those of `GenerationConfig`, and apply to this call only.
+        """
+        name_arguments(arguments, fields, "streamer")
+        streamer = fields.pop("streamer", None)
+        call = self._prepare(prompt, fields, streaming=streamer is not None)
+        call.run(streamer)
+        return call.vlm_results()[0]
+
+    __call__ = generate
+
+    def stream(self, prompt: str | Chat | None = None, *arguments: Any, **fields: Any) -> Generator[str, None, None]:
+        """The answer in pieces that join to what `generate` returns. Leaving early stops it."""
+        name_arguments(arguments, fields)
+        return text_pieces(self._prepare(prompt, fields, streaming=True))
+
+    def _prepare(self, prompt: Any, fields: dict[str, Any], streaming: bool) -> Call:
+        started = perf_counter()
+        inputs = [
+            item for each in (prompt, fields.pop("history", None)) if each is not None for item in split_inputs(each)
+        ]
+        if len(inputs) != 1 or isinstance(inputs[0], list):
+            raise InputError("give one text or one chat; ContinuousBatchingPipeline takes several")
+        images = as_list(fields.pop("images", None))
+        config = self._core.config_for(fields.pop("generation_config", None), fields)
+        bound = self._core.tower.bind(inputs[0], images, self._chat)
+        return Call(self._core, [bound], [config], self._chat, streaming, started)
