@@ -1,6 +1,26 @@
+import os
+
 import pytest
 
+from tests.support.accelerators import DEVICE, ON_CUDA
 from tests.support.tiny_models import tiny_model
+
+if not ON_CUDA:
+    os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it on import, which PyTorch may bring about in any test
+
+
+@pytest.fixture(autouse=True, scope="session")
+def device_under_test():
+    """With RELUME_TEST_DEVICE, a model that a test loads on the default device goes there."""
+    from relume.backends.devices import open_backend
+
+    def redirected(device, threads):
+        return open_backend(DEVICE if device == "CPU" else device, threads)
+
+    with pytest.MonkeyPatch.context() as patch:
+        if DEVICE != "CPU":
+            patch.setattr("relume.loading.load.open_backend", redirected)
+        yield
 
 
 @pytest.fixture(scope="session")

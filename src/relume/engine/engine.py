@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from relume.backends.backend import Accelerator, Draw, Drawn
 from relume.engine.block_pool import BlockPool
 from relume.engine.drafters import Drafter, DraftModel, PromptLookup
 from relume.engine.graph_cache import GraphCache
@@ -16,7 +17,7 @@ from relume.engine.guards import TurnLock, interrupts_held
 from relume.engine.intake import Intake
 from relume.engine.jobs import Job
 from relume.engine.pictures import Pictures, Tile
-from relume.engine.pool_size import choose_pool_size
+from relume.engine.pool_size import PoolSize, choose_device_pool_size, choose_pool_size
 from relume.engine.request import Request, StepRecord
 from relume.engine.runner import Runner
 from relume.engine.scheduler import Plan, Scheduler, Work
@@ -65,7 +66,7 @@ class Engine:
             raise ConfigError("draft_model and prompt_lookup cannot be used together; choose one")
         models = [model, draft] if draft else [model]
         block_bytes = sum(each.backend.kv_block_bytes(each.decoder.kv_shape, config.block_size) for each in models)
-        blocks, retained = choose_pool_size(config, block_bytes, total_memory())
+        blocks, retained = min(_pool_size(each, config, block_bytes) for each in models)
         runners = [Runner(each.decoder, each.backend, graphs, blocks, config.block_size) for each in models]
         self._runner: Runner | None = runners[0]
         self._drafter: Drafter | None = PromptLookup() if prompt_lookup else None
@@ -220,7 +221,7 @@ class Engine:
         proposed = perf_counter()
         if plan.copies:
             runner.copy_blocks(plan.copies)
-        rows = runner.run([work.chunk for work in plan.works])
+        rows = runner.run([work.chunk for work in plan.works], _draws(plan) if runner.can_draw else ())
         sampling = sum(self._read_rows(work, rows) for work in plan.works)
         next(rows, None)  # the chunks after the last row of logits
         computed = perf_counter()
@@ -228,7 +229,7 @@ class Engine:
             self._drafter.review(plan)
         return proposed - started + perf_counter() - computed, computed - proposed - sampling, sampling
 
-    def _read_rows(self, work: Work, rows: Iterator[Row]) -> float:
+    def _read_rows(self, work: Work, rows: Iterator[Row | Drawn]) -> float:
         """Give the work's logits to its job, up to the first draft that differs from the token chosen."""
         job, strand, chunk = work.job, work.strand, work.chunk
         seconds, valid = 0.0, True
@@ -248,9 +249,12 @@ class Engine:
         job.stats.accepted_tokens += work.accepted
         return seconds
 
-    def _read_row(self, work: Work, row: Row) -> None:
+    def _read_row(self, work: Work, row: Row | Drawn) -> None:
         try:
-            work.job.read(work.strand, row, self._scheduler.pool)
+            if isinstance(row, Drawn):
+                work.job.read_drawn(work.strand, row, self._scheduler.pool)
+            else:
+                work.job.read(work.strand, row, self._scheduler.pool)
         except RelumeError as error:
             work.job.request.end(GenerationStatus.IGNORED, reason=str(error))
         except BaseException as error:
@@ -288,6 +292,16 @@ class Engine:
             job.rewind()
             self._scheduler.add(job)
             self._mail.append(request)
+
+
+def _pool_size(model: LoadedModel, config: SchedulerConfig, block_bytes: int) -> PoolSize:
+    if isinstance(model.backend, Accelerator) and (free := model.backend.free_memory()) is not None:
+        return choose_device_pool_size(config, block_bytes, free)
+    return choose_pool_size(config, block_bytes, total_memory())
+
+
+def _draws(plan: Plan) -> list[Draw | None]:
+    return [work.job.plain_draw(work.strand, ahead) for work in plan.works for ahead in range(work.chunk.logit_rows)]
 
 
 def _shared_vocabulary(model: LoadedModel, draft: LoadedModel) -> int:

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 
+from relume.backends.backend import Draw, Drawn
 from relume.engine.block_pool import BlockPool, Strand
 from relume.engine.request import Request
 from relume.sampling.answer import Answer
@@ -49,6 +50,14 @@ class Job(ABC):
                 self._root.echo(self._prompt_log_probs, self._prompt_alternatives)
             self._start(strand, row, pool)
 
+    def plain_draw(self, strand: Strand, ahead: int) -> Draw | None:
+        """How a device may choose from the logits `ahead` rows after the next. None if the row itself is needed."""
+        return None
+
+    def read_drawn(self, strand: Strand, drawn: Drawn, pool: BlockPool) -> None:
+        """In place of `read`, use the token that `plain_draw` led to."""
+        raise NotImplementedError
+
     def release(self, pool: BlockPool) -> None:
         for strand in self.strands:
             pool.release(strand)
@@ -91,6 +100,17 @@ class SamplingJob(Job):
         for strand in list(self._samplers):
             self._finish(strand, reason)
 
+    def plain_draw(self, strand: Strand, ahead: int) -> Draw | None:
+        if self._started:
+            return self._samplers[strand].plain_draw(ahead)
+        config = self.rules.config
+        return None if config.echo or config.num_return_sequences > 1 else Sampler(self._root, 0).plain_draw(ahead)
+
+    def read_drawn(self, strand: Strand, drawn: Drawn, pool: BlockPool) -> None:
+        if not self._started:
+            self._started, self._samplers[strand] = True, Sampler(self._root, 0)
+        self._extend(strand, drawn, pool)
+
     def _start(self, strand: Strand, row: Row, pool: BlockPool) -> None:
         strands = [strand, *(pool.fork(strand) for _ in range(self.rules.config.num_return_sequences - 1))]
         self.strands = strands[:]
@@ -99,7 +119,7 @@ class SamplingJob(Job):
         for fork in strands:
             self._extend(fork, row.copy(), pool)
 
-    def _extend(self, strand: Strand, row: Row, pool: BlockPool) -> None:
+    def _extend(self, strand: Strand, row: Row | Drawn, pool: BlockPool) -> None:
         sampler = self._samplers[strand]
         if self.rules.budget:
             strand.tokens.append(sampler.choose(row))

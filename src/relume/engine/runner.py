@@ -1,17 +1,21 @@
 """Runs a step's chunks through the decoder, in replays of bounded size."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import chain, repeat
+from typing import overload
 
 import numpy as np
 from numpy.typing import NDArray
 
-from relume.backends.backend import Backend, Inputs
+from relume.backends.backend import Accelerator, Backend, Draw, Drawn, Inputs
 from relume.backends.ops import Batch, KVCache, Ops, Rows
+from relume.engine.device_steps import PADDED_SIZES, DeviceSteps
 from relume.engine.graph_cache import GraphCache
 from relume.engine.pictures import Pictures
 from relume.models.decoder import Decoder
+from relume.sampling.logits import Row
 
 REPLAY_TOKENS = 512
 REPLAY_LOGIT_ROWS = 64
@@ -32,6 +36,7 @@ class Chunk:
 class _Replay:
     """The part of a step that one replay computes."""
 
+    most_logit_rows: int
     tokens: list[int] = field(default_factory=list)
     cache_indices: list[int] = field(default_factory=list)
     table_starts: list[int] = field(default_factory=list)
@@ -46,7 +51,7 @@ class _Replay:
         end = min(
             len(chunk.tokens),
             done + REPLAY_TOKENS - len(self.tokens),
-            first_wanted + REPLAY_LOGIT_ROWS - len(self.logit_rows),
+            first_wanted + self.most_logit_rows - len(self.logit_rows),
         )
         if chunk.pictures and (tile := chunk.pictures.split_by(chunk.start + end)):
             end = max(done, tile.start - chunk.start)
@@ -96,30 +101,40 @@ class Runner:
 
     def __init__(self, decoder: Decoder, backend: Backend, graphs: GraphCache, blocks: int, block_size: int) -> None:
         self._backend, self._graphs, self._block_size = backend, graphs, block_size
-        self._cache = backend.kv_cache(decoder.kv_shape, blocks, block_size)
+        device = backend if isinstance(backend, Accelerator) else None
+        self._cache = backend.kv_cache(decoder.kv_shape, blocks + 1 if device else blocks, block_size)
         self._forward = partial(_forward, decoder, self._cache)
         self._longest_table = min(blocks, -(-decoder.context_length // block_size))
+        self._device = device and DeviceSteps(device, graphs, self._forward, blocks, block_size, self._longest_table)
+        self._most_logit_rows = PADDED_SIZES[-1] if device else REPLAY_LOGIT_ROWS
+        self.can_draw = device is not None
 
     def copy_blocks(self, copies: Sequence[tuple[int, int]]) -> None:
         self._backend.copy_blocks(self._cache, copies)
 
-    def run(self, chunks: Sequence[Chunk]) -> Iterator[NDArray[np.float32]]:
+    @overload
+    def run(self, chunks: Sequence[Chunk]) -> Iterator[Row]: ...
+    @overload
+    def run(self, chunks: Sequence[Chunk], draws: Iterable[Draw | None]) -> Iterator[Row | Drawn]: ...
+    def run(self, chunks: Sequence[Chunk], draws: Iterable[Draw | None] = ()) -> Iterator[Row | Drawn]:
         """Yield every wanted row of logits, in order, computing them on the way.
 
         A row may be written to, and is valid until the next is asked for. Only an exhausted
-        iterator has computed all chunks.
+        iterator has computed all chunks. A runner that `can_draw` yields only the token for a row that has a draw.
         """
-        replay = _Replay()
+        replay, pending = _Replay(self._most_logit_rows), chain(draws, repeat(None))
         for chunk in chunks:
             done = 0
             while (done := replay.take(chunk, done, self._block_size)) < len(chunk.tokens):
-                yield from self._replay(replay)
-                replay = _Replay()
+                yield from self._replay(replay, pending)
+                replay = _Replay(self._most_logit_rows)
         if replay.tokens:
-            yield from self._replay(replay)
+            yield from self._replay(replay, pending)
 
-    def _replay(self, replay: _Replay) -> NDArray[np.float32]:
+    def _replay(self, replay: _Replay, draws: Iterator[Draw | None]) -> Iterable[Row | Drawn]:
         inputs = replay.inputs()
+        if self._device:
+            return self._device.run(inputs, [next(draws) for _ in replay.logit_rows])
         if len(inputs) < len(Batch._fields):
             return self._graphs.run(self._backend, self._forward, self._forward, inputs, self._largest)
         largest = partial(self._largest_with_pictures, inputs[-1].shape[1])

@@ -44,6 +44,13 @@ class Answer:
         text = "".join(map(self._decoder.push, prompt)) if self._decoder else ""
         self._echo = GenerationOutput(prompt, log_probs, top_log_probs=alternatives, text=text)
 
+    @property
+    def restricted(self) -> bool:
+        """Whether `restrict` may change a row, now or later."""
+        rules = self.rules
+        too_short = len(self.tokens) < rules.config.min_new_tokens
+        return bool((too_short and rules.stop_ids) or self._grammar or len(rules.biases))
+
     def restrict(self, row: Row) -> None:
         """Apply min_new_tokens, the grammar and logit_bias."""
         rules = self.rules

@@ -19,12 +19,16 @@ def uniform(seed: int, sample: int, position: int) -> float:
     return (int.from_bytes(digest) >> 11) / 2**53
 
 
+def safe_temperature(config: GenerationConfig) -> float:
+    return min(max(config.temperature, 1e-30), 1e30)  # within float32
+
+
 def draw(row: Row, config: GenerationConfig, point: float) -> tuple[int, float]:
     """The token at `point` of the filtered distribution, and its log-probability there."""
     best = row[best_token(row)]
     ids = largest(row, config.top_k) if 0 < config.top_k < len(row) else None
     weights = (row if ids is None else row[ids]) - best
-    weights /= min(max(config.temperature, 1e-30), 1e30)  # within float32
+    weights /= safe_temperature(config)
     np.exp(weights, out=weights)
     if (kept := _survivors(weights, config.top_p, config.min_p)) is not None:
         ids, weights = kept if ids is None else ids[kept], weights[kept]

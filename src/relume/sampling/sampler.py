@@ -4,8 +4,9 @@ from collections import Counter
 
 import numpy as np
 
+from relume.backends.backend import Draw, Drawn
 from relume.sampling.answer import Answer
-from relume.sampling.draw import draw, uniform
+from relume.sampling.draw import draw, safe_temperature, uniform
 from relume.sampling.logits import Row, best_token, likeliest, log_softmax
 
 
@@ -18,9 +19,22 @@ class Sampler:
         self._seen = set(answer.rules.prompt) if config.repetition_penalty != 1 else None
         self._counts = Counter[int]() if config.presence_penalty or config.frequency_penalty else None
 
-    def choose(self, row: Row) -> int:
+    def plain_draw(self, ahead: int) -> Draw | None:
+        """How to choose the token `ahead` places after the next, unless that takes more than its logits."""
+        config = self._config
+        if config.logprobs or self._seen is not None or self._counts is not None or self.answer.restricted:
+            return None
+        if not config.do_sample:
+            return Draw()
+        point = uniform(config.rng_seed, self.index, len(self.answer.tokens) + ahead)
+        return Draw(safe_temperature(config), config.top_k, config.top_p, config.min_p, point)
+
+    def choose(self, row: Row | Drawn) -> int:
         """Add the next token to the answer and return it. Overwrites `row`."""
         config, answer = self._config, self.answer
+        if isinstance(row, Drawn):
+            answer.append(row.token, row.log_prob)
+            return row.token
         raw = log_softmax(row) if config.logprobs else None
         answer.restrict(row)
         self._penalise(row)

@@ -113,7 +113,7 @@ class TorchOps:
 
         def by_expert(x: Tensor, weights: Sequence[Tensor]) -> Tensor:
             pieces = zip(torch.split(x[order], sizes), weights[0].chunk(count), strict=True)
-            out = torch.cat([multiply(rows, expert) for rows, expert in pieces if len(rows)])
+            out = torch.cat([multiply(rows, expert) for rows, expert in pieces if len(rows) or not len(x)])
             return torch.empty_like(out).index_copy_(0, order, out)
 
         return by_expert

@@ -59,7 +59,7 @@ def _sample(logits: Tensor, draws: Sequence[Draw]) -> list[Drawn]:
     weights.masked_fill_((logits <= cut) | (weights < min_p), 0)
     tie_weight.masked_fill_(tie_weight < min_p, 0)
     sums = weights.cumsum(1)
-    above = sums[:, -1:]
+    above = sums[:, -1:].clone()
     total = above + ties * tie_weight
     mass = point * total
 

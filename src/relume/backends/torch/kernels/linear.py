@@ -21,12 +21,14 @@ def embed(table: Quantised, ids: Tensor) -> Tensor:
 
 def gemv(out: Tensor, x: Tensor, run: Run, bias: Tensor | None = None, choices: Tensor | None = None) -> None:
     """Each row of `x` reads the weights by itself: all of them, or those of expert `choices[row]`."""
-    outputs = out.shape[1]
-    tile_n, tile_k = (PANEL_ROWS, 512) if isinstance(run, Quantised) else (8, 1024)
+    outputs, form = out.shape[1], _format(run)
+    tile_n = PANEL_ROWS if isinstance(run, Quantised) else 8
+    # What is being loaded at once must cover memory's latency, so fewer programs take longer tiles.
+    tile_k = min(2048 if outputs * len(x) <= PROGRAMS * tile_n else 1024, power_of_two(run.shape[1]))
     matmul.gemv[ceil_div(outputs, tile_n), len(x)](
-        *(out, x, bias, choices, *_planes(run), out.stride(0), x.stride(0)),
-        *(_format(run), outputs, tile_n, min(tile_k, power_of_two(run.shape[1]))),
-        num_warps=8,
+        *(out, x, bias, choices, *_planes(run), out.stride(0), x.stride(0), (127 + form[0]) << 23),
+        *(form, outputs, tile_n, tile_k),
+        num_warps=max(1, tile_k // 128),
     )
 
 

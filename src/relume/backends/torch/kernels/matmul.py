@@ -21,16 +21,25 @@ def _entries(plane, rows, words, mask, WORDS: tl.constexpr, WORDS_AN_ENTRY: tl.c
 
 
 @triton.jit
-def _unpack(low, high, scales, minima, group_scales, group_minima, rows, words, mask, FORMAT: tl.constexpr):
-    """Weights as `levels * scale + offset`. Words are on axis 0, a word's eight codes on axis 1 and rows on axis 2."""
+def _levels(bottoms, tops, places, base, BITS: tl.constexpr):
+    """2 ** BITS + code, for the codes at `places` in their words.
+
+    `base` has the bits of the float 2 ** BITS. The code becomes the top of its mantissa, which spares the slow
+    conversion from an integer.
+    """
+    levels = (((bottoms >> (4 * places)) & 15) << (23 - BITS)) | base
+    if BITS > 4:
+        levels |= ((tops >> ((BITS - 4) * places)) & ((1 << (BITS - 4)) - 1)) << (27 - BITS)
+    return levels.to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _load(low, high, scales, minima, group_scales, group_minima, rows, words, mask, FORMAT: tl.constexpr):
+    """The codes in these words, and the factors that make them weights: `levels * scale + offset`."""
     BITS: tl.constexpr = FORMAT[0]
     WORDS: tl.constexpr = FORMAT[2] // CODES
-    places = tl.arange(0, CODES)[None, :, None]
-    # A code becomes the top of a mantissa, which gives 2 ** BITS + code without the slow conversion from an integer.
-    levels = (_entries(low, rows, words, mask, WORDS, 1) >> 4 * places & 15) << 23 - BITS | 127 + BITS << 23
-    if high is not None:
-        rest = _entries(high, rows, words, mask, WORDS, 1).to(tl.int32)
-        levels |= (rest >> (BITS - 4) * places & (1 << BITS - 4) - 1) << 27 - BITS
+    bottoms = _entries(low, rows, words, mask, WORDS, 1)
+    tops = 0 if high is None else _entries(high, rows, words, mask, WORDS, 1).to(tl.int32)
     scale = _entries(scales, rows, words, mask, WORDS, FORMAT[3]).to(tl.float32)
     if group_scales is not None:
         scale *= _entries(group_scales, rows, words, mask, WORDS, FORMAT[4]).to(tl.float32)
@@ -40,7 +49,18 @@ def _unpack(low, high, scales, minima, group_scales, group_minima, rows, words, 
         if group_minima is not None:
             minimum *= _entries(group_minima, rows, words, mask, WORDS, FORMAT[4]).to(tl.float32)
         offset += minimum
-    return levels.to(tl.float32, bitcast=True), scale, offset
+    return bottoms, tops, scale, offset
+
+
+@triton.jit
+def _weights(low, high, scales, minima, group_scales, group_minima, rows, words, mask, FORMAT: tl.constexpr):
+    """Words are on axis 0, a word's eight codes on axis 1 and rows on axis 2."""
+    bottoms, tops, scale, offset = _load(
+        low, high, scales, minima, group_scales, group_minima, rows, words, mask, FORMAT
+    )
+    return (
+        _levels(bottoms, tops, tl.arange(0, CODES)[None, :, None], (127 + FORMAT[0]) << 23, FORMAT[0]) * scale + offset
+    )
 
 
 @triton.jit
@@ -49,17 +69,20 @@ def embed(out, ids, low, high, scales, minima, group_scales, group_minima, FORMA
     words = tl.program_id(1) * WORDS + tl.arange(0, WORDS)[:, None, None]
     mask = words < FORMAT[2] // CODES
     row = tl.load(ids + token)
-    levels, scale, offset = _unpack(low, high, scales, minima, group_scales, group_minima, row, words, mask, FORMAT)
+    values = _weights(low, high, scales, minima, group_scales, group_minima, row, words, mask, FORMAT)
     columns = words * CODES + tl.arange(0, CODES)[None, :, None]
-    tl.store(out + token * FORMAT[2] + columns, levels * scale + offset, mask)
+    tl.store(out + token * FORMAT[2] + columns, values, mask)
 
 
 @triton.jit
 def gemv(
-    out, x, bias, choices, low, high, scales, minima, group_scales, group_minima, out_stride, x_stride,
+    out, x, bias, choices, low, high, scales, minima, group_scales, group_minima, out_stride, x_stride, base,
     FORMAT: tl.constexpr, OUTPUTS: tl.constexpr, TILE_N: tl.constexpr, TILE_K: tl.constexpr,
 ):  # fmt: skip
-    """A program makes `TILE_N` outputs of one token. With `choices`, the token takes that expert's rows."""
+    """A program makes `TILE_N` outputs of one token. With `choices`, the token takes that expert's rows.
+
+    `base` is no constant because an instruction holds only one: so masking a code and adding `base` are one, not two.
+    """
     COLUMNS: tl.constexpr = FORMAT[2]
     token = tl.program_id(1)
     x += token * x_stride
@@ -73,19 +96,26 @@ def gemv(
             columns = first + tl.arange(0, TILE_K)[None, :]
             mask = (outputs[:, None] < OUTPUTS) & (columns < COLUMNS)
             values = tl.load(low + rows[:, None].to(tl.int64) * COLUMNS + columns, mask, other=0)
-            sums += values.to(tl.float32) * tl.load(x + columns, columns < COLUMNS, other=0)
+            # Loaded in the weights' shape, the inputs take the weights' layout and not the other way round.
+            sums += values.to(tl.float32) * tl.load(tl.broadcast_to(x + columns, mask.shape), mask, other=0)
         result = tl.sum(sums, 1)
     else:
-        sums = tl.zeros((TILE_K // CODES, 1, TILE_N), tl.float32)
-        for first in tl.range(0, COLUMNS // CODES, TILE_K // CODES, loop_unroll_factor=4):
-            words = first + tl.arange(0, TILE_K // CODES)[:, None, None]
+        sums = tl.zeros((TILE_K // CODES, TILE_N), tl.float32)
+        for first in tl.range(0, COLUMNS // CODES, TILE_K // CODES, loop_unroll_factor=2):
+            words = first + tl.arange(0, TILE_K // CODES)[:, None]
             mask = words < COLUMNS // CODES  # a last panel is padded, so its rows need no mask
-            levels, scale, offset = _unpack(
-                low, high, scales, minima, group_scales, group_minima, rows[None, None, :], words, mask, FORMAT
+            bottoms, tops, scale, offset = _load(
+                low, high, scales, minima, group_scales, group_minima, rows[None, :], words, mask, FORMAT
             )
-            inputs = tl.load(x + words * CODES + tl.arange(0, CODES)[None, :, None], mask, other=0)
-            sums += tl.sum(levels * inputs, 1, keep_dims=True) * scale + tl.sum(inputs, 1, keep_dims=True) * offset
-        result = tl.sum(tl.sum(sums, 1), 0)
+            # A place at a time: one load of all eight would make the compiler move the weights between threads.
+            products, total = tl.zeros_like(sums), tl.zeros(words.shape, tl.float32)
+            for place in tl.static_range(CODES):
+                inputs = tl.load(x + words * CODES + place, mask, other=0)
+                products += _levels(bottoms, tops, place, base, FORMAT[0]) * inputs
+                total += inputs
+            sums += products * scale
+            sums += total * offset
+        result = tl.sum(sums, 0)
     if bias is not None:
         result += tl.load(bias + outputs, outputs < OUTPUTS)
     tl.store(out + token * out_stride + outputs, result, outputs < OUTPUTS)
@@ -128,10 +158,10 @@ def gemm(
             else:
                 words = first // CODES + tl.arange(0, TILE_K // CODES)[:, None, None]
                 mask = (words < COLUMNS // CODES) & (outputs[None, None, :] < (OUTPUTS + PANEL - 1) // PANEL * PANEL)
-                levels, scale, offset = _unpack(
+                tile = _weights(
                     low, high, scales, minima, group_scales, group_minima, rows[None, None, :], words, mask, FORMAT
                 )
-                tile = tl.reshape((levels * scale + offset).to(inputs.dtype), (TILE_K, TILE_N))
+                tile = tl.reshape(tile.to(inputs.dtype), (TILE_K, TILE_N))
             sums = tl.dot(inputs, tile, sums, input_precision="ieee")
         if bias is not None:
             sums += tl.load(bias + outputs, (outputs < OUTPUTS) & (span == 0), other=0)[None, :]
