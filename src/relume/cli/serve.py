@@ -1,12 +1,13 @@
 """`relume serve`: the OpenAI API, on one machine or on a Ray cluster."""
 
+from contextlib import ExitStack
 from dataclasses import dataclass
 from importlib.util import find_spec
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option
 
-from relume.cli.options import ModelArgument, ModelOptions, with_option_groups
+from relume.cli.options import ModelArgument, ModelOptions, RayOptions, with_option_groups
 from relume.cli.terminal import note
 from relume.types.scheduler_config import SchedulerConfig
 from relume.types.settings import require
@@ -46,6 +47,7 @@ def serve(
     grace: Annotated[int, Option(help="The seconds that running answers get after SIGTERM.", min=0)] = 20,
     engine: EngineOptions,
     options: ModelOptions,
+    ray: RayOptions,
 ) -> None:
     """Serve a model with OpenAI's API, and a chat page."""
     installed = all(map(find_spec, ("fastapi", "uvicorn", "prometheus_client")))
@@ -60,13 +62,23 @@ def serve(
     from relume.server.app import Service
 
     properties = read_properties((), (), options.properties() | {"scheduler_config": engine.scheduler_config()})
-    with process.listen(host, port) as listener:
-        core = Core.load(model, properties)
-        options.report(core.load_report)
-        service = Service(core, api_key, max_queue)
-        process.share_the_gil()
-        note(f"Serving {core.name} at {process.address_of(listener)}", dim=False)
-        try:
-            process.run(service.app, listener, grace, service.stepper.cancel_all, options.verbose)
-        finally:
-            service.stepper.close()
+    with process.listen(host, port) as listener, ExitStack() as stack:
+        if ray.replicas:
+            from relume.server.cluster import on_ray
+
+            replicas = stack.enter_context(on_ray(ray.ray_address, ray.replicas, model, properties, options.verbose))
+            from relume.server.front import deployed
+
+            name, report = replicas.try_one(lambda core: (core.name, core.load_report))
+            front = stack.enter_context(deployed(replicas, api_key, max_queue, options.verbose))
+            app: Any = front
+            cancel_all = front.cancel_all
+        else:
+            core = Core.load(model, properties)
+            name, report, service = core.name, core.load_report, Service(core, api_key, max_queue)
+            stack.callback(service.stepper.close)
+            app, cancel_all = service.app, service.stepper.cancel_all
+            process.share_the_gil()
+        options.report(report)
+        ready = f"Serving {name} at {process.address_of(listener)}"
+        process.run(app, listener, grace, cancel_all, lambda: note(ready, dim=False), options.verbose)

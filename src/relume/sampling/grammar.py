@@ -1,5 +1,6 @@
 """Structured output: which tokens a JSON schema, regular expression or grammar allows next."""
 
+import re
 from collections.abc import Collection
 from functools import cached_property
 from typing import TYPE_CHECKING
@@ -19,7 +20,8 @@ _BYTE_BIASES = np.where(np.arange(256)[:, None] >> np.arange(8) & 1, 0, -np.inf)
 
 
 def _one_line(message: object) -> str:
-    return " ".join(str(message).split())[:400]
+    """Without the excerpt of the grammar that llguidance adds."""
+    return " ".join(re.split(r"\n *\d+ \|", str(message))[0].split())[:400]
 
 
 class Grammar:

@@ -28,7 +28,7 @@ from relume.types.structured_output import StructuredOutputConfig
 
 Route = Callable[[Request], Awaitable[Response]]
 
-_PAGE = {
+PAGE = {
     "/": ("index.html", "text/html"),
     "/chat.js": ("chat.js", "text/javascript"),
     "/chat.css": ("chat.css", "text/css"),
@@ -58,7 +58,7 @@ class Service:
         app.add_route("/detokenize", self._guarded(partial(self._in_thread, self._detokenize)), ["POST"])
         app.add_route("/health", self._health)
         app.add_route("/metrics", self._metrics)
-        for path, (name, media_type) in _PAGE.items():
+        for path, (name, media_type) in PAGE.items():
             app.add_route(path, partial(_page, (files("relume.server") / "page" / name).read_bytes(), media_type))
 
     def _guarded(self, route: Route) -> Route:

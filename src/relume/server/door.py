@@ -1,11 +1,14 @@
-"""What a request must pass before anything is done for it: the key, and the limit on its size."""
+"""What a request must pass before anything is done for it: the key and the size limit."""
 
 import hmac
 
 from starlette.requests import ClientDisconnect, Request
+from starlette.types import Receive
 
 from relume.server import limits
 from relume.server.errors import ApiError
+
+_CLIENT_LEFT = 499  # nginx's status for this; only the metrics see it
 
 
 def check_key(request: Request, api_key: str | None) -> None:
@@ -29,5 +32,12 @@ async def read_body(request: Request) -> bytes:
             if len(body) > limits.BODY_BYTES:
                 raise too_large
     except ClientDisconnect:
-        raise ApiError("the client left before its request was complete", 499) from None
+        raise ApiError("the client left before its request was complete", _CLIENT_LEFT) from None
     return bytes(body)
+
+
+async def client_left(receive: Receive) -> ApiError:
+    """Returns when the client has gone. The body must have been read."""
+    while (await receive())["type"] != "http.disconnect":
+        pass
+    return ApiError("the client left", _CLIENT_LEFT)

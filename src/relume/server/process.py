@@ -48,7 +48,14 @@ class _Server(uvicorn.Server):
         await super().shutdown(sockets)
 
 
-def run(app: ASGIApp, listener: socket.socket, grace: int, cancel_all: Callable[[ApiError], None], log: bool) -> None:
+def run(
+    app: ASGIApp,
+    listener: socket.socket,
+    grace: int,
+    cancel_all: Callable[[ApiError], None],
+    on_ready: Callable[[], None],
+    log: bool,
+) -> None:
     """On SIGTERM or Ctrl-C, running answers get `grace` seconds; then `cancel_all` must end them."""
     config = uvicorn.Config(
         app,
@@ -61,4 +68,5 @@ def run(app: ASGIApp, listener: socket.socket, grace: int, cancel_all: Callable[
     server = _Server(config, grace, cancel_all)
     # uvicorn raises the signal again when it is done, and an orderly end is no failure.
     signal.signal(signal.SIGTERM, server.handle_exit)
+    on_ready()
     server.run([listener])

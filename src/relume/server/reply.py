@@ -10,6 +10,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from relume.pipelines.core import Core
+from relume.server.door import client_left
 from relume.server.errors import ApiError, as_api_error
 from relume.server.stepper import Stepper, Ticket
 from relume.server.task import Choice, Task, choose_seed
@@ -17,12 +18,11 @@ from relume.server.wire import END_OF_STREAM, event, json_response
 from relume.types.results import GenerationOutput
 from relume.types.statuses import GenerationStatus
 
-STREAM_HEADERS = [
+_STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),  # for nginx
 ]
-_CLIENT_LEFT = 499
 
 
 class Reply(Response):
@@ -60,15 +60,10 @@ class Reply(Response):
             await self._send(send, event(failure.body()), last=True)
         finally:
             watcher.cancel()
-            self._leave()
+            self._ticket.cancel(ApiError("the request has ended"))
 
     async def _watch(self, receive: Receive) -> None:
-        while (await receive())["type"] != "http.disconnect":
-            pass
-        self._leave()
-
-    def _leave(self) -> None:
-        self._ticket.cancel(ApiError("the client left", _CLIENT_LEFT))
+        self._ticket.cancel(await client_left(receive))
 
     def _submit(self) -> Task:
         """Parsing, templates, tokenising and compiling grammars: all that takes time, in a worker thread."""
@@ -121,7 +116,7 @@ class Reply(Response):
     async def _send(self, send: Send, events: bytes, last: bool) -> None:
         if not self._streaming:
             self._streaming = True
-            await send({"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS})
+            await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         await send({"type": "http.response.body", "body": events + END_OF_STREAM * last, "more_body": not last})
 
     def _usage(self) -> dict[str, Any]:

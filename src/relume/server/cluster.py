@@ -1,0 +1,118 @@
+"""Joining a Ray cluster, or starting one on this machine, and sharing it out among a model's replicas."""
+
+import logging
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any, TypeVar
+from unittest.mock import patch
+
+from relume.backends.cpu.machine import default_threads
+from relume.pipelines.core import Core
+from relume.pipelines.properties import Model, Properties
+from relume.types.errors import ConfigError, RelumeError
+from relume.types.settings import require
+
+_Result = TypeVar("_Result")
+
+_LOCAL_STORE_BYTES = 256 * 2**20  # only requests and answers pass through Ray; weights are mapped from the cache
+_LOCAL_SETTINGS = {
+    # Despite its name this holds on Linux too. Without it Ray swaps 127.0.0.1 for an address that others can reach.
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    "RAY_USAGE_STATS_ENABLED": "0",
+}
+
+
+@dataclass(frozen=True)
+class Replicas:
+    """How many copies of a model to run, and what each takes."""
+
+    count: int
+    model: Model
+    properties: Properties
+    resources: dict[str, Any]  # as Ray's options name them
+
+    def load(self) -> Core:
+        return Core.load(self.model, self.properties)
+
+    def try_one(self, use: Callable[[Core], _Result]) -> _Result:
+        """Load the model once on the cluster: a mistake is then one error, not a replica that restarts for ever."""
+        import ray
+
+        task = ray.remote(max_calls=1, **self.resources)(lambda: use(self.load()))
+        try:
+            result: _Result = ray.get(task.remote())
+        except ray.exceptions.RayTaskError as error:
+            if isinstance(error.cause, RelumeError | OSError):
+                raise error.cause from None
+            raise
+        return result
+
+
+@contextmanager
+def on_ray(address: str | None, count: int, model: str, properties: Properties, verbose: bool) -> Iterator[Replicas]:
+    """Without an address, a cluster of this machine alone is started, and stopped afterwards."""
+    require(find_spec("ray"), "--replicas needs more packages; run `pip install 'relume[ray]'`")
+    if address is None:
+        os.environ.update(_LOCAL_SETTINGS)  # Ray reads them when it is imported
+    import ray
+
+    log: dict[str, Any] = {"logging_level": logging.INFO if verbose else logging.ERROR, "log_to_driver": verbose}
+    try:
+        if address is None:
+            _start_locally(count * (properties.load.threads or max(1, default_threads() // count)), log)
+        else:
+            _join(address, log)
+        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+        resources = share_out(nodes, count, properties.load.threads, properties.load.device)
+        load = replace(properties.load, threads=resources["num_cpus"], progress=False)
+        path = Path(model).expanduser()
+        yield Replicas(
+            count, path.absolute() if os.path.lexists(path) else model, replace(properties, load=load), resources
+        )
+    finally:
+        ray.shutdown()
+
+
+def share_out(nodes: list[dict[str, float]], count: int, threads: int | None, device: str) -> dict[str, int]:
+    """The resources of one replica: by default, as many cores as still lets all of them fit."""
+    gpus = int(device.lower().removeprefix("torch:").startswith(("gpu", "cuda")))
+
+    def room(node: dict[str, float], cores: int) -> float:
+        return min(node.get("CPU", 0) // cores, node.get("GPU", 0) if gpus else count)
+
+    choices = [threads] if threads else range(int(max(node.get("CPU", 0) for node in nodes)), 0, -1)
+    for cores in choices:
+        if sum(room(node, cores) for node in nodes) >= count:
+            return {"num_cpus": cores, "num_gpus": gpus}
+    each = f"{threads or 1} cores{' and a GPU' * gpus}"
+    raise ConfigError(f"the Ray cluster has no room for {count} replicas of {each}; lower --replicas or --threads")
+
+
+def _start_locally(cores: int, log: dict[str, Any]) -> None:
+    import ray
+
+    # Even with the dashboard and usage statistics off, Ray's API server asks the clouds' metadata addresses
+    # where it runs. Nothing here needs that server.
+    with patch("ray._private.node.Node.start_api_server"):
+        ray.init(
+            "local",
+            num_cpus=cores,
+            object_store_memory=_LOCAL_STORE_BYTES,
+            include_dashboard=False,
+            _node_ip_address="127.0.0.1",
+            **log,
+        )
+
+
+def _join(address: str, log: dict[str, Any]) -> None:
+    import ray
+
+    require(address not in ("", "local"), "--ray-address must name a running cluster; leave it out to start one here")
+    try:
+        ray.init(address, **log)
+    except (ConnectionError, ValueError) as error:
+        raise ConfigError(f"cannot join a Ray cluster at {address} ({str(error)[:200]}); check --ray-address") from None
