@@ -105,7 +105,7 @@ class Product {
         for (int p = 0; p < kPanels; ++p) {
             const Block* weights = span.weights + size_t(least(first_panel + p, shape_.panels() - 1)) * blocks;
             for (const Block* block = weights; block < weights + blocks; ++block) {
-                UNROLL
+                ROLLED
                 for (int group = 0; group < Block::kGroups; ++group) next++->fill(*block, group);
             }
         }

@@ -101,7 +101,7 @@ class Segment {
     }
 
     template <int Queries>
-    __attribute__((noinline)) void score(const float* queries, Range range) {
+    OUTLINE void score(const float* queries, Range range) {
         int count = count_;
         while (sheets_[count - 1].first >= range.end) --count;
         in_bundles<Queries>(count, [&]<int Sheets>(int first) INLINE_LAMBDA {
@@ -158,7 +158,7 @@ class Segment {
 
     // Adds the weighted values of `range` to the outputs of `Queries` queries, starting with `query`.
     template <int Queries>
-    __attribute__((noinline)) void weigh(int query, Range range, float* summaries) {
+    OUTLINE void weigh(int query, Range range, float* summaries) {
         if (range.empty()) return;
         const int stride = Summary::floats(padded_size_);
         const Sheet* start = sheets_;

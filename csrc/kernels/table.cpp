@@ -1,5 +1,6 @@
 // Compiled once for each instruction set. All but the table has internal linkage, and no library template is used.
 #include "attention.h"
+#include "bandwidth.h"
 #include "linear.h"
 #include "rowwise.h"
 
@@ -32,6 +33,7 @@ constexpr relume::Kernel kKernels[] = {
     kernel<Mix>("mix"),
     kernel<StoreKV>("store_kv"),
     kernel<Attention>("attention"),
+    kernel<ReadMemory>("read_memory"),
     MATRIX_KERNELS(F32),
     MATRIX_KERNELS(F16),
     MATRIX_KERNELS(BF16),

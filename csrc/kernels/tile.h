@@ -29,7 +29,8 @@ template <int Panels, int Tokens, class Block>
 INLINE void add_group(Floats (&totals)[Panels][Tokens], const Block* block, int blocks, int group,
                       const Activations<typename Block::Coding>* x) {
     if constexpr (Block::kFloat) {
-        _Pragma("GCC unroll 4") for (int column = 0; column < Block::kColumns; ++column) {
+        UNROLL
+        for (int column = 0; column < Block::kColumns; ++column) {
             Floats weights[Panels];
             UNROLL
             for (int p = 0; p < Panels; ++p) weights[p] = block[p * blocks].column(column);
@@ -73,9 +74,8 @@ INLINE void add_group(Floats (&totals)[Panels][Tokens], const Block* block, int 
 
 // Each panel is `blocks` blocks long. `x` holds, for each group, `Block::kTokens` tokens.
 template <int Panels, int Tokens, int LinesAhead, class Block>
-__attribute__((noinline)) void multiply_tile(const Block* weights, int blocks,
-                                             const Activations<typename Block::Coding>* x, const TileOutput& out,
-                                             Lookahead ahead) {
+OUTLINE void multiply_tile(const Block* weights, int blocks, const Activations<typename Block::Coding>* x,
+                           const TileOutput& out, Lookahead ahead) {
     Floats totals[Panels][Tokens];
     UNROLL
     for (int p = 0; p < Panels; ++p) {
@@ -83,7 +83,8 @@ __attribute__((noinline)) void multiply_tile(const Block* weights, int blocks,
         for (int t = 0; t < Tokens; ++t) totals[p][t] = 0.0f;
     }
     for (const Block* block = weights; block < weights + blocks; ++block) {
-        _Pragma("GCC unroll 1") for (int group = 0; group < Block::kGroups; ++group) {
+        ROLLED
+        for (int group = 0; group < Block::kGroups; ++group) {
             UNROLL
             for (int line = 0; line < LinesAhead; ++line) prefetch(ahead.address + 64 * line);
             ahead.address += ahead.step;

@@ -3,8 +3,15 @@
 
 #if defined(RELUME_EMULATE_AVX512)
 #include "avx512_emulation.h"
-#else
+#elif defined(__clang__)
 #include <immintrin.h>
+#else
+// GCC 12 warns of the undefined values in its own intrinsics.
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wuninitialized"
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#include <immintrin.h>
+#pragma GCC diagnostic pop
 #endif
 
 #include "base.h"

@@ -6,7 +6,7 @@
 namespace {
 
 constexpr int kLanes = 4;
-constexpr int kQuantPanels = 1, kQuantTokens = 2, kFloatPanels = 1, kFloatTokens = 2, kFloatAccumulators = 2;
+constexpr int kQuantPanels = 1, kQuantTokens = 1, kFloatPanels = 1, kFloatTokens = 3, kFloatAccumulators = 3;
 
 using NativeFloats = Register<float, kLanes>;
 using NativeInts = Register<int32_t, kLanes>;
@@ -36,7 +36,7 @@ INLINE NativeFloats load_halves(const Half* from) {
 }
 
 // Rounds to nearest even. `x` is within F16's range, or NaN.
-INLINE void store_halves(Half* to, NativeFloats x) {
+OUTLINE void store_halves(Half* to, NativeFloats x) {
     const NativeInts size = NativeInts(x) & 0x7FFFFFFF;
     const NativeInts subnormal = NativeInts(NativeFloats(size) + 0.5f) - 0x3F000000;
     const NativeInts normal = (size - kExponentGap + 0xFFF + (size >> 13 & 1)) >> 13;
@@ -45,7 +45,7 @@ INLINE void store_halves(Half* to, NativeFloats x) {
     write(to, __builtin_convertvector(half, Register<uint16_t, kLanes>));
 }
 
-INLINE NativeInts look_up(const int8_t* table, NativeInts indices) {
+OUTLINE NativeInts look_up(const int8_t* table, NativeInts indices) {
     auto bytes = Register<int8_t, 4 * kLanes>(indices);
     for (int byte = 0; byte < 4 * kLanes; ++byte) bytes[byte] = table[bytes[byte]];
     return NativeInts(bytes);

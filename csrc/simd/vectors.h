@@ -13,10 +13,13 @@ constexpr int most(int a, int b) { return a > b ? a : b; }
 constexpr int divide_up(int a, int b) { return (a + b - 1) / b; }
 constexpr int round_up(int a, int b) { return divide_up(a, b) * b; }
 
-#define EACH_PART(Result, expression)                             \
-    Result result;                                                \
-    UNROLL                                                        \
-    for (int i = 0; i < kParts; ++i) result.part[i] = expression; \
+// Written out, because loops here would triple the time to compile.
+#define PART(index, statement) \
+    if constexpr (constexpr int i = index % kParts; index < kParts) statement;
+#define FOR_PARTS(statement) PART(0, statement) PART(1, statement) PART(2, statement) PART(3, statement)
+#define EACH_PART(Result, expression)       \
+    Result result;                          \
+    FOR_PARTS(result.part[i] = expression); \
     return result
 #define LANEWISE(symbol) \
     friend INLINE Vector operator symbol(Vector a, Vector b) { EACH_PART(Vector, a.part[i] symbol b.part[i]); }
@@ -27,10 +30,7 @@ struct Vector {
     Native part[kParts];
 
     Vector() = default;
-    INLINE Vector(Scalar value) {
-        UNROLL
-        for (int i = 0; i < kParts; ++i) part[i] = value - Native{};
-    }
+    INLINE Vector(Scalar value) { FOR_PARTS(part[i] = value - Native{}); }
 
     LANEWISE(+) LANEWISE(-) LANEWISE(*) LANEWISE(/) LANEWISE(&) LANEWISE(|) LANEWISE(^);
     friend INLINE Vector operator<<(Vector a, int bits) { EACH_PART(Vector, a.part[i] << bits); }
@@ -59,34 +59,33 @@ INLINE Ints translate(const int8_t* table, Ints indices) { EACH_PART(Ints, look_
 
 template <class Scalar>
 INLINE void store(Scalar* to, Vector<Scalar> x) {
-    UNROLL
-    for (int i = 0; i < kParts; ++i) write(to + i * kLanes, x.part[i]);
+    FOR_PARTS(write(to + i * kLanes, x.part[i]));
 }
 
 INLINE void store_f16(Half* to, Floats x) {
     x = clamp(x, -65504.0f, 65504.0f);
-    UNROLL
-    for (int i = 0; i < kParts; ++i) store_halves(to + i * kLanes, x.part[i]);
+    FOR_PARTS(store_halves(to + i * kLanes, x.part[i]));
 }
 
-INLINE void narrow(int8_t* to, Ints x) {
-    UNROLL
-    for (int i = 0; i < kParts; ++i) store_bytes(to + i * kLanes, x.part[i]);
-}
+INLINE void narrow(int8_t* to, Ints x) { FOR_PARTS(store_bytes(to + i * kLanes, x.part[i])); }
 
 // A row's last vector runs the same code as the others: it is padded with zeros, and stored in part.
+__attribute__((noinline, cold)) void copy_lanes(float* to, const float* from, int count) {
+    __builtin_memcpy(to, from, count * sizeof(float));
+}
+
 INLINE Floats load(const float* from, int available) {
-    if (__builtin_expect(available >= kWidth, true)) return load(from);
-    float padded[kWidth];
-    for (int lane = 0; lane < kWidth; ++lane) padded[lane] = lane < available ? from[lane] : 0.0f;
+    if (available >= kWidth) return load(from);
+    float padded[kWidth] = {};
+    copy_lanes(padded, from, available);
     return load(padded);
 }
 
 INLINE void store(float* to, Floats x, int available) {
-    if (__builtin_expect(available >= kWidth, true)) return store(to, x);
+    if (available >= kWidth) return store(to, x);
     float padded[kWidth];
     store(padded, x);
-    for (int lane = 0; lane < available; ++lane) to[lane] = padded[lane];
+    copy_lanes(to, padded, available);
 }
 
 template <bool Signed, int Line>
@@ -101,6 +100,8 @@ INLINE Floats finish_products(Ints sum) {
 
 #undef LANEWISE
 #undef EACH_PART
+#undef FOR_PARTS
+#undef PART
 
 // Combines the lanes that are equal modulo four.
 template <class Scalar, class Combine>

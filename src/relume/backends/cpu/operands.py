@@ -100,6 +100,7 @@ class CpuMatrix:
     def __init__(self, parts: Sequence[PackedRows]) -> None:
         self._parts = parts  # they own the memory
         self.rows, self.columns = 0, parts[0].columns
+        self.bytes = sum(part.data.size for part in parts)
         self.runs: list[Run] = []
         for part in parts:
             whole_blocks = part.columns == self.columns > 0 and part.columns % part.type.block_values == 0

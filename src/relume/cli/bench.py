@@ -1,0 +1,122 @@
+"""`relume bench`: how fast a model runs on this machine."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+from time import perf_counter
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Option
+
+from relume.cli.options import ModelArgument, ModelOptions, with_option_groups
+from relume.cli.terminal import show_answer
+from relume.types.settings import require
+
+if TYPE_CHECKING:
+    from relume.backends.cpu.recording import Processor
+    from relume.engine.engine import Engine
+    from relume.loading.load import LoadedModel
+
+SHORT_PROMPT = 8
+
+
+@dataclass
+class _Timing:
+    tokens: int = 0
+    seconds: float = 0.0
+    kernels: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
+
+    @property
+    def rate(self) -> float:
+        return self.tokens / self.seconds
+
+
+@with_option_groups
+def bench(
+    model: ModelArgument,
+    *,
+    prompt_tokens: Annotated[int, Option(help="The length of the timed prompt.", min=1)] = 512,
+    new_tokens: Annotated[int, Option(help="How many decoding steps are timed.", min=1)] = 64,
+    sequences: Annotated[int, Option(help="How many sequences the batch has.", min=1, max=256)] = 16,
+    rounds: Annotated[int, Option(help="Each figure is the median of this many runs.", min=1)] = 3,
+    profile: Annotated[bool, Option("--profile", help="Show the time in each kernel.")] = False,
+    options: ModelOptions,
+) -> None:
+    """Measure prompt, decoding and batch rates on random tokens."""
+    from relume.backends.cpu.bandwidth import measure_bandwidth
+    from relume.engine.engine import Engine
+    from relume.engine.graph_cache import GraphCache
+    from relume.loading.load import load_model
+    from relume.pipelines.properties import read_properties
+    from relume.types.scheduler_config import SchedulerConfig
+
+    require(not (options.draft_model or options.prompt_lookup), "random tokens cannot show what speculation gains")
+    loaded = load_model(model, read_properties([], [], options.properties()).load)
+    options.report(loaded.report)
+    processor: Processor | None = getattr(loaded.backend, "processor", None)
+    require(processor is not None or not profile, "--profile shows the native kernels; leave it out on this device")
+    longest, context = max(prompt_tokens, SHORT_PROMPT + new_tokens) + 1, loaded.decoder.context_length
+    require(longest <= context, f"this needs {longest} tokens of context, but there are {context}; ask for fewer")
+    engine = Engine(loaded, SchedulerConfig(max_num_batched_tokens=4096), GraphCache())
+
+    def measure(count: int, length: int, steps: int) -> _Timing:
+        timings = [_run(engine, loaded, processor if profile else None, count, length, steps) for _ in range(rounds)]
+        return sorted(timings, key=lambda timing: timing.rate)[rounds // 2]
+
+    def show(label: str, timing: _Timing, remark: str) -> None:
+        show_answer(f"{label:8}{timing.rate:9.1f} tokens/s  {remark}\n")
+        if profile:
+            shares = sorted(timing.kernels.items(), key=lambda item: -item[1])
+            for name, seconds in [*shares, ("Python", timing.seconds - sum(timing.kernels.values()))]:
+                show_answer(f"    {name:16}{seconds * 1000:9.1f} ms {seconds / timing.seconds:6.1%}\n")
+
+    show_answer(f"{loaded.name} on {loaded.backend.describe()}\n")
+    _run(engine, loaded, None, 1, SHORT_PROMPT, 1)  # captures the graph and brings the weights in
+    show("prompt", measure(1, prompt_tokens, 0), f"{prompt_tokens} tokens")
+    decoding = measure(1, SHORT_PROMPT, new_tokens)
+    remark = "one sequence"
+    if processor:
+        read, limit = decoding.rate * _bytes_a_token(loaded), measure_bandwidth(processor)
+        remark += f": weights read at {read / 1e9:.1f} GB/s, {read / limit:.0%} of memory's {limit / 1e9:.1f} GB/s"
+    show("decode", decoding, remark)
+    show("batch", measure(sequences, SHORT_PROMPT, new_tokens), f"{sequences} sequences")
+
+
+def _run(
+    engine: "Engine", model: "LoadedModel", profiled: "Processor | None", count: int, length: int, steps: int
+) -> _Timing:
+    """Time `count` prompts or, with `steps`, the decoding once they are all computed."""
+    import numpy as np
+
+    from relume.types.generation_config import GenerationConfig
+
+    prompts = np.random.default_rng(0).integers(model.decoder.config.vocab_size, size=(count, length)).tolist()
+    config = GenerationConfig(max_new_tokens=steps + 1, ignore_eos=True)
+    requests = [engine.add(prompt, config, text=False) for prompt in prompts]
+    while steps and not all(request.stats.generated_tokens or request.done for request in requests):
+        engine.step()
+    timing, before = _Timing(), sum(request.stats.computed_tokens for request in requests)
+    if profiled:
+        profiled.kernel_seconds = timing.kernels
+    started = perf_counter()
+    while engine.has_unfinished():
+        engine.step()
+    timing.seconds = perf_counter() - started
+    if profiled:
+        profiled.kernel_seconds = None
+    for request in requests:
+        require(not request.reason, request.reason)
+    timing.tokens = sum(request.stats.computed_tokens for request in requests) - before
+    return timing
+
+
+def _bytes_a_token(model: "LoadedModel") -> float:
+    """The matrices that one token is multiplied with."""
+    from relume.backends.cpu.operands import CpuMatrix
+
+    weights, mixture = model.decoder.weights, model.decoder.config.layers[-1].mixture
+    looked_up = {"positions", "embedding" if "output" in weights else None}
+    return sum(
+        matrix.bytes * (mixture.used / mixture.experts if mixture and ".experts." in name else 1)
+        for name, matrix in weights.items()
+        if isinstance(matrix, CpuMatrix) and name not in looked_up
+    )

@@ -1,0 +1,18 @@
+import re
+
+from relume.backends.cpu import bandwidth
+from relume.cli.main import main
+
+
+def test_bench_reports_three_rates_and_the_kernels(tiny_llama, capsys, monkeypatch):
+    monkeypatch.setattr(bandwidth, "BUFFER_BYTES", 2**22)
+    assert main(["bench", str(tiny_llama), "--new-tokens", "4", "--sequences", "3", "--profile"]) == 0
+    output = capsys.readouterr().out
+    assert re.findall(r"^(\w+) +[\d.]+ tokens/s", output, re.MULTILINE) == ["prompt", "decode", "batch"]
+    assert re.search(r"weights read at [\d.]+ GB/s, \d+% of memory's [\d.]+ GB/s", output)
+    assert output.count("linear F32") == output.count("attention") == 3
+
+
+def test_bench_refuses_a_prompt_beyond_the_context(tiny_llama, capsys):
+    assert main(["bench", str(tiny_llama), "--max-context", "100"]) == 1
+    assert "needs 513 tokens of context, but there are 100" in capsys.readouterr().err
