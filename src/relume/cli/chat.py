@@ -1,6 +1,7 @@
 """`relume chat`: a conversation in the terminal."""
 
 import os
+import shlex
 import sys
 from collections.abc import Callable
 from contextlib import suppress
@@ -17,10 +18,11 @@ if TYPE_CHECKING:
 
 _FENCE = '"""'
 _HELP = (
-    "/clear   start a new chat",
-    "/undo    forget the last question and its answer",
-    "/exit    leave, as Ctrl-D does",
-    f"{_FENCE}      begin and end a message of several lines",
+    "/image PATH   add a picture to the next message",
+    "/clear        start a new chat",
+    "/undo         forget the last question and its answer",
+    "/exit         leave, as Ctrl-D does",
+    f"{_FENCE}           begin and end a message of several lines",
     "Ctrl-C ends an answer. Begin a message with // to send one that starts with a slash.",
 )
 
@@ -43,6 +45,7 @@ class _Chat:
         self._pipeline, self._fields = pipeline, fields
         self._opening = [{"role": "system", "content": system}] if system else []
         self._turns: list[dict[str, Any]] = []
+        self._pictures: list[dict[str, Any]] = []  # the parts that will open the next message
         self._interactive = is_terminal("stdin")
         self._commands: dict[str, Callable[[], None]] = {"/clear": self._clear, "/undo": self._undo, "/help": _help}
 
@@ -85,6 +88,8 @@ class _Chat:
             while len(line) < 2 * len(_FENCE) or not line.rstrip().endswith(_FENCE):
                 line += "\n" + self._read("... ")
             self._answer(line.rstrip()[len(_FENCE) : -len(_FENCE)].strip("\n"))
+        elif line.split(maxsplit=1)[:1] == ["/image"]:
+            self._add_picture(line.removeprefix("/image").strip())
         elif line in self._commands:
             self._commands[line]()
         elif line.startswith("/") and line.split()[0][1:].isalpha():
@@ -92,8 +97,19 @@ class _Chat:
         elif line:
             self._answer(line[1:] if line.startswith("//") else line)
 
+    def _add_picture(self, path: str) -> None:
+        from relume.models.vision.picture import PictureReader
+
+        if not path:
+            raise InputError("/image needs the path of a picture, as in /image cat.jpg")
+        (picture,) = PictureReader().read(_unquoted(path))
+        self._pictures.append({"type": "image", "image": picture})
+        note(f"The picture ({picture.image.width} x {picture.image.height}) goes with your next message.")
+
     def _answer(self, text: str) -> None:
-        question, pieces = {"role": "user", "content": text}, []
+        pictures, self._pictures = self._pictures, []  # one that the model refuses must not block later messages
+        content = [*pictures, {"type": "text", "text": text}] if pictures else text
+        question, pieces = {"role": "user", "content": content}, []
 
         def show(piece: str) -> None:
             pieces.append(piece)
@@ -118,11 +134,20 @@ class _Chat:
 
     def _clear(self) -> None:
         self._turns.clear()
+        self._pictures.clear()
         note("This is a new chat.")
 
     def _undo(self) -> None:
         note("Forgot the last question and its answer." if self._turns else "There is nothing to undo.")
         del self._turns[-2:]
+
+
+def _unquoted(path: str) -> str:
+    """A terminal quotes or escapes the path of a file that is dragged into it."""
+    with suppress(ValueError):
+        if not os.path.lexists(path) and len(words := shlex.split(path)) == 1:
+            return words[0]
+    return path
 
 
 def _help() -> None:

@@ -5,7 +5,7 @@ import os
 import sys
 from typing import Annotated
 
-from typer import Argument
+from typer import Argument, Option
 
 from relume.cli.options import GenerationOptions, ModelArgument, ModelOptions, Raw, System, with_option_groups
 from relume.cli.terminal import is_terminal, note, show_answer, timings
@@ -21,6 +21,7 @@ def generate(
     model: ModelArgument,
     prompt: Annotated[str | None, Argument(help="Read from standard input if absent.")] = None,
     *,
+    image: Annotated[list[str] | None, Option(metavar="PATH", help="A picture to ask about. May be repeated.")] = None,
     system: System = None,
     raw: Raw = False,
     generation: GenerationOptions,
@@ -28,6 +29,7 @@ def generate(
 ) -> None:
     """Answer one prompt. The text goes to standard output, and timings to standard error."""
     from relume.pipelines.llm import LLMPipeline
+    from relume.pipelines.vlm import VLMPipeline
 
     require(not (raw and system), "--system needs the chat template; leave out --raw")
     fields = generation.fields(default_seed=int.from_bytes(os.urandom(4)))
@@ -35,7 +37,11 @@ def generate(
     if not text:
         raise InputError("the prompt is empty; give one as an argument or on standard input")
     chat = [{"role": "system", "content": system or ""}, {"role": "user", "content": text}]
-    pipeline = LLMPipeline(model, **options.properties())
+    if image:
+        from relume.models.vision.picture import PictureReader
+
+        fields["images"] = PictureReader().read(*image)  # before the load, so that a wrong path costs none
+    pipeline = (VLMPipeline if image else LLMPipeline)(model, **options.properties())
     options.report(pipeline.get_metrics().load_report)
     result = pipeline.generate(chat if system else [text], streamer=show_answer, apply_chat_template=not raw, **fields)
     show_answer("\n")

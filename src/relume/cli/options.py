@@ -16,6 +16,7 @@ from relume.types.settings import require
 from relume.types.structured_output import StructuredOutputConfig
 
 _MODEL, _GENERATION, _RAY = "Model", "Generation", "Ray"  # the panels of --help
+_PICTURES = "Pictures"
 
 
 def _option(panel: str, text: str, *names: str, **settings: Any) -> Any:
@@ -68,6 +69,11 @@ class ModelOptions:
     no_cache: Annotated[bool, _option(_MODEL, "Convert in memory and write nothing.", "--no-cache")] = False
     draft_model: Annotated[str | None, _option(_MODEL, "Speculate with this smaller model of the same family.")] = None
     prompt_lookup: Annotated[bool, _option(_MODEL, "Speculate from the text so far.", "--prompt-lookup")] = False
+    mmproj: Annotated[str | None, _option(_PICTURES, "A GGUF's vision tower. Default: the one beside it.")] = None
+    max_image_tokens: Annotated[int | None, _option(_PICTURES, "Scale pictures down to this many tokens.", min=1)] = (
+        None
+    )
+    vision_device: Annotated[str | None, _option(_PICTURES, "The vision tower's device. Default: --device.")] = None
     verbose: Annotated[bool, _option(_MODEL, "Show the stages of loading.", "--verbose", "-v")] = False
 
     def __post_init__(self) -> None:
@@ -82,6 +88,9 @@ class ModelOptions:
             "cache_dir": None if self.no_cache else cache_folder(self.cache_dir),
             "draft_model": None if self.draft_model is None else draft_model(self.draft_model),
             "prompt_lookup": self.prompt_lookup,
+            "mmproj": self.mmproj,
+            "max_image_tokens": self.max_image_tokens,
+            "vision_encoder_properties": {} if self.vision_device is None else {"device": self.vision_device},
             "progress": is_terminal("stderr"),
         }
 

@@ -64,7 +64,10 @@ class PicturePrompter:
 
     def _spaced(self, content: Illustrated) -> Pieces:
         gap = "" if content.tagged else self.tower.after_tag
-        return [piece for part in content.parts for piece in ([part] if isinstance(part, str) else [part, gap])]
+        pieces: list[str | Picture] = []
+        for part in content.parts:
+            pieces += [part] if isinstance(part, str) else [part, gap]
+        return pieces
 
     def _encode(self, pieces: Pieces, encode_ids: Callable[[str], list[int]]) -> Prompt:
         started, tower = perf_counter(), self.tower

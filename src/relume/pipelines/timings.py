@@ -62,7 +62,7 @@ def perf_metrics(
 def vlm_metrics(
     main: PerfMetrics, stats: Sequence[RequestStats], prompts: Sequence[Prompt], started: float
 ) -> VLMPerfMetrics:
-    """Preparing embeddings is decoding and hashing the pictures, which precedes the requests, and then encoding them."""
+    """Preparing embeddings is decoding and hashing the pictures, before the requests, and then encoding them."""
     on_text = sum((prompt.templating or 0) + (prompt.tokenization or 0) for prompt in prompts)
     encoding = sum(each.vision for each in stats)
     raw = VLMRawPerfMetrics(

@@ -1,6 +1,6 @@
 """The pipeline for questions about pictures."""
 
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
 from dataclasses import replace
 from time import perf_counter
 from typing import Any
@@ -27,7 +27,9 @@ class VLMPipeline(Pipeline):
         given = read_properties(("device", "config"), arguments, properties)
         super().__init__(Core.load(models_path, replace(given, tower=replace(given.tower, required=True))))
 
-    def generate(self, prompt: str | Chat | None = None, *arguments: Any, **fields: Any) -> VLMDecodedResults:
+    def generate(
+        self, prompt: str | Sequence[str] | Chat | None = None, *arguments: Any, **fields: Any
+    ) -> VLMDecodedResults:
         """`generate(prompt, images=[], generation_config=None, streamer=None, **fields)`
 
         The prompt is a text or a chat. A picture is an array, a PIL image, a path or a file's bytes.

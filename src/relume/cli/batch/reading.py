@@ -3,11 +3,11 @@
 import csv
 import json
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import StrEnum
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from relume.types.errors import InputError
 
@@ -38,9 +38,15 @@ class Row:
     id: str | int
     prompt: str | list[dict[str, Any]] | None
     error: str | None = None  # why there is no prompt
+    images: tuple[str, ...] = ()  # paths, as the file has them...
+    folder: Path = field(default=Path(), compare=False)  # ...which start from here
 
 
-_Found = tuple[Any, Any, str | None]  # a row's id if it has one, its prompt, its error
+class _Found(NamedTuple):
+    id: Any  # if the row has one
+    prompt: Any = None
+    error: str | None = None
+    images: tuple[str, ...] = ()
 
 
 def _fields(line: str, delimiter: str) -> list[str]:
@@ -56,14 +62,20 @@ class InputFile:
     column: str | None = None  # "prompt"
     id_column: str | None = None  # "id" if there is one
     encoding: str = "utf-8-sig"
+    image_column: str | None = None  # "image" if there is one; "" for none
 
     def __iter__(self) -> Iterator[Row]:
         if not self.path.is_file():
             raise InputError(f"{self.path} {'is not a regular file' if self.path.exists() else 'does not exist'}")
         kind = self.format or _SUFFIXES.get(self.path.suffix.lower(), Format.TEXT)
         read = {Format.TEXT: self._text_rows, Format.JSONL: self._json_rows, Format.CSV: self._csv_rows}[kind]
-        for number, (row_id, prompt, error) in enumerate(read(), 1):
-            yield Row(number, number if row_id is None else row_id, prompt, error)
+        folder = self.path.absolute().parent
+        for number, (row_id, prompt, error, images) in enumerate(read(), 1):
+            yield Row(number, number if row_id is None else row_id, prompt, error, images, folder)
+
+    @property
+    def _image_key(self) -> str | None:
+        return "image" if self.image_column is None else self.image_column or None
 
     def _lines(self) -> Iterator[str]:
         advice = f"{self.path} is not {self.encoding.removesuffix('-sig')} text; save it as UTF-8 or pass --encoding"
@@ -81,9 +93,9 @@ class InputFile:
             raise InputError(f"unknown text encoding {self.encoding!r}; try utf-16 or cp1252") from None
 
     def _text_rows(self) -> Iterator[_Found]:
-        if self.column or self.id_column:
+        if self.column or self.id_column or self.image_column:
             raise InputError(f"{self.path} is read as text lines, which have no columns; pass --format csv or jsonl")
-        return ((None, line.strip(), None) for line in self._lines() if line.strip())
+        return (_Found(None, line.strip()) for line in self._lines() if line.strip())
 
     def _json_rows(self) -> Iterator[_Found]:
         lines = (line for line in map(str.strip, self._lines()) if line)
@@ -93,24 +105,31 @@ class InputFile:
             try:
                 value = json.loads(line)
             except (ValueError, RecursionError) as error:
-                yield None, None, f"not valid JSON: {getattr(error, 'msg', error)}"
+                yield _Found(None, error=f"not valid JSON: {getattr(error, 'msg', error)}")
             else:
-                yield (None, value, None) if isinstance(value, str) else self._json_row(value)
+                yield _Found(None, value) if isinstance(value, str) else self._json_row(value)
 
     def _json_row(self, value: Any) -> _Found:
         if not isinstance(value, dict):
-            return None, None, "expected a JSON object or a string"
+            return _Found(None, error="expected a JSON object or a string")
         row_id = value.get(self.id_column or "id")
         if (row_id is not None or self.id_column) and type(row_id) not in (str, int):
-            return None, None, f'"{self.id_column or "id"}" must be a string or a whole number'
+            return _Found(None, error=f'"{self.id_column or "id"}" must be a string or a whole number')
         keys = [self.column] if self.column else ["prompt", "messages"]
         prompts = [value[key] for key in keys if value.get(key) is not None]
         if len(prompts) != 1:
             problem = 'both "prompt" and "messages"' if prompts else f"no {' or '.join(map(json.dumps, keys))}"
-            return row_id, None, f"the row has {problem}; name the key to read with --column"
+            return _Found(row_id, error=f"the row has {problem}; name the key to read with --column")
         if not isinstance(prompts[0], str | list):
-            return row_id, None, "the prompt must be a string or a list of messages"
-        return row_id, prompts[0], None
+            return _Found(row_id, error="the prompt must be a string or a list of messages")
+        if self.image_column and self.image_column not in value:
+            return _Found(row_id, error=f"the row has no {json.dumps(self.image_column)}; make it null for no picture")
+        images = (
+            [] if (given := value.get(self._image_key)) in (None, "") else [given] if isinstance(given, str) else given
+        )
+        if not isinstance(images, list) or not all(isinstance(image, str) for image in images):
+            return _Found(row_id, error=f"{json.dumps(self._image_key)} must be a picture's path or a list of paths")
+        return _Found(row_id, prompts[0], images=tuple(images))
 
     def _find_header(self, column: str) -> tuple[int, str, list[str]]:
         """The first line that names the column: its number, the delimiter under which it does, and its names."""
@@ -126,11 +145,13 @@ class InputFile:
         csv.field_size_limit(MAX_LINE)
         column, id_column = (self.column or "prompt").strip().casefold(), (self.id_column or "id").strip().casefold()
         skipped, delimiter, names = self._find_header(column)
-        for name in (column, id_column):
-            if names.count(name) > 1:
+        image_column = self._image_key and self._image_key.strip().casefold()
+        for name in (column, id_column, image_column):
+            if name and names.count(name) > 1:
                 raise InputError(f"{self.path} has several columns named {name!r}; rename all but one")
-        if self.id_column and id_column not in names:
-            raise InputError(f"{self.path} has no column {self.id_column!r}; its columns are {', '.join(names)}")
+        for given, name in ((self.id_column, id_column), (self.image_column, image_column)):
+            if given and name not in names:
+                raise InputError(f"{self.path} has no column {given!r}; its columns are {', '.join(names)}")
         reader = csv.reader(
             islice(self._lines(), skipped, None), delimiter=delimiter, skipinitialspace=True, strict=True
         )
@@ -143,12 +164,15 @@ class InputFile:
             except csv.Error:
                 if skipped + reader.line_num > line:  # no telling where the following rows begin
                     raise InputError(f"{self.path}: the quote opened in line {line} is not closed; fix it") from None
-                yield None, None, "a quote is out of place; double the quotes inside a quoted cell"
+                yield _Found(None, error="a quote is out of place; double the quotes inside a quoted cell")
                 continue
             row = dict(zip(names, cells, strict=False))
             if any(cells[len(names) :]):
-                yield row.get(id_column), None, f"more cells than columns; quote the cells that hold {delimiter!r}"
+                yield _Found(
+                    row.get(id_column), error=f"more cells than columns; quote the cells that hold {delimiter!r}"
+                )
             elif row.get(column):
-                yield row.get(id_column), row[column], None
+                images = row.get(image_column, "").splitlines() if image_column else []
+                yield _Found(row.get(id_column), row[column], images=tuple(filter(None, map(str.strip, images))))
             elif any(cells):
-                yield row.get(id_column), None, f"the {column!r} cell is empty"
+                yield _Found(row.get(id_column), error=f"the {column!r} cell is empty")

@@ -8,6 +8,7 @@ from relume.cli.batch.reading import Row
 from relume.cli.batch.writing import Answer
 from relume.engine.request import Request
 from relume.pipelines.core import Core
+from relume.pipelines.prompts import Input
 from relume.types.chat_history import ChatHistory
 from relume.types.errors import InputError
 from relume.types.statuses import GenerationStatus
@@ -46,10 +47,14 @@ class Answerer:
         config = self._config.copy()
         config.rng_seed = (config.rng_seed + row.number - 1) % 2**64  # equal prompts get their own draws
         try:
-            prompt = self._core.encode(self._input(row.prompt), templated=not self._raw)
-            return self._core.engine.add(prompt.tokens, config)
+            prompt = self._core.encode(self._with_pictures(self._input(row.prompt), row), templated=not self._raw)
+            return self._core.engine.add(prompt.tokens, config, pictures=prompt.pictures)
         except InputError as error:
             return Answer(error=str(error))
+
+    def _with_pictures(self, prompt: Input, row: Row) -> Input:
+        paths = [image if image.startswith("~") or "://" in image else row.folder / image for image in row.images]
+        return self._core.tower.bind(prompt, paths, None) if paths else prompt
 
     def _input(self, prompt: str | list[dict[str, Any]]) -> str | ChatHistory:
         if not prompt:

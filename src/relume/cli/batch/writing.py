@@ -96,7 +96,7 @@ class OutputFile:
 
     def _record(self, row: Row, answer: Answer) -> dict[str, Any]:
         opening = {"relume_batch": VERSION, "row": row.number, "id": row.id}
-        return opening | asdict(answer) | {"input_hash": hash_json([row.id, row.prompt])} | self._hashes
+        return opening | asdict(answer) | {"input_hash": hash_json([row.id, row.prompt, *row.images])} | self._hashes
 
     def write(self, row: Row, answer: Answer) -> None:
         line = json.dumps(self._record(row, answer), ensure_ascii=False, separators=(",", ":")) + "\n"

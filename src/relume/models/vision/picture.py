@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, UnidentifiedImageError
 
 from relume.types.errors import InputError
 from relume.types.settings import brief
@@ -94,7 +94,7 @@ def _decode(source: Any, name: str) -> Image.Image:
         raise
     except Image.DecompressionBombError:
         raise InputError(f"{name} is over the limit of {MAX_PIXELS:,} pixels; scale it down") from None
-    except Image.UnidentifiedImageError:
+    except UnidentifiedImageError:
         raise InputError(f"{name} is not a picture that Relume reads; use one of {', '.join(FORMATS)}") from None
     except Exception as error:  # Pillow's decoders have no common error
         raise InputError(f"{name} cannot be decoded ({error!s:.100}); save or download it again") from None
