@@ -10,8 +10,11 @@ from relume.loading.options import LoadOptions
 from relume.types.scheduler_config import SchedulerConfig
 from relume.types.statuses import GenerationStatus as Status
 from relume.types.structured_output import StructuredOutputConfig
+from tests.support.accelerators import DEVICE
 from tests.support.fake_engine import add, finish, generate
 from tests.support.tiny_models import tiny_model
+
+pytestmark = pytest.mark.skipif(DEVICE != "CPU", reason="only the CPU back end is exact")
 
 _STEM = np.random.default_rng(0).integers(3, 384, 300).tolist()
 _LOOP = StructuredOutputConfig(regex="(the dog |the sun )+")

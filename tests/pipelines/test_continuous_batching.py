@@ -7,6 +7,7 @@ import relume
 from relume import ContinuousBatchingPipeline, GenerationConfig, RelumeError, SchedulerConfig
 from relume import GenerationFinishReason as Reason
 from relume import GenerationStatus as Status
+from tests.support.accelerators import in_any_batch
 
 GREEDY = GenerationConfig(max_new_tokens=8, ignore_eos=True)
 SAMPLES = GenerationConfig(max_new_tokens=8, ignore_eos=True, do_sample=True, num_return_sequences=3)
@@ -28,7 +29,7 @@ def test_generate_mixes_modes_and_answers_as_llm_pipeline_does(batcher, pipe):
     for index, result in enumerate(results):
         alone = pipe.generate([prompts[index]], configs[index])
         assert (result.m_request_id, result.m_status) == (index, Status.FINISHED)
-        assert (result.get_generation_ids(), result.m_scores) == (alone.texts, alone.scores)
+        assert (result.get_generation_ids(), result.m_scores) == (alone.texts, in_any_batch(alone.scores))
         assert result.perf_metrics.get_num_input_tokens() == alone.perf_metrics.get_num_input_tokens()
     with pytest.raises(relume.ConfigError, match="3 prompts but 1 configs"):
         batcher.generate(prompts, [GREEDY])

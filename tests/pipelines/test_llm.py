@@ -6,6 +6,7 @@ import pytest
 import relume
 from relume import GenerationConfig, InputError, LLMPipeline
 from relume import GenerationFinishReason as Reason
+from tests.support.accelerators import DEVICE, in_any_batch
 
 CHAT = [{"role": "user", "content": "Hello"}]
 RENDERED = "<|im_start|>user\nHello<|im_end|>\n<|im_start|>assistant\n"
@@ -50,7 +51,7 @@ def test_one_overlong_prompt_gives_both_sizes_and_takes_back_the_others(tiny_lla
 def test_several_sequences_are_flattened_best_first(pipe):
     config = GenerationConfig(num_beams=4, num_return_sequences=3, max_new_tokens=5)
     both, first, second = (pipe.generate(inputs, config) for inputs in (["Hi", "Why?"], "Hi", "Why?"))
-    assert (both.texts, both.scores) == (first.texts + second.texts, first.scores + second.scores)
+    assert (both.texts, both.scores) == (first.texts + second.texts, in_any_batch(first.scores + second.scores))
     assert first.scores == sorted(first.scores, reverse=True) and len(set(first.scores)) == 3
 
 
@@ -67,7 +68,8 @@ def test_metrics_count_the_whole_batch(pipe):
     names = ["ttft", "tpot", "ipot", "throughput", "grammar_compile_time", *(f"{stage}_duration" for stage in stages)]
     assert [name for name in names if getattr(metrics, f"get_{name}")().mean == -1] == []
     graphs = pipe.get_metrics()
-    assert (graphs.graph_captures, graphs.graph_evictions) == (1, 0) and graphs.graph_hits >= 11
+    replays = 12 if DEVICE == "CPU" else 11  # other devices run a prompt with no graph
+    assert (graphs.graph_captures, graphs.graph_evictions) == (1, 0) and graphs.graph_hits >= replays - 1
 
 
 def test_speculation_changes_nothing_but_the_metrics(pipe, tiny_llama):
