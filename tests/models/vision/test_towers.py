@@ -1,0 +1,138 @@
+"""Every family against transformers, from both formats."""
+
+import json
+from functools import cache
+
+import numpy as np
+import pytest
+from PIL import Image
+from safetensors.numpy import load_file
+
+import relume
+from tests.support.logits import distance
+from tests.support.tiny_tokenizer import VOCAB_SIZE
+from tests.support.tiny_vlms import FAMILIES, TILE, picture, tiny_vlm
+from tests.support.vlm_reference import Reference, ask, embeddings, load_core, question, reply
+
+TOLERANCE = 0.02  # keys and values are F16; a wrong position, mask or crop gives over 0.2
+PICTURES = [picture(50, 30, 1), picture(27, 61, 2), picture(90, 90, 3)]
+# The tiny tokenizer's picture tokens would be taken for pictures by transformers.
+NO_PICTURE_TOKENS = dict.fromkeys(range(VOCAB_SIZE, VOCAB_SIZE + 16), -np.inf)
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    @cache
+    def save(family):
+        folder = tiny_vlm(family).save(tmp_path_factory.mktemp(family))
+        return folder, Reference(folder)
+
+    return save
+
+
+def check(core, reference, messages):
+    prompt, request = ask(core, messages, logprobs=20, logit_bias=NO_PICTURE_TOKENS)
+    output, inputs = request.results()[0], reference.inputs(messages)
+    assert prompt.tokens == inputs["input_ids"][0].tolist()
+    rows = zip(reference.log_probs(inputs, output.generated_ids), output.top_log_probs, strict=True)
+    ours, theirs = np.array([(value, row[token]) for row, top in rows for token, value in top.items()]).T
+    assert distance(ours, theirs) < TOLERANCE
+    return request
+
+
+@pytest.mark.parametrize("kind", ["safetensors", "gguf"])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_two_turns_agree_with_transformers(family, kind, saved, tmp_path):
+    folder, reference = saved(family)
+    if kind == "gguf":
+        model, mmproj = tiny_vlm(family).save_gguf(tmp_path)
+        core = load_core(model, relume.Tokenizer(folder), mmproj=mmproj)
+    else:
+        core = load_core(folder)
+    chat = [question("What is this?", PICTURES[0])]
+    first = check(core, reference, chat)
+    second = check(core, reference, [*chat, reply("A small fox."), question("And these?", *PICTURES[1:])])
+    assert second.stats.cached_tokens >= first.stats.prompt_tokens
+
+
+@pytest.mark.parametrize("family", ["idefics3", "qwen2_vl", "llava", "gemma3"])
+def test_pictures_of_any_shape_become_the_same_patches(family, saved):
+    folder, reference = saved(family)
+    tower = load_core(folder).tower.prompter().tower
+    sizes = [
+        (1, 1),
+        (32, 32),
+        (96, 33),
+        (33, 97),
+        (150, 1),
+        (2, 140),
+        *np.random.default_rng(0).integers(3, 200, (40, 2)),
+    ]
+    for size in sizes:
+        image = Image.fromarray(picture(*map(int, size)))
+        tiles = tower.cut(tower.config, image, tower.tiling(image.size, None))
+        expected = np.array(reference.images([image])["pixel_values"])
+        if family == "qwen2_vl":
+            patches, *_, merged = tower.inputs(*tiles)
+            ours = patches[merged.ravel()]
+        else:
+            ours = ((np.array(tiles) / 255 - tower.config.mean) / tower.config.std).transpose(0, 3, 1, 2)
+            expected = expected.reshape(-1, 3, TILE, TILE)
+        np.testing.assert_allclose(ours, expected, atol=1e-5, err_msg=str(size))
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_folder_as_transformers_saves_it_today(family, saved, tmp_path):
+    folder, reference = saved(family)
+    reference.model.save_pretrained(tmp_path, save_original_format=False)
+    reference.tokenizer.save_pretrained(tmp_path)
+    (tmp_path / "processor_config.json").write_text(json.dumps({"image_processor": reference.images.to_dict()}))
+    assert load_file(tmp_path / "model.safetensors").keys() != load_file(folder / "model.safetensors").keys() or (
+        family == "idefics3"
+    )
+    check(load_core(tmp_path), reference, [question("What is this?", PICTURES[0])])
+
+
+@pytest.mark.parametrize("family", ["idefics3", "qwen2_5_vl"])
+def test_an_older_mmproj_with_swapped_names(family, saved, tmp_path):
+    model, mmproj = tiny_vlm(family).save_gguf(tmp_path, swapped=True)
+    folder, reference = saved(family)
+    check(load_core(model, relume.Tokenizer(folder), mmproj=mmproj), reference, [question("Hm?", PICTURES[0])])
+
+
+@pytest.mark.parametrize("size", [(1, 1), (4000, 1), (1, 4000)])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_extreme_shapes_work(family, size, saved):
+    prompt, request = ask(load_core(saved(family)[0]), [question("Hm?", picture(*size))])
+    assert request.status == relume.GenerationStatus.FINISHED
+    assert np.isfinite(embeddings(prompt)).all()
+
+
+@pytest.mark.parametrize(
+    ("family", "most", "expected"), [("idefics3", 16, 16), ("idefics3", 100, 80), ("qwen2_vl", 7, 6)]
+)
+def test_max_image_tokens_is_kept_for_every_shape(family, most, expected, saved):
+    core = load_core(saved(family)[0], max_image_tokens=most)
+    sizes = [(90, 60), (1, 1), (4000, 1), (3, 900), (500, 500)]
+    counts = [ask(core, [question("Hm?", picture(*size))])[0].tokens.count(VOCAB_SIZE) for size in sizes]
+    assert counts[0] == expected
+    assert 0 < min(counts) <= max(counts) <= most
+
+
+@pytest.mark.parametrize(
+    ("family", "change", "message"),
+    [
+        ("idefics3", lambda model: model.tower.update({"model.connector.extra": np.ones(2)}), "no use for"),
+        ("idefics3", lambda model: model.tower.pop("model.vision_model.post_layernorm.bias"), "lacks tensor"),
+        ("idefics3", lambda model: model.config.update(scale_factor=3), "image_size"),
+        ("idefics3", lambda model: model.images.update(do_normalize=False), "do_normalize"),
+        ("gemma3", lambda model: model.images.update(do_pan_and_scan=True), "do_pan_and_scan"),
+        ("gemma3", lambda model: model.config.update(mm_tokens_per_image=9), "mm_tokens_per_image"),
+        ("llava", lambda model: model.config.update(vision_feature_layer=[-2, -3]), "vision_feature_layer"),
+        ("qwen2_vl", lambda model: model.config["vision_config"].update(num_heads=5), "divisor"),
+    ],
+)
+def test_what_would_run_wrongly_is_refused(family, change, message, tmp_path):
+    change(model := tiny_vlm(family))
+    with pytest.raises(relume.ModelError, match=message):
+        relume.VLMPipeline(model.save(tmp_path), threads=1)

@@ -1,0 +1,175 @@
+"""Tiny random vision-language models, with the names and config spellings of published ones. No torch is needed.
+
+model = tiny_vlm("qwen2_vl")
+model.save(folder)                # a Hugging Face folder
+model.save_gguf(folder)           # model.gguf and mmproj.gguf; the former lacks the picture tokens
+"""
+
+import json
+import math
+from dataclasses import dataclass
+
+import numpy as np
+from PIL import Image
+from tokenizers import Tokenizer
+
+from tests.support.tiny_models import TinyModel, tiny_model
+from tests.support.tiny_tokenizer import EOS_ID, VOCAB_SIZE
+
+FAMILIES = ("idefics3", "qwen2_vl", "qwen2_5_vl", "llava", "gemma3")
+WIDTH, INNER, LAYERS, HEADS, PATCH, TILE, TEXT_WIDTH = 32, 96, 4, 2, 4, 32, 64
+
+_PLACES = [f"<row_{row}_col_{column}>" for row in (1, 2, 3) for column in (1, 2, 3)]
+# A placeholder first. Their ids follow the tiny tokenizer's.
+_QWEN_TOKENS = ["<|image_pad|>", "<|vision_start|>", "<|vision_end|>", "<|video_pad|>"]
+TOKENS = {
+    "idefics3": ["<image>", "<fake_token_around_image>", "<global-img>", *_PLACES],
+    "qwen2_vl": _QWEN_TOKENS,
+    "qwen2_5_vl": _QWEN_TOKENS,
+    "llava": ["<image>"],
+    "gemma3": ["<image_soft_token>", "<start_of_image>", "<end_of_image>"],
+}
+_QWEN_TAG = "<|vision_start|><|image_pad|><|vision_end|>"
+TAGS = {"idefics3": "<image>", "llava": "<image>", "gemma3": "<start_of_image>"}
+TAGS |= {"qwen2_vl": _QWEN_TAG, "qwen2_5_vl": _QWEN_TAG}
+
+
+def chat_template(family):
+    """LLaVA's, like the published one, reads only lists of parts."""
+    text = "" if family == "llava" else "{% if m.content is string %}{{ m.content }}{% endif %}"
+    return (
+        "{% for m in messages %}<|im_start|>{{ m.role }}\n" + text + "{% for part in m.content %}"
+        "{% if part.type == 'image' %}" + TAGS[family] + "{% elif part.type == 'text' %}{{ part.text }}{% endif %}"
+        "{% endfor %}<|im_end|>\n{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+    )
+
+
+def picture(width=50, height=30, seed=0):
+    """Smooth colours with noise on top, so that both a wrong crop and a wrong filter show."""
+    rng = np.random.default_rng(seed)
+    smooth = Image.fromarray(rng.integers(0, 200, (4, 4, 3), np.uint8)).resize((width, height), Image.BILINEAR)
+    return np.asarray(smooth) + rng.integers(0, 56, (height, width, 3), np.uint8)
+
+
+@dataclass
+class TinyVLM:
+    """Tests may change all of these before saving."""
+
+    family: str
+    text: TinyModel
+    config: dict
+    images: dict  # preprocessor_config.json
+    tower: dict[str, np.ndarray]
+
+    def save(self, folder):
+        decoder = {self._decoder_name(name): values for name, values in self.text.tensors.items()}
+        folder = TinyModel(self.config, decoder | self.tower).save(folder)
+        tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+        tokenizer.add_special_tokens(TOKENS[self.family])
+        tokenizer.save(str(folder / "tokenizer.json"))
+        (folder / "chat_template.jinja").write_text(chat_template(self.family), encoding="utf-8")
+        (folder / "preprocessor_config.json").write_text(json.dumps(self.images), encoding="utf-8")
+        return folder
+
+    def save_gguf(self, folder, matrix_type="F32", **options):
+        from tests.support.tiny_gguf import to_gguf
+        from tests.support.tiny_mmproj import save_mmproj
+
+        folder.mkdir(parents=True, exist_ok=True)
+        text = to_gguf(self.text)
+        if self.family.startswith("qwen"):
+            text.architecture = "qwen2vl"
+            text.keys["rope.dimension_sections"] = [*self.config["rope_scaling"]["mrope_section"], 0]
+        return text.save(folder / "model.gguf", matrix_type), save_mmproj(self, folder / "mmproj.gguf", **options)
+
+    def _decoder_name(self, name):
+        if self.family == "idefics3":
+            return name.replace("model.", "model.text_model.")
+        return name if self.family.startswith("qwen") else "language_model." + name
+
+
+def tiny_vlm(family="idefics3", seed=0):
+    kind = {"idefics3": "llama", "llava": "llama", "gemma3": "gemma3_text"}.get(family, "qwen2")
+    text = tiny_model(kind, seed, vocab_size=VOCAB_SIZE + 16)
+    config, images, shapes = _BUILDERS[family](family, text.config)
+    rng = np.random.default_rng(seed + 100)
+    tower = {name: _random(rng, name, shape) for name, shape in shapes.items()}
+    config = {**config, "model_type": family, "eos_token_id": EOS_ID}
+    return TinyVLM(family, text, config, {**_COLOURS, **images}, tower)
+
+
+_COLOURS = {"image_mean": [0.48, 0.46, 0.41], "image_std": [0.27, 0.26, 0.28]}
+_VISION = {"hidden_size": WIDTH, "intermediate_size": INNER, "patch_size": PATCH}
+_TILED = {**_VISION, "num_hidden_layers": LAYERS, "num_attention_heads": HEADS, "image_size": TILE}
+
+
+def _random(rng, name, shape):
+    values = rng.standard_normal(shape, np.float32)
+    if len(shape) == 1:
+        return values * 0.2 + name.endswith(".weight")
+    return values if "position_embedding" in name else values / math.prod(shape[1:]) ** 0.5
+
+
+def _modules(at, shapes, bias=True):
+    """A weight for each, and a bias."""
+    weights = {f"{at}{name}.weight": shape for name, shape in shapes.items()}
+    return weights | {f"{at}{name}.bias": shape[:1] for name, shape in shapes.items() if bias}
+
+
+def _vit(at, class_token=False):
+    layer = {f"self_attn.{name}_proj": (WIDTH, WIDTH) for name in ("q", "k", "v", "out")}
+    layer |= {"layer_norm1": (WIDTH,), "layer_norm2": (WIDTH,), "mlp.fc1": (INNER, WIDTH), "mlp.fc2": (WIDTH, INNER)}
+    shapes = _modules(at, {"embeddings.patch_embedding": (WIDTH, 3, PATCH, PATCH)}, bias=not class_token)
+    shapes[at + "embeddings.position_embedding.weight"] = ((TILE // PATCH) ** 2 + class_token, WIDTH)
+    for index in range(LAYERS):
+        shapes |= _modules(f"{at}encoder.layers.{index}.", layer)
+    return shapes | _modules(at, {"post_layernorm": (WIDTH,)})
+
+
+def _idefics3(family, text):
+    config = {"text_config": text, "vision_config": _TILED, "scale_factor": 2, "image_token_id": VOCAB_SIZE}
+    shapes = _vit("model.vision_model.") | {"model.connector.modality_projection.proj.weight": (TEXT_WIDTH, 4 * WIDTH)}
+    images = {"size": {"longest_edge": 3 * TILE}, "max_image_size": {"longest_edge": TILE}}
+    return config | {"tie_word_embeddings": False, "pad_token_id": 0}, images, shapes
+
+
+def _llava(family, text):
+    config = {"text_config": text, "vision_config": {**_TILED, "model_type": "clip_vision_model"}}
+    at = "vision_tower.vision_model."
+    shapes = _vit(at, class_token=True) | _modules(at, {"pre_layrnorm": (WIDTH,)})
+    shapes[at + "embeddings.class_embedding"] = (WIDTH,)
+    shapes |= _modules("multi_modal_projector.", {"linear_1": (TEXT_WIDTH, WIDTH), "linear_2": (TEXT_WIDTH,) * 2})
+    images = {"size": {"shortest_edge": TILE}, "crop_size": {"height": TILE, "width": TILE}}
+    return config | {"image_token_index": VOCAB_SIZE, "tie_word_embeddings": False}, images, shapes
+
+
+def _gemma3(family, text):
+    config = {"text_config": text, "vision_config": {**_TILED, "vision_use_head": False}, "mm_tokens_per_image": 16}
+    shapes = _vit("vision_tower.vision_model.") | {
+        "multi_modal_projector.mm_soft_emb_norm.weight": (WIDTH,),
+        "multi_modal_projector.mm_input_projection_weight": (WIDTH, TEXT_WIDTH),
+    }
+    return config | {"image_token_index": VOCAB_SIZE}, {"size": {"height": TILE, "width": TILE}}, shapes
+
+
+def _qwen(family, text):
+    layer, norms = {"attn.qkv": (3 * WIDTH, WIDTH), "attn.proj": (WIDTH, WIDTH)}, {"norm1": (WIDTH,), "norm2": (WIDTH,)}
+    vision, older = {"depth": LAYERS, "num_heads": HEADS, "patch_size": PATCH}, family == "qwen2_vl"
+    if older:
+        vision |= {"embed_dim": WIDTH, "hidden_size": TEXT_WIDTH, "mlp_ratio": INNER // WIDTH}
+        layer |= {"mlp.fc1": (INNER, WIDTH), "mlp.fc2": (WIDTH, INNER)}
+    else:
+        vision |= {**_VISION, "out_hidden_size": TEXT_WIDTH, "window_size": 16, "fullatt_block_indexes": [1, 3]}
+        layer |= {"mlp.gate_proj": (INNER, WIDTH), "mlp.up_proj": (INNER, WIDTH), "mlp.down_proj": (WIDTH, INNER)}
+    shapes = {"visual.patch_embed.proj.weight": (WIDTH, 3, 2, PATCH, PATCH)}
+    for index in range(LAYERS):
+        shapes |= _modules(f"visual.blocks.{index}.", layer) | _modules(f"visual.blocks.{index}.", norms, bias=older)
+    shapes |= _modules("visual.merger.", {"ln_q": (WIDTH,)}, bias=older)
+    shapes |= _modules("visual.merger.mlp.", {"0": (4 * WIDTH,) * 2, "2": (TEXT_WIDTH, 4 * WIDTH)})
+    names = ("image_token_id", "vision_start_token_id", "vision_end_token_id", "video_token_id")
+    config = text | {name: VOCAB_SIZE + index for index, name in enumerate(names)}
+    config |= {"vision_config": vision, "rope_scaling": {"type": "mrope", "mrope_section": [2, 3, 3]}}
+    return config, {"min_pixels": 4 * 64, "max_pixels": 60 * 64, "patch_size": PATCH}, shapes
+
+
+_BUILDERS = {"idefics3": _idefics3, "llava": _llava, "gemma3": _gemma3, "qwen2_vl": _qwen, "qwen2_5_vl": _qwen}
