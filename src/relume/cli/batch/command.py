@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack
 from pathlib import Path
 from time import perf_counter
 from typing import Annotated, Any, TypeVar
@@ -9,7 +10,15 @@ from typing import Annotated, Any, TypeVar
 from typer import Argument, Option
 
 from relume.cli.batch.reading import Format, InputFile
-from relume.cli.options import GenerationOptions, ModelArgument, ModelOptions, Raw, System, with_option_groups
+from relume.cli.options import (
+    GenerationOptions,
+    ModelArgument,
+    ModelOptions,
+    Raw,
+    RayOptions,
+    System,
+    with_option_groups,
+)
 from relume.cli.terminal import is_terminal, note
 from relume.types.errors import InputError, ModelError
 from relume.types.settings import require
@@ -26,12 +35,16 @@ def batch(
     input_format: Annotated[Format | None, Option("--format", help="Default: by the suffix, else text.")] = None,
     column: Annotated[str | None, Option(help="The column or key that holds the prompt. Default: prompt.")] = None,
     id_column: Annotated[str | None, Option(help="The column or key that names a row. Default: id.")] = None,
+    image_column: Annotated[
+        str | None, Option(help="The column or key with the paths of pictures. Default: image; '' for none.")
+    ] = None,
     encoding: Annotated[str, Option(help="Of the input. Default: UTF-8.", show_default=False)] = "utf-8-sig",
     concurrency: Annotated[int, Option(help="How many rows run at once.", min=1, max=4096)] = 32,
     system: System = None,
     raw: Raw = False,
     generation: GenerationOptions,
     options: ModelOptions,
+    ray: RayOptions,
 ) -> None:
     """Answer every row of a file, in order. Run it again to go on where it stopped."""
     from relume.cli.batch.running import Answerer
@@ -42,27 +55,45 @@ def batch(
 
     require(not (raw and system), "--system needs the chat template; leave out --raw")
     fields, properties = generation.fields(default_seed=0), read_properties((), (), options.properties())
-    input_file = InputFile(source, input_format, column, id_column, encoding)
+    input_file = InputFile(source, input_format, column, id_column, encoding, image_column)
     total = sum(1 for _ in input_file)  # a fault of the whole file shows now, not hours later
     if all(row.error for row in input_file):
         first = next((f": in row 1, {row.error}" for row in input_file), "")
         raise InputError(f"{source} holds no prompts{first}")
     settings = {"system": system or None, "raw": raw or None, **_plain(fields)}
     settings |= {"quantize": properties.load.quantize, "max_context": options.max_context}
-    files = resolve(model, properties.load.progress).files
-    weights = [path for role, path in files.items() if role.startswith("weights.") and isinstance(path, Path)]
+    settings["max_image_tokens"] = options.max_image_tokens
+    files = [resolve(part, properties.load.progress).files for part in (model, options.mmproj) if part is not None]
+    weights = [
+        path for each in files for role, path in each.items() if role.startswith("weights.") and isinstance(path, Path)
+    ]
 
-    with open_output(output, hash_weights(weights), hash_settings(settings)) as out:
+    def answerer(core: Core) -> Answerer:
+        if system and not core.tokenizer.chat_template:
+            raise ModelError(f"{model} has no chat template; leave out --system")
+        return Answerer(core, fields, system, raw)
+
+    with open_output(output, hash_weights(weights), hash_settings(settings)) as out, ExitStack() as stack:
         out.resume(rows := iter(input_file))
         earlier, tokens, started = out.rows, 0, perf_counter()
         if earlier:
             note(f"{output} already holds {earlier} of {total} rows.")
         if earlier < total:
-            core = Core.load(model, properties)
-            options.report(core.load_report)
-            if system and not core.tokenizer.chat_template:
-                raise ModelError(f"{model} has no chat template; leave out --system")
-            started, answers = perf_counter(), Answerer(core, fields, system, raw).answers(rows, concurrency)
+            if ray.replicas:
+                from relume.server.cluster import on_ray
+
+                replicas = stack.enter_context(
+                    on_ray(ray.ray_address, ray.replicas, model, properties, options.verbose)
+                )
+                from relume.cli.batch.spreading import spread
+
+                options.report(replicas.try_one(lambda core: answerer(core) and core.load_report))
+                answers = spread(replicas, answerer, rows, concurrency)
+            else:
+                core = Core.load(model, properties)
+                options.report(core.load_report)
+                answers = answerer(core).answers(rows, concurrency)
+            started = perf_counter()
             for row, answer in _with_progress(answers, earlier, total):
                 out.write(row, answer)
                 tokens += answer.generated_tokens
