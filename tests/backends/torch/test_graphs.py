@@ -1,0 +1,84 @@
+"""`StreamCapture` on a stand-in for `torch.cuda`, whose graphs repeat recorded operators on the same memory."""
+
+import gc
+import weakref
+from contextlib import contextmanager, nullcontext
+from types import SimpleNamespace
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+import relume
+from relume.backends.torch.graphs import StreamCapture, recorder_for
+from tests.support.tiny_models import tiny_model
+
+
+class Graph(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, operator, types, arguments=(), keywords=None):
+        result = operator(*arguments, **keywords or {})
+        self.calls.append((operator, arguments, keywords or {}, result))
+        return result
+
+    def replay(self):
+        for operator, arguments, keywords, result in self.calls:
+            if not operator.is_view:
+                for old, new in zip(tree_leaves(result), tree_leaves(operator(*arguments, **keywords)), strict=True):
+                    old.copy_(new)
+
+    def pool(self):
+        return self.pool_id
+
+
+class Device:
+    Graph = Graph
+
+    def __init__(self):
+        self.captures = []  # a weak reference to each graph, its pool and its stream
+
+    def Stream(self):
+        return SimpleNamespace(wait_stream=lambda other: None)
+
+    current_stream = Stream
+
+    def stream(self, stream):
+        return nullcontext()
+
+    @contextmanager
+    def graph(self, graph, pool, stream, capture_error_mode):
+        assert not gc.isenabled()
+        assert pool is None or any(alive() and used == pool for alive, used, _ in self.captures), "the pool is gone"
+        graph.pool_id = pool or object()
+        self.captures.append((weakref.ref(graph), graph.pool_id, stream))
+        with graph:
+            yield
+
+
+@pytest.mark.parametrize(("family", "capacity"), [("llama", 1), ("qwen3_moe", 12)])
+def test_replays_give_the_answers_of_running_op_by_op(family, capacity, tmp_path, monkeypatch):
+    device, path = Device(), tiny_model(family).save(tmp_path)
+    monkeypatch.setattr("relume.backends.torch.backend.recorder_for", lambda _: StreamCapture(device, "Graph"))
+    prompts = ["Hello", "Why is the sky blue?", "One, two, three"]
+    configs = [relume.GenerationConfig(max_new_tokens=count, ignore_eos=True) for count in (4, 8, 36)]
+
+    def answers(capacity):
+        pipe = relume.ContinuousBatchingPipeline(path, device="TORCH:CPU", graph_cache_capacity=capacity)
+        return [result.m_generation_ids for result in pipe.generate(prompts, configs)]
+
+    assert answers(capacity) == answers(0)
+    _, pools, streams = zip(*device.captures, strict=True)
+    assert len(pools) == 3 and len(set(pools)) == len(set(map(id, streams))) == 1
+    assert gc.isenabled()
+
+
+def test_cuda_has_what_a_capture_calls():
+    from inspect import signature
+
+    assert isinstance(recorder_for(torch.device("cuda")), StreamCapture)
+    signature(torch.cuda.graph).bind("graph", pool=None, stream=None, capture_error_mode="thread_local")
+    assert {"pool", "replay"} <= set(dir(torch.cuda.CUDAGraph))
