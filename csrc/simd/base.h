@@ -16,10 +16,15 @@
 
 #include <stdint.h>
 
-#define INLINE inline __attribute__((always_inline))
+#if defined(__SANITIZE_ADDRESS__)  // instrumenting every inlined copy takes many minutes
+#define INLINE_LAMBDA
+#define UNROLL
+#else
 #define INLINE_LAMBDA __attribute__((always_inline))
-#define OUTLINE __attribute__((noinline))
 #define UNROLL _Pragma("GCC unroll 16")
+#endif
+#define INLINE inline INLINE_LAMBDA
+#define OUTLINE __attribute__((noinline))
 #define ROLLED _Pragma("GCC unroll 1")
 
 namespace {
