@@ -4,6 +4,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+from PIL import Image
+
+from tests.support.tiny_vlms import picture, tiny_vlm
+
 EXAMPLES = Path(__file__).parent.parent / "examples"
 
 
@@ -20,6 +24,11 @@ def test_generate(tiny_llama):
 
 def test_chat(tiny_llama):
     assert run("chat.py", "-m", tiny_llama, stdin="Hello\nWhy?\n").count("Answer: ") == 2
+
+
+def test_pictures(tmp_path):
+    Image.fromarray(picture()).save(path := tmp_path / "picture.jpg")
+    assert run("pictures.py", "-m", tiny_vlm().save(tmp_path / "model"), path).count("First token after") == 2
 
 
 def test_structured_output(tiny_llama):

@@ -1,4 +1,4 @@
-"""Writes a tiny model's tower as an mmproj by llama.cpp's conventions. Most names come from the gguf package's table."""
+"""Writes a tiny tower as an mmproj by llama.cpp's conventions. Most names come from the gguf package's table."""
 
 import re
 

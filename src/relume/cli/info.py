@@ -31,11 +31,12 @@ def _facts(model: str, options: LoadOptions) -> dict[str, str]:
     from relume.loading.load import context_length
     from relume.loading.memory import total_memory, warn_if_too_large
     from relume.models.families import plan_model
+    from relume.models.multimodal import has_tower
     from relume.sources.resolve import resolve
 
     backend = open_backend(options.device)
     source = resolve(model, options.progress)
-    plan = plan_model(source.open())
+    plan = plan_model(checkpoint := source.open())
     config, layout = plan.config, lay_out(plan, backend, options.quantize)
     warn_if_too_large(source.name, layout.size)
 
@@ -50,7 +51,7 @@ def _facts(model: str, options: LoadOptions) -> dict[str, str]:
     context = context_length(config, options.max_context)
     token_bytes = backend.kv_block_bytes(config.kv_shape, _BLOCK) // _BLOCK
     needed = layout.size + context * token_bytes
-    return {
+    facts = {
         "Model": f"{source.name} ({source.kind})",
         "Architecture": f"{config.architecture}: {shape}",
         "Parameters": f"{values.total():,}",
@@ -62,6 +63,14 @@ def _facts(model: str, options: LoadOptions) -> dict[str, str]:
         "Memory": f"{format_size(needed)} for weights and one full context, of {format_size(total_memory())}",
         "Device": backend.describe(),
     }
+    if has_tower(checkpoint.metadata):
+        from relume.loading.vision import image_settings
+        from relume.models.vision.families import plan_tower
+
+        tower = plan_tower(checkpoint, image_settings(source))
+        size = format_size(lay_out(tower, backend, options.quantize and "q8_0").size)
+        facts["Vision tower"] = f"{tower.config.layers} layers, width {tower.config.width}; {size} more with pictures"
+    return facts
 
 
 def _share(fraction: float) -> str:

@@ -61,7 +61,7 @@ def load_tower(
             raise ModelError(f"The tower in {source.name} does not fit {text.name}: {reason}. Use the model's own.")
 
     def read_recipe(checkpoint: Checkpoint) -> Recipe:
-        plan = plan_tower(checkpoint, _image_settings(source))
+        plan = plan_tower(checkpoint, image_settings(source))
         check(plan.config)  # refused before converting, not after
         return Recipe(plan, asdict(plan.config))
 
@@ -70,7 +70,7 @@ def load_tower(
     return LoadedTower(TOWERS[config.family](config, part.weights), backend)
 
 
-def _image_settings(source: Source) -> dict[str, Any]:
+def image_settings(source: Source) -> dict[str, Any]:
     nested = source.read_json("processor_config.json").get("image_processor")  # as transformers 5 saves them
     return nested if isinstance(nested, dict) else source.read_json("preprocessor_config.json")
 
@@ -89,8 +89,12 @@ def _find(text: TextPart, progress: bool) -> Source | None:
         raise ModelError(f"Several mmproj files fit {text.name} ({names}). Choose one with mmproj= or --mmproj.")
     if fitting:
         return resolve(fitting[0])
-    hub_name = HUB_NAME.fullmatch(text.source.name)
-    return resolve(f"{hub_name['repository']}:mmproj", progress) if hub_name else None
+    if not (hub_name := HUB_NAME.fullmatch(text.source.name)):
+        return None
+    try:
+        return resolve(f"{hub_name['repository']}:mmproj", progress)
+    except ModelError as error:
+        raise ModelError(f"{text.name} needs one mmproj file, given as mmproj= or --mmproj: {error}") from error
 
 
 def _fits(path: Path, text: TextPart) -> bool:

@@ -28,6 +28,7 @@ class TowerSlot:
         self._tokenizer, self._context_length = model.tokenizer, model.decoder.context_length
         self._report, self._engine, self._options = model.report, engine, options
         self._lock = threading.Lock()
+        self._known_absent = False
         self._binder: PictureBinder | None = None
         if options.required and not self._load():
             raise ModelError(self._no_tower())
@@ -35,23 +36,33 @@ class TowerSlot:
     def prompter(self) -> "PicturePrompter":
         from relume.pipelines.picture_prompts import PicturePrompter
 
-        return PicturePrompter(self._tokenizer, self._tower(), self._options.max_image_tokens, self._context_length)
+        most = self._options.max_image_tokens
+        return PicturePrompter(self._tokenizer, self._require_tower(), most, self._context_length)
 
     def bind(self, prompt: Input, images: Sequence[Any], open_chat: ChatHistory | None) -> Input:
         """The prompt with these pictures at their places."""
         from relume.pipelines.picture_tags import PictureBinder
 
-        tag = self._tower().tag
+        if not (images or self._tower()):
+            return prompt
+        tag = self._require_tower().tag
         self._binder = self._binder or PictureBinder(tag)
         return self._binder.bind(prompt, images, open_chat)
 
-    def _tower(self) -> "Tower":
+    def _require_tower(self) -> "Tower":
+        if tower := self._tower():
+            return tower
+        raise InputError(self._no_tower())
+
+    def _tower(self) -> "Tower | None":
         with self._lock:
             self._engine.require_open()
-            encoder = self._engine.tile_encoder
-            if tower := encoder.tower if encoder else self._load():
-                return tower
-        raise InputError(self._no_tower())
+            if encoder := self._engine.tile_encoder:
+                return encoder.tower
+            try:
+                return None if self._known_absent else self._load()
+            except ModelError as error:  # the model still serves text, so only this request fails
+                raise InputError(f"no picture can be read: {error}") from error
 
     def _load(self) -> "Tower | None":
         from relume.loading.vision import TextPart, load_tower
@@ -59,6 +70,7 @@ class TowerSlot:
         options, most = self._options, self._options.max_image_tokens
         loader, backend = Loader(options.load), open_backend(options.load.device, options.load.threads)
         if not (loaded := load_tower(loader, backend, TextPart(*self._text_part), options.mmproj)):
+            self._known_absent = True
             return None
         fewest = loaded.tower.fewest_tokens
         if most is not None and most < fewest:

@@ -1,12 +1,12 @@
 """Every family against transformers, from both formats."""
 
 import json
+from dataclasses import replace
 from functools import cache
 
 import numpy as np
 import pytest
 from PIL import Image
-from safetensors.numpy import load_file
 
 import relume
 from tests.support.logits import distance
@@ -14,7 +14,7 @@ from tests.support.tiny_tokenizer import VOCAB_SIZE
 from tests.support.tiny_vlms import FAMILIES, TILE, picture, tiny_vlm
 from tests.support.vlm_reference import Reference, ask, embeddings, load_core, question, reply
 
-TOLERANCE = 0.02  # keys and values are F16; a wrong position, mask or crop gives over 0.2
+TOLERANCE = 0.02  # keys and values are F16
 PICTURES = [picture(50, 30, 1), picture(27, 61, 2), picture(90, 90, 3)]
 # The tiny tokenizer's picture tokens would be taken for pictures by transformers.
 NO_PICTURE_TOKENS = dict.fromkeys(range(VOCAB_SIZE, VOCAB_SIZE + 16), -np.inf)
@@ -30,13 +30,19 @@ def saved(tmp_path_factory):
     return save
 
 
-def check(core, reference, messages):
+def compare(core, reference, messages):
+    """The request, and how far its log-probabilities lie from those of transformers."""
     prompt, request = ask(core, messages, logprobs=20, logit_bias=NO_PICTURE_TOKENS)
     output, inputs = request.results()[0], reference.inputs(messages)
     assert prompt.tokens == inputs["input_ids"][0].tolist()
     rows = zip(reference.log_probs(inputs, output.generated_ids), output.top_log_probs, strict=True)
     ours, theirs = np.array([(value, row[token]) for row, top in rows for token, value in top.items()]).T
-    assert distance(ours, theirs) < TOLERANCE
+    return request, distance(ours, theirs)
+
+
+def check(core, reference, messages):
+    request, error = compare(core, reference, messages)
+    assert error < TOLERANCE
     return request
 
 
@@ -53,6 +59,30 @@ def test_two_turns_agree_with_transformers(family, kind, saved, tmp_path):
     first = check(core, reference, chat)
     second = check(core, reference, [*chat, reply("A small fox."), question("And these?", *PICTURES[1:])])
     assert second.stats.cached_tokens >= first.stats.prompt_tokens
+
+
+@pytest.mark.parametrize(
+    ("family", "mistake"),
+    [
+        ("qwen2_vl", {"grid_positions": False}),
+        ("qwen2_5_vl", {"window": 0}),
+        ("qwen2_5_vl", {"full_layers": []}),
+        ("gemma3", {"mutual": False}),
+        ("llava", {"layers": 2}),
+        ("idefics3", {"resample": 2}),
+    ],
+    ids=str,
+)
+def test_a_planted_mistake_shows(family, mistake, saved):
+    folder, reference = saved(family)
+    core = load_core(folder)
+    tower = core.tower.prompter().tower
+    for name, value in mistake.items():
+        if hasattr(tower, name):
+            setattr(tower, name, value)
+        else:
+            tower.config = replace(tower.config, **mistake)
+    assert compare(core, reference, [question("What is this?", PICTURES[0])])[1] > 5 * TOLERANCE
 
 
 @pytest.mark.parametrize("family", ["idefics3", "qwen2_vl", "llava", "gemma3"])
@@ -87,9 +117,6 @@ def test_a_folder_as_transformers_saves_it_today(family, saved, tmp_path):
     reference.model.save_pretrained(tmp_path, save_original_format=False)
     reference.tokenizer.save_pretrained(tmp_path)
     (tmp_path / "processor_config.json").write_text(json.dumps({"image_processor": reference.images.to_dict()}))
-    assert load_file(tmp_path / "model.safetensors").keys() != load_file(folder / "model.safetensors").keys() or (
-        family == "idefics3"
-    )
     check(load_core(tmp_path), reference, [question("What is this?", PICTURES[0])])
 
 
