@@ -19,7 +19,8 @@ def device_under_test():
 
     with pytest.MonkeyPatch.context() as patch:
         if DEVICE != "CPU":
-            patch.setattr("relume.loading.load.open_backend", redirected)
+            for module in ("loading.load", "pipelines.tower_slot"):
+                patch.setattr(f"relume.{module}.open_backend", redirected)
         yield
 
 

@@ -70,6 +70,11 @@ def test_no_card_and_no_pytorch(monkeypatch):
         open_backend("CUDA")
 
 
+def test_too_many_threads():
+    with pytest.raises(ConfigError, match="threads must be from 1 to 1024"):
+        open_backend("TORCH:CPU", 10**9)
+
+
 def test_running_out_of_memory(plain):
     with pytest.raises(RelumeError, match=r"too little free memory for a KV cache .* cache_size"):
         plain.kv_cache(KVShape(1024, 1024, 1024), 2**24, 32)

@@ -28,7 +28,7 @@ class TorchKVCache:
 
 
 def to_stored(x: Tensor, head_size: int) -> Tensor:
-    return x.clamp(-F16_MAX, F16_MAX).half().unflatten(1, (-1, head_size))
+    return torch.unflatten(x.clamp(-F16_MAX, F16_MAX).half(), 1, (-1, head_size))
 
 
 def first_visible(batch: Batch, attention: Attention) -> Tensor:
@@ -79,7 +79,7 @@ def attend(q: Tensor, keys: Tensor, values: Tensor, attention: Attention, first:
 
 def _attend(q: Tensor, keys: Tensor, values: Tensor, visible: Tensor, attention: Attention) -> Tensor:
     # Sequences, queries, keys; KV heads, the query heads in a KV head's group, a head's dimensions.
-    q = q.unflatten(2, (keys.shape[2], -1, attention.head_size))
+    q = torch.unflatten(q, 2, (keys.shape[2], -1, attention.head_size))
     scores = torch.einsum("sqhgd,skhd->shgqk", q, keys.float()) * attention.scale
     if attention.softcap:
         scores = torch.tanh(scores / attention.softcap) * attention.softcap

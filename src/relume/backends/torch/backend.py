@@ -20,8 +20,11 @@ from relume.backends.torch.graphs import StaticInputs, Step, recorder_for
 from relume.backends.torch.ops import TorchOps
 from relume.backends.torch.weights import TorchMatrix, float_matrix, quantised_matrix
 from relume.formats.tensors import TensorType
+from relume.types.errors import ConfigError
 
 log = logging.getLogger("relume")
+
+_MAX_THREADS = 1024
 
 
 def _computing(device: torch.device) -> AbstractContextManager[None]:
@@ -82,7 +85,9 @@ class TorchBackend:
             ops = TritonOps
         self.steps = TorchSteps(device, ops)
         if threads and device.type == "cpu":
-            torch.set_num_threads(threads)
+            if threads > _MAX_THREADS:
+                raise ConfigError(f"threads must be from 1 to {_MAX_THREADS}, not {threads}")
+            torch.set_num_threads(threads)  # for the whole process
 
     def describe(self) -> str:
         return f"{describe(self._device)} (PyTorch {torch.__version__}{', Triton' * self._triton})"

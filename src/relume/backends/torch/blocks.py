@@ -75,7 +75,7 @@ def expand(blocks: Blocks) -> Tensor:
         return (factor.float() if by_group is None else factor.float() * by_group).unsqueeze(2)
 
     scales = each_group(blocks.scales, blocks.group_scales)
-    weights = (blocks.codes.float() - blocks.zero).unflatten(1, (scales.shape[1], -1)) * scales
+    weights = torch.unflatten(blocks.codes.float() - blocks.zero, 1, (scales.shape[1], -1)) * scales
     if blocks.minima is not None:
         weights += each_group(blocks.minima, blocks.group_minima)
     return weights.flatten(1)
@@ -84,11 +84,11 @@ def expand(blocks: Blocks) -> Tensor:
 def _fields(data: Tensor, bits: int, run: int) -> Tensor:
     """Split bytes into fields. Each `run` of bytes gives all its lowest fields, then all the next."""
     shifts = torch.arange(0, 8, bits, dtype=torch.uint8, device=data.device)
-    return (data.unflatten(1, (-1, 1, run)) >> shifts[:, None] & (1 << bits) - 1).flatten(1)
+    return (torch.unflatten(data, 1, (-1, 1, run)) >> shifts[:, None] & (1 << bits) - 1).flatten(1)
 
 
 def _six_bit_factors(data: Tensor) -> tuple[Tensor, Tensor]:
-    scales, minima, shared = data.split(4, dim=1)  # type: ignore[no-untyped-call]
+    scales, minima, shared = torch.split(data, 4, dim=1)
     return (
         torch.cat([scales & 63, shared & 15 | scales >> 6 << 4], dim=1).char(),
         torch.cat([minima & 63, shared >> 4 | minima >> 6 << 4], dim=1).char(),

@@ -21,7 +21,7 @@ _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
 
 def multiply(x: Tensor, weights: Tensor) -> Tensor:
     """`x @ weights.T`, in the weights' precision."""
-    if x.is_cuda and weights.dtype != torch.float32:
+    if x.is_cuda and len(x) and weights.dtype != torch.float32:
         return torch.mm(x.to(weights.dtype), weights.T, out_dtype=torch.float32)
     return torch.mm(x.to(weights.dtype), weights.T).float()
 
@@ -44,7 +44,7 @@ class TorchOps:
         return torch.split(x, list(widths), dim=1)
 
     def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-        return functional.rms_norm(x.unflatten(1, (-1, len(weight))), [len(weight)], weight, epsilon).flatten(1)
+        return functional.rms_norm(torch.unflatten(x, 1, (-1, len(weight))), [len(weight)], weight, epsilon).flatten(1)
 
     def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, epsilon: float) -> Tensor:
         return functional.layer_norm(x, [len(weight)], weight, bias, epsilon)
@@ -71,7 +71,8 @@ class TorchOps:
     def rope(self, x: Tensor, table: Tensor, head_size: int) -> Tensor:
         cos, sin = table[:, None].chunk(2, dim=2)
         pairs = table.shape[1] // 2
-        a, b, rest = torch.split(x.unflatten(1, (-1, head_size)), [pairs, pairs, head_size - 2 * pairs], dim=2)
+        heads = torch.unflatten(x, 1, (-1, head_size))
+        a, b, rest = torch.split(heads, [pairs, pairs, head_size - 2 * pairs], dim=2)
         return torch.cat([a * cos - b * sin, b * cos + a * sin, rest], dim=2).flatten(1)
 
     def paged_attention(
@@ -96,13 +97,13 @@ class TorchOps:
         routed = self._route(ranked.indices[:, :used].flatten(), count)
         x = x[:, None].expand(-1, used, -1).flatten(0, 1)
         inner = self.activate(routed(x, experts.gate), experts.activation, routed(x, experts.up))
-        return (routed(inner, experts.down).unflatten(0, (-1, used)) * weights[:, :, None]).sum(1)
+        return (torch.unflatten(routed(inner, experts.down), 0, (-1, used)) * weights[:, :, None]).sum(1)
 
     def _route(self, choices: Tensor, count: int) -> Callable[[Tensor, Sequence[Any]], Tensor]:
         """Gives a function that multiplies row i by the part of a matrix that belongs to expert `choices[i]`."""
 
         def by_row(x: Tensor, weights: Sequence[Tensor]) -> Tensor:
-            stack = weights[0].unflatten(0, (count, -1))
+            stack = torch.unflatten(weights[0], 0, (count, -1))
             # Each row gets a copy of its expert; `count` at a time, the copies are no larger than the stack.
             pieces = zip(torch.split(choices, count), torch.split(x.to(stack.dtype), count), strict=True)
             return torch.cat([torch.bmm(stack[chosen], rows[:, :, None]) for chosen, rows in pieces]).squeeze(2).float()

@@ -42,7 +42,7 @@ def _sample(logits: Tensor, draws: Sequence[Draw]) -> list[Drawn]:
     best = logits.amax(1, keepdim=True)
 
     def weigh(values: Tensor) -> Tensor:
-        return ((values - best) / temperature).exp_()
+        return values.sub(best).div_(temperature).exp_()
 
     # `cut` is the last logit that the filters keep, and `ties` is how many tokens with just that logit they keep.
     cut, ties = torch.full_like(best, -math.inf), torch.zeros_like(best)
