@@ -14,7 +14,8 @@ from relume.server.tools import MARKERS
 # Free whitespace lets a small model write blanks until its budget ends.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _NO_ARGUMENTS = {"properties": {}, "additionalProperties": False}
-_MARKER = re.compile(f"({'|'.join(map(re.escape, MARKERS))})")
+# llguidance takes the longest lexeme, so a call that begins like a JSON answer must be cut where that one is.
+_LEXEME = re.compile(f'({"|".join(map(re.escape, MARKERS))}|"[^"]*")')
 
 
 @dataclass(frozen=True)
@@ -95,7 +96,7 @@ def _text_through(dialect: Dialect, name: str, marker: str) -> dict[str, str]:
 
 
 def _literal(dialect: Dialect, text: str) -> str:
-    parts = [(part, dialect.grammar_token(part)) for part in _MARKER.split(text) if part]
+    parts = [(part, dialect.grammar_token(part)) for part in _LEXEME.split(text) if part]
     return " ".join(json.dumps(part) if token is None else f"<[{token}]>" for part, token in parts)
 
 

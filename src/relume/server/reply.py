@@ -72,7 +72,9 @@ class Reply(Response):
         self._choices = [[task.new_choice(prompt) for _ in range(task.body.n)] for prompt in task.prompts]
         for prompt in task.prompts:
             task.config.rng_seed = choose_seed(task.body)
-            request = self._core.engine.add(prompt.tokens, task.config, text=task.decoder.copy(), trim=False)
+            request = self._core.engine.add(
+                prompt.tokens, task.config, text=task.decoder.copy(), trim=False, pictures=prompt.pictures
+            )
             self._stepper.follow(self._ticket, request)
         return task
 

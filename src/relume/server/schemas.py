@@ -207,4 +207,4 @@ class TokenizeRequest(Body):
 
 class DetokenizeRequest(Body):
     model: str = ""
-    tokens: Annotated[TokenIds, Field(max_length=limits.TEXT_CHARACTERS)]
+    tokens: Annotated[list[TokenCount], Field(max_length=limits.TEXT_CHARACTERS, fail_fast=True)]

@@ -1,0 +1,141 @@
+"""Two replicas on a Ray cluster of this machine."""
+
+import os
+import subprocess
+import sys
+from contextlib import suppress
+from importlib import import_module
+from importlib.util import find_spec
+
+import openai
+import pytest
+
+from relume.cli.main import main
+from relume.server.cluster import share_out
+from relume.types.errors import ConfigError
+from tests.support.server import serving, until
+from tests.support.tiny_models import tiny_model
+
+ENDLESS = {"max_tokens": 10**5, "extra_body": {"ignore_eos": True}}
+HOLD_A_CLUSTER = """
+from relume.pipelines.properties import Properties
+from relume.server.cluster import on_ray
+
+with on_ray(None, 2, "", Properties(), verbose=False):
+    import ray
+
+    print(ray.get_runtime_context().gcs_address, flush=True)
+    input()
+"""
+
+
+def on_ray(test):
+    return pytest.mark.ray(pytest.mark.skipif(not find_spec("ray"), reason="needs the ray extra")(test))
+
+
+def descendants(process, title=""):
+    import_module("ray")  # which brings psutil
+    psutil, found = import_module("psutil"), []
+    for child in psutil.Process(process.pid).children(recursive=True):
+        with suppress(psutil.Error):
+            found += [child] if " ".join(child.cmdline()).startswith(title) else []
+    return found
+
+
+@pytest.fixture(scope="module")
+def environment(tmp_path_factory):
+    """Ray keeps a token in the home folder."""
+    return os.environ | {"HOME": str(tmp_path_factory.mktemp("home")), "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return tiny_model("llama", max_position_embeddings=2**17).save(tmp_path_factory.mktemp("ray") / "model")
+
+
+@on_ray
+def test_a_batch_loses_no_row_when_a_replica_is_killed(model, environment, tmp_path):
+    (prompts := tmp_path / "prompts.txt").write_text("".join(f"Row {number}\n" for number in range(160)))
+    arguments = ["batch", str(model), str(prompts), "--max-new-tokens", "100", "--temperature", "1", "--threads", "1"]
+    arguments += ["--concurrency", "2", "--cache-dir", str(tmp_path / "cache")]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen([sys.executable, "-c", HOLD_A_CLUSTER], env=environment, **pipes) as cluster:
+        assert main([*arguments, "-o", str(alone := tmp_path / "alone.jsonl")]) == 0
+        address, spread = cluster.stdout.readline().strip(), tmp_path / "spread.jsonl"
+        assert address.startswith("127.0.0.1:")
+        command = [
+            sys.executable,
+            "-m",
+            "relume",
+            *arguments,
+            "-o",
+            spread,
+            "--replicas",
+            "2",
+            "--ray-address",
+            address,
+        ]
+        batch = subprocess.Popen(command, env=environment)
+        try:
+            until(lambda: spread.exists() and spread.stat().st_size, seconds=120)
+            descendants(cluster, "ray::MapWorker")[0].kill()
+            assert spread.read_bytes().count(b"\n") < 160
+            assert batch.wait(120) == 0
+        finally:
+            batch.kill()
+            cluster.communicate("\n")
+    assert spread.read_bytes() == alone.read_bytes()
+
+
+@on_ray
+def test_a_server_routes_by_prefix_and_outlives_a_replica(model, environment):
+    with serving(model, "--replicas", "2", "--grace", "0", api_key="sesame", env=environment) as server:
+        processes, replicas = descendants(server.process), descendants(server.process, "ray::ServeReplica")
+        assert server.call("/health") == (200, {"status": "ok", "replicas": 2})
+        assert server.call("/v1/models", headers={})[0] == 401
+        assert server.call("/v1/completions", b"{")[0] == 400
+        assert "<title>Relume" in server.call("/", headers={})[1]
+
+        sockets = [each for process in processes for each in process.net_connections() if each.status == "LISTEN"]
+        assert {each.laddr.ip.removeprefix("::ffff:") for each in sockets} == {"127.0.0.1"}
+        first, second = ({each.path for each in one.memory_maps() if "/cache/" in each.path} for one in replicas)
+        assert first == second != set()
+
+        def ask(topic, number):
+            return server.complete(f"{topic} " * 50 + str(number), temperature=0)
+
+        answers = {(topic, number): ask(topic, number) for number in range(4) for topic in ("sky", "fox", "dog")}
+        for (_, number), answer in answers.items():
+            assert (answer.usage.prompt_tokens_details.cached_tokens >= 50) == (number > 0)
+        assert all(server.samples("generated_tokens_total"))
+
+        streams = [server.complete("One prompt for all", **ENDLESS, stream=True) for _ in range(8)]
+        assert all(server.samples("requests_running")), "load did not outweigh the prefix"
+        for stream in streams:
+            stream.close()
+        server.until_idle()
+
+        stream = server.complete(**ENDLESS, stream=True)
+        busy = max(replicas, key=lambda replica: replica.cpu_percent(0.5))
+        busy.kill()
+        with pytest.raises(openai.APIError, match="replica that had this request is gone"):
+            list(stream)
+        for (topic, number), answer in answers.items():
+            assert ask(topic, number).choices == answer.choices
+        until(lambda: server.call("/health")[1].get("replicas") == 2)
+
+        stream = server.complete(**ENDLESS, stream=True)
+        server.process.terminate()
+        with pytest.raises(openai.APIError, match="shutting down"):
+            list(stream)
+        assert server.process.wait(60) == 0
+        until(lambda: not any(each.is_running() and each.status() != "zombie" for each in processes))
+
+
+def test_a_replica_gets_as_many_cores_as_lets_all_fit():
+    nodes = [{"CPU": 16.0, "GPU": 1.0}, {"CPU": 6.0}, {}]
+    assert [share_out(nodes, count, None, "CPU")["num_cpus"] for count in (1, 2, 3, 22)] == [16, 8, 6, 1]
+    assert share_out(nodes, 1, 2, "CUDA") == {"num_cpus": 2, "num_gpus": 1}
+    for count, threads, device in ((23, None, "CPU"), (2, 9, "CPU"), (2, None, "GPU")):
+        with pytest.raises(ConfigError, match=f"no room for {count} replicas"):
+            share_out(nodes, count, threads, device)
