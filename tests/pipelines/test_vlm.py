@@ -1,8 +1,10 @@
 import gc
+import io
 import weakref
 
 import numpy as np
 import pytest
+from PIL import Image
 
 import relume
 from relume import ChatHistory, GenerationConfig, InputError, StreamingStatus
@@ -101,6 +103,13 @@ def test_a_bad_request_fails_alone(pipe, prompt, fields, message):
     with pytest.raises(relume.RelumeError, match=message):
         pipe.generate(prompt, **fields)
     assert pipe.generate("Hm?", images=[A]).perf_metrics.get_num_generated_tokens() == 6
+
+
+def test_a_picture_in_a_message_is_decoded_like_any_other(pipe):
+    Image.fromarray(A).save(file := io.BytesIO(), "PNG")
+    assert said(pipe([question("Hm?", file.getbuffer())])) == said(pipe("Hm?", [A]))
+    with pytest.raises(InputError, match="truncated"):
+        pipe([question("Hm?", Image.open(io.BytesIO(file.getvalue()[:500])))])
 
 
 def test_text_in_parts_stays_text(batching):

@@ -13,11 +13,13 @@ Message = dict[str, Any]
 def _own(kind: str, value: object) -> dict[str, Any]:
     if not isinstance(value, Mapping):
         raise InputError(f"{kind} must be a dict, not {brief(value)}")
-    return deepcopy(dict(value))
+    parts = content if isinstance(content := value.get("content"), list | tuple) else ()
+    pictures = [part.get("image") for part in parts if isinstance(part, Mapping)]
+    return deepcopy(dict(value), {id(picture): picture for picture in pictures})
 
 
 class ChatHistory:
-    """Holds copies: changing a dict that went in or came out does not change the history."""
+    """Holds copies: changing a dict that went in or came out does not change the history. Pictures are shared."""
 
     def __init__(self, messages: Iterable[Mapping[str, Any]] = ()) -> None:
         self._tools: list[dict[str, Any]] = []
@@ -36,7 +38,7 @@ class ChatHistory:
         self._messages.clear()
 
     def get_messages(self) -> list[Message]:
-        return deepcopy(self._messages)
+        return [_own("a message", message) for message in self._messages]
 
     def set_messages(self, messages: Iterable[Mapping[str, Any]]) -> None:
         self._messages = [_own("a message", message) for message in messages]

@@ -113,7 +113,7 @@ def test_pictures_of_any_shape_become_the_same_patches(family, saved):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_folder_as_transformers_saves_it_today(family, saved, tmp_path):
-    folder, reference = saved(family)
+    reference = saved(family)[1]
     reference.model.save_pretrained(tmp_path, save_original_format=False)
     reference.tokenizer.save_pretrained(tmp_path)
     (tmp_path / "processor_config.json").write_text(json.dumps({"image_processor": reference.images.to_dict()}))
