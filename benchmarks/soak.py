@@ -1,7 +1,8 @@
 """Mixed requests, with a fifth of the clients dropping out: python benchmarks/soak.py MODEL
 
 Fails if a request hangs or gets a wrong answer, if memory goes on growing, or if a KV block does not return.
-It reads the server's memory from /metrics, which has it on Linux only.
+It reads the server's memory from /metrics, which has it on Linux only. Memory levels off once the prefix cache has its
+1 GiB; a toy model never gets that far, so give it --no-prefix-caching.
 """
 
 import argparse
