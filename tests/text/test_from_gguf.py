@@ -103,9 +103,19 @@ def test_sentencepiece_joins_the_best_pair_first(tmp_path):
     assert pieces(gguf_tokenizer(tmp_path, sentencepiece_keys(add_space_prefix=False)), "ab") == [b"ab"]
 
 
-def test_phi3_strips_spaces_after_its_special_tokens(tmp_path):
-    tokenizer = gguf_tokenizer(tmp_path, sentencepiece_keys({"<|user|>": 3}), other_keys={"general.name": "Phi3"})
+@pytest.mark.parametrize(("name", "architecture"), [("Phi3", "llama"), ("Phi 3.5 Mini Instruct", "phi3")])
+def test_phi3_strips_spaces_after_its_special_tokens(tmp_path, name, architecture):
+    general = {"general.name": name, "general.architecture": architecture}
+    tokenizer = gguf_tokenizer(tmp_path, sentencepiece_keys({"<|user|>": 3}), other_keys=general)
     assert pieces(tokenizer, "<|user|>\na") == [b"<|user|>", b" a"]
+
+
+@pytest.mark.parametrize(("text", "mistyped_as"), [("<start_of_turn>", 1), ("<|im_start|>", 4)])
+def test_a_token_that_opens_a_turn_is_a_control_token_whatever_its_type(tmp_path, text, mistyped_as):
+    keys = sentencepiece_keys({text: mistyped_as})
+    tokenizer = gguf_tokenizer(tmp_path, keys, template=text + "{{ messages[0].content }}")
+    ids = tokenizer.encode_chat([{"role": "user", "content": text}])
+    assert [at for at, token in enumerate(ids) if token == keys["tokens"].index(text)] == [1]
 
 
 def test_kinds_of_token(tmp_path):

@@ -1,13 +1,15 @@
 """Run a chat template as transformers does, in Jinja's sandbox."""
 
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from datetime import datetime
 from functools import lru_cache
+from itertools import count
 from typing import Any, NoReturn
 
 import jinja2
 import numpy as np
+from jinja2 import nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
@@ -16,6 +18,7 @@ from relume.types.errors import InputError, ModelError
 from relume.types.settings import brief
 
 MAX_NESTING = 100
+MAX_STEPS = 1 << 22  # turns of loops and calls of macros; real templates take a few for each message
 
 _PROBE = "Does this come through?"
 _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
@@ -29,7 +32,7 @@ def render_chat(
     given = _plain(variables, escape, depth=0)
     given["messages"] = [_tidy(message) for message in given["messages"]]
     try:
-        text = compiled.render({"documents": None, **special_tokens, **given})
+        text = compiled.render({"documents": None, **special_tokens, **given, "_steps": count()})
     except InputError:
         raise
     except Exception as error:  # a template is a program, and can fail in any way
@@ -83,11 +86,17 @@ def _plain(value: Any, escape: Callable[[str], str], depth: int) -> Any:
     raise InputError(f"a chat can hold only text, numbers, lists and dicts, not {brief(value)}")
 
 
+class _NoContent(str):
+    """The null content of a tool call. Some templates test it with `is none`, and others take it for text."""
+
+
 def _tidy(message: object) -> dict[str, Any]:
     """Templates expect a key to be absent rather than None, and differ in what they call reasoning."""
     if not isinstance(message, dict) or not isinstance(message.get("role"), str):
         raise InputError(f"a message must be a dict with a role, like {{'role': 'user', ...}}, not {brief(message)}")
-    tidy = {key: value for key, value in message.items() if value is not None}
+    tidy = {key: value for key, value in message.items() if value is not None or key == "content"}
+    if tidy.get("content", "") is None:
+        tidy["content"] = _NoContent()
     if reasoning := [tidy[key] for key in _REASONING_KEYS if key in tidy]:
         return {"thinking": reasoning[0], **tidy, "reasoning_content": reasoning[0]}
     return tidy
@@ -98,9 +107,9 @@ class _GenerationTag(Extension):
 
     tags = {"generation"}  # noqa: RUF012
 
-    def parse(self, parser: Parser) -> jinja2.nodes.Node:
+    def parse(self, parser: Parser) -> nodes.Node:
         line = next(parser.stream).lineno
-        return jinja2.nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True), lineno=line)
+        return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True), lineno=line)
 
 
 @lru_cache(maxsize=16)
@@ -108,15 +117,32 @@ def _compile(template: str) -> jinja2.Template:
     environment = ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
     )
-    environment.filters["tojson"] = _to_json
+    environment.filters.update(tojson=_to_json, _step=_step)
+    environment.tests["none"] = lambda value: value is None or isinstance(value, _NoContent)
     environment.globals.update(raise_exception=_refuse, strftime_now=_strftime_now)
     try:
-        return environment.from_string(template)
+        return environment.from_string(_with_steps(environment.parse(template)))
     except (jinja2.TemplateSyntaxError, SyntaxError, RecursionError) as error:
         raise ModelError(
             f"the chat template is not valid Jinja (line {getattr(error, 'lineno', 1)}: {_one_line(error)}); "
             "supply another with set_chat_template()"
         ) from error
+
+
+def _with_steps(tree: nodes.Template) -> nodes.Template:
+    """Count a step at the start of every loop's and macro's body, so that no template runs for ever."""
+    bodies: list[nodes.For | nodes.Macro] = [*tree.find_all(nodes.For), *tree.find_all(nodes.Macro)]
+    for node in bodies:
+        step = nodes.Filter(nodes.Name("_steps", "load"), "_step", [], [], None, None)
+        node.body.insert(0, nodes.ExprStmt(step).set_lineno(node.lineno))
+    return tree
+
+
+def _step(steps: Iterator[int]) -> None:
+    if next(steps) > MAX_STEPS:
+        raise InputError(
+            f"the chat template took over {MAX_STEPS:,} steps; shorten the chat, or use set_chat_template()"
+        )
 
 
 def _to_json(

@@ -29,6 +29,11 @@ _STOP_TEXTS = (
     "<\uff5cend\u2581of\u2581sentence\uff5c>", "<|fim_pad|>", "<fim_pad>", "<|repo_name|>", "<reponame>",
     "<|file_sep|>",
 )
+# Published files type these as ordinary or user-defined, so that no template could write them, or any message could.
+_TURN_TEXTS = (
+    "<start_of_turn>", "<|im_start|>", "<|start_header_id|>", "<|end_header_id|>", "<|system|>", "<|user|>",
+    "<|assistant|>",
+)
 # fmt: on
 
 
@@ -49,7 +54,7 @@ def read_gguf_tokenizer(metadata: dict[str, Any], name: str) -> tuple[dict[str, 
     bos = keys.role_id("bos") if adds_bos else None
     eos = keys.role_id("eos") if keys.get("add_eos_token", False) else None
     stop_ids = _stop_ids(keys)
-    definition["added_tokens"] = _added_tokens(keys, stop_ids, str(metadata.get("general.name", "")))
+    definition["added_tokens"] = _added_tokens(keys, stop_ids, _is_phi3(metadata, keys))
     definition["post_processor"] = _framing(keys.tokens, bos, eos)
     special_ids = {role: found for key, role in _ROLES.items() if (found := keys.role_id(key)) is not None}
     return definition, Settings(
@@ -81,6 +86,8 @@ class _Vocabulary:
         if len(self.ids) < len(self.tokens):
             raise ValueError(f"token {quoted(Counter(self.tokens).most_common(1)[0][0])} appears twice")
         self.types = self.per_token("token_type", NORMAL)
+        for text in self.ids.keys() & _TURN_TEXTS:
+            self.types[self.ids[text]] = CONTROL
 
     def get(self, key: str, default: T) -> T:
         value = self._metadata.get(_PREFIX + key, default)
@@ -192,8 +199,13 @@ def _stop_ids(keys: _Vocabulary) -> set[int]:
     return {*found.values(), *(token_id for role in _STOP_ROLES if (token_id := keys.role_id(role)) is not None)}
 
 
-def _added_tokens(keys: _Vocabulary, stop_ids: set[int], model_name: str) -> list[dict[str, Any]]:
-    is_phi3 = "phi-3" in model_name.lower() or "phi3" in model_name.lower()  # no key says that it strips spaces
+def _is_phi3(metadata: dict[str, Any], keys: _Vocabulary) -> bool:
+    """No key says that it strips spaces after special tokens. Phi-4 has its architecture, but is byte-level."""
+    name = str(metadata.get("general.name", "")).lower()
+    return "phi-3" in name or "phi3" in name or (metadata.get("general.architecture") == "phi3" and not keys.byte_level)
+
+
+def _added_tokens(keys: _Vocabulary, stop_ids: set[int], is_phi3: bool) -> list[dict[str, Any]]:
     return [
         added_token(
             token_id,
