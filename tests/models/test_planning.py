@@ -236,6 +236,27 @@ def test_both_formats_agree_on_yarns_scale(key, value, scale):
     assert [plan_model(source).config.ropes[0].scale for source in (folder, file)] == pytest.approx([scale, scale])
 
 
+@pytest.mark.parametrize("model_type", ["qwen2", "phi3"])
+def test_scaling_added_by_hand_to_a_newer_config_keeps_its_base(model_type):
+    older = checkpoint(model_type, "safetensors", {"rope_scaling": YARN})
+    newer = checkpoint(model_type, "safetensors", {"rope_scaling": YARN})
+    newer.metadata["rope_parameters"] = {"rope_type": "default", "rope_theta": newer.metadata.pop("rope_theta")}
+    assert plan_model(newer).config == plan_model(older).config
+
+
+def test_an_original_context_of_zero_is_none():
+    zero = checkpoint("llama", "gguf", {"llama.rope.scaling.original_context_length": 0})
+    assert plan_model(zero).config == plan_model(checkpoint("llama", "gguf")).config
+
+
+def test_ollamas_gemma3_keys():
+    ollama = checkpoint(
+        "gemma3_text", "gguf", {"gemma3.rope.local.freq_base": 1e4, "gemma3.final_logit_softcapping": 30}
+    )
+    ollama.metadata["gemma3.rope.global.freq_base"] = ollama.metadata.pop("gemma3.rope.freq_base")
+    assert plan_model(ollama).config == plan_model(checkpoint("gemma3_text", "gguf")).config
+
+
 def test_matrices_are_views_of_the_file_unless_rearranged():
     source = checkpoint("llama", "gguf")
     parts = plan_model(source).matrices["layers.0.qkv"]

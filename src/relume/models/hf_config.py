@@ -65,13 +65,17 @@ def read_config(
 
 def rope_parameters(settings: Settings, layer_type: str | None = None) -> Settings:
     """`rope_parameters`, or its older spelling: `rope_scaling` with some keys beside it."""
-    rope = settings.section("rope_scaling" if settings.get("rope_scaling") else "rope_parameters")
-    if layer_type is not None and layer_type in rope:
-        rope = rope.section(layer_type)
+    newer, older = (
+        section.section(layer_type) if layer_type and layer_type in section else section
+        for section in map(settings.section, ("rope_parameters", "rope_scaling"))
+    )
+    # Model cards tell users to add `rope_scaling` by hand, so a config can have both.
+    rope = older if settings.get("rope_scaling") else newer
     if "rope_theta" not in rope:
-        rope = rope.with_defaults({"rope_theta": settings.with_defaults({"rope_theta": 10000}).number("rope_theta")})
+        stated = newer if "rope_theta" in newer else settings.with_defaults({"rope_theta": 10000})
+        rope = rope.with_defaults({"rope_theta": stated.number("rope_theta")})
     beside = ("partial_rotary_factor", "original_max_position_embeddings")
-    return rope.with_defaults({key: settings.get(key) for key in beside})
+    return rope.with_defaults({key: newer.get(key, settings.get(key)) for key in beside})
 
 
 def read_windows(settings: Settings, sliding: list[bool]) -> list[int]:

@@ -71,7 +71,7 @@ def rope_from_gguf(keys: Settings, weights: Weights, width: int, context: int) -
     kind = keys.choice("rope.scaling.type", _GGUF_KINDS, "linear")
     base = _base(keys, "rope.freq_base")
     frequencies, axes = _frequencies(base, width), _axes(keys, "rope.dimension_sections", width)
-    original = keys.count("rope.scaling.original_context_length", MAX_CONTEXT, context)
+    original = keys.count("rope.scaling.original_context_length", MAX_CONTEXT, 0, least=0) or context
     factor = keys.number("rope.scaling.factor", keys.number("rope.scale_linear", 0, zero=True), zero=True) or 1
     scale = keys.number("rope.scaling.attn_factor", 1)
     if kind == "longrope" or "rope_factors_long.weight" in weights:

@@ -2,7 +2,7 @@
 
 import reprlib
 from collections.abc import Callable
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from relume.formats.checkpoint import Checkpoint
 from relume.models.config import DecoderConfig
@@ -56,6 +56,12 @@ def plan_model(checkpoint: Checkpoint) -> ModelPlan:
     config = (plan_gguf if checkpoint.kind == "gguf" else plan_hf)(settings, weights)
     weights.finish()
     return ModelPlan(config, weights.matrices, weights.vectors)
+
+
+def check_architecture(config: dict[str, Any]) -> None:
+    """Refuse a config.json of no known family."""
+    if not has_tower(config):
+        _find(HF_FAMILIES, Settings(config), "model_type")
 
 
 def plan_hf(settings: Settings, weights: Weights) -> DecoderConfig:

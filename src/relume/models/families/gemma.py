@@ -6,10 +6,7 @@ from relume.models import gguf_config, hf_config
 from relume.models.config import DecoderConfig, Rope
 from relume.models.layout import GGUF, hf_layout, take_decoder
 from relume.models.rope import plain_rope, rope_from_hf
-from relume.models.settings import (
-    MAX_LAYERS,
-    Settings,
-)
+from relume.models.settings import MAX_LAYERS, Settings
 from relume.models.weights import Weights
 
 DEFAULTS = {
@@ -49,6 +46,10 @@ def gemma2_from_gguf(keys: Settings, weights: Weights) -> DecoderConfig:
 
 
 def gemma3_from_gguf(keys: Settings, weights: Weights) -> DecoderConfig:
+    if "rope.global.freq_base" in keys:  # Ollama's spelling, in files that also state a cap which Gemma 3 has not got
+        bases = {"rope.freq_base": "rope.global.freq_base", "rope.freq_base_swa": "rope.local.freq_base"}
+        keys = keys.with_defaults({key: keys.get(alias) for key, alias in bases.items()})
+        keys = keys.with_values(final_logit_softcapping=0)
     config = _from_gguf(keys, weights, "gemma3", period=6, layers_of_27b=62)
     rope = plain_rope(keys, "rope.freq_base_swa", config.head_size)
     return take_decoder(_as_gemma3(config, rope), weights, GGUF)

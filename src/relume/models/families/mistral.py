@@ -5,9 +5,7 @@ from dataclasses import replace
 from relume.models import hf_config
 from relume.models.config import DecoderConfig
 from relume.models.layout import hf_layout, take_decoder
-from relume.models.settings import (
-    Settings,
-)
+from relume.models.settings import Settings
 from relume.models.weights import Weights
 
 DEFAULTS = {

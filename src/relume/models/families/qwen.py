@@ -5,11 +5,7 @@ from dataclasses import replace
 from relume.models import gguf_config, hf_config
 from relume.models.config import DecoderConfig
 from relume.models.layout import GGUF, hf_layout, take_decoder
-from relume.models.settings import (
-    MAX_LAYERS,
-    MAX_WIDTH,
-    Settings,
-)
+from relume.models.settings import MAX_LAYERS, MAX_WIDTH, Settings
 from relume.models.weights import Weights
 
 DEFAULTS = {

@@ -3,10 +3,7 @@
 from relume.models import gguf_config, hf_config
 from relume.models.config import DecoderConfig
 from relume.models.layout import INTERLEAVED_GGUF, hf_layout, take_decoder
-from relume.models.settings import (
-    MAX_LAYERS,
-    Settings,
-)
+from relume.models.settings import MAX_LAYERS, Settings
 from relume.models.weights import Weights
 
 DEFAULTS = {
