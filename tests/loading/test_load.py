@@ -8,6 +8,7 @@ import gguf
 import numpy as np
 import pytest
 
+from relume import LLMPipeline
 from relume.loading import memory
 from relume.loading.generation_defaults import read_generation_defaults
 from relume.sources.resolve import Source
@@ -121,6 +122,17 @@ def test_generation_defaults_come_from_the_models_file(tmp_path, tiny_llama, enc
     assert defaults == {"do_sample": True, "temperature": 0.6}
     assert stops[:2] == [9, 7]
     assert stops.count(EOS_ID) == 1
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{"eos_token_id": [EOS_ID, 128009]}, {"top_k": -1}, {"do_sample": True, "temperature": 0.0}],
+)
+def test_defaults_written_for_another_vocabulary_or_engine(tmp_path, tiny_llama, settings):
+    model = shutil.copytree(tiny_llama, tmp_path / "model")
+    (model / "generation_config.json").write_text(json.dumps(settings))
+    texts = [str(LLMPipeline(path, threads=1).generate("Hi", max_new_tokens=4)) for path in (model, tiny_llama)]
+    assert texts[0] == texts[1]
 
 
 def test_a_ggufs_sampling_keys_leave_it_greedy():

@@ -8,6 +8,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 from huggingface_hub import constants
 
+from relume.loading.load import find_model
 from relume.sources.resolve import resolve
 from relume.types.errors import ModelError
 
@@ -21,6 +22,7 @@ REPOSITORIES = {
     "owner/one": ["m.gguf"],
     "owner/gated": ["config.json", "model.safetensors"],
     "owner/awq": ["config.json", "model.safetensors"],
+    "owner/mamba": ["config.json", "tokenizer.json", "model.safetensors"],
 }
 
 
@@ -40,7 +42,7 @@ class Hub(BaseHTTPRequestHandler):
         if self.command == "GET":
             self.server.downloads.append(file)
         extra = {"quantization_config": {"quant_method": "awq"}} if repository == "owner/awq" else {}
-        return self.answer(200, {"file": file, **extra})
+        return self.answer(200, {"file": file, "model_type": "mamba" if "mamba" in repository else "llama", **extra})
 
     do_HEAD = do_GET
 
@@ -138,13 +140,14 @@ def test_a_dropped_connection(hub, monkeypatch):
         ("owner/a..b", "neither a file or folder here nor a model"),
         ("owner/gated", "is gated; accept its terms"),
         ("owner/awq", "quantised with 'AWQ'"),
+        ("owner/mamba", "does not run the 'mamba' architecture"),
         ("owner/many:Q4_K", "no GGUF file for 'Q4_K'; choose one of .*Q4_K_M"),
         ("owner/plain:Q4_0", "has no GGUF models"),
     ],
 )
 def test_refusals_download_no_weights(hub, name, message):
     with pytest.raises(ModelError, match=message):
-        resolve(name)
+        find_model(name, progress=False)
     assert set(hub.downloads) <= {"config.json"}
 
 

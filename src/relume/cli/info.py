@@ -28,14 +28,13 @@ def info(
 def _facts(model: str, options: LoadOptions) -> dict[str, str]:
     from relume.backends.devices import open_backend
     from relume.loading.layout import lay_out
-    from relume.loading.load import context_length
+    from relume.loading.load import context_length, find_model
     from relume.loading.memory import total_memory, warn_if_too_large
     from relume.models.families import plan_model
     from relume.models.multimodal import has_tower
-    from relume.sources.resolve import resolve
 
     backend = open_backend(options.device)
-    source = resolve(model, options.progress)
+    source = find_model(model, options.progress)
     plan = plan_model(checkpoint := source.open())
     config, layout = plan.config, lay_out(plan, backend, options.quantize)
     warn_if_too_large(source.name, layout.size)

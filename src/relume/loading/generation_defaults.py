@@ -22,9 +22,7 @@ def read_generation_defaults(source: Source, metadata: Mapping[str, Any]) -> dic
     if source.kind == "gguf":
         defaults, eos = _from_gguf(metadata), metadata.get("tokenizer.ggml.eos_token_id")
     else:
-        defaults = {
-            key: value for key, value in source.read_json("generation_config.json").items() if value is not None
-        }
+        defaults = _from_hugging_face(source.read_json("generation_config.json"))
         eos = defaults.get("eos_token_id", metadata.get("eos_token_id"))
     ids = [] if eos is None else eos if isinstance(eos, list) else [eos]
     if not all(type(token) is int for token in ids):
@@ -32,11 +30,24 @@ def read_generation_defaults(source: Source, metadata: Mapping[str, Any]) -> dic
     return defaults | {"eos_token_id": [token for token in ids if token >= 0]}
 
 
-def with_stop_tokens(defaults: Mapping[str, Any], stop_token_ids: Iterable[int]) -> dict[str, Any]:
-    """Add the tokenizer's end-of-generation ids after the model's own, whose first is the end of sequence."""
-    ids = list(dict.fromkeys([*defaults["eos_token_id"], *sorted(stop_token_ids)]))
+def with_stop_tokens(defaults: Mapping[str, Any], stop_token_ids: Iterable[int], vocab_size: int) -> dict[str, Any]:
+    """Add the tokenizer's end-of-generation ids after the model's own, whose first is the end of sequence.
+
+    An id that the model cannot produce, as is left when a vocabulary is cut down, would never end anything.
+    """
+    ids = [token for token in dict.fromkeys([*defaults["eos_token_id"], *sorted(stop_token_ids)]) if token < vocab_size]
     others = {key: value for key, value in defaults.items() if key != "eos_token_id"}
     return others | {"eos_token_id": ids} if ids else others
+
+
+def _from_hugging_face(file: Mapping[str, Any]) -> dict[str, Any]:
+    """Files written for vLLM say "no limit" by a top_k of -1, and "greedy" by a temperature of 0."""
+    defaults = {key: value for key, value in file.items() if value is not None}
+    if defaults.get("top_k") == -1:
+        defaults["top_k"] = 0
+    if defaults.get("temperature") == 0:
+        defaults.update(do_sample=False, temperature=1.0)
+    return defaults
 
 
 def _from_gguf(metadata: Mapping[str, Any]) -> dict[str, Any]:

@@ -45,8 +45,19 @@ def load_model(
     loader = Loader(options)
     backend = open_backend(options.device, options.threads)  # first, so that a wrong device costs no download
     with loader.stages.timing("read"):
-        source = resolve(model, options.progress)
+        source = find_model(model, options.progress)
     return load_decoder(loader, source, backend, tokenizer, with_tower)
+
+
+def find_model(model: str | os.PathLike[str] | bytes, progress: bool) -> Source:
+    """As `resolve`, but downloads no weights of an architecture that cannot be run."""
+
+    def check(config: dict[str, Any]) -> None:
+        from relume.models.families import check_architecture
+
+        check_architecture(config)
+
+    return resolve(model, progress, check=check)
 
 
 def load_decoder(
@@ -72,7 +83,7 @@ def load_decoder(
     if tokenizer is None:
         assert part.tokenizer is not None
         tokenizer = Tokenizer.from_spec(part.tokenizer)
-    defaults = with_stop_tokens(part.details["generation"], tokenizer.stop_token_ids)
+    defaults = with_stop_tokens(part.details["generation"], tokenizer.stop_token_ids, config.vocab_size)
     on_disk = None if isinstance(source.files["weights.0"], bytes) else source
     return LoadedModel(source.name, decoder, backend, tokenizer, defaults, loader.report(source.name), on_disk)
 

@@ -2,29 +2,33 @@
 
 import os
 import re
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from relume.formats.files import ModelFile
 from relume.sources.folder import Folder, choose_model
-from relume.sources.source import Source
+from relume.sources.source import Source, read_json
 from relume.types.errors import ModelError
 
 HUB_NAME = re.compile(r"(?P<repository>\w[\w.-]*/\w[\w.-]*)(?::(?P<tag>[^:]+))?", re.ASCII)
+
+ConfigCheck = Callable[[dict[str, Any]], None]
 
 
 class _UnreachableError(ModelError):
     """The hub gave no answer about a model."""
 
 
-def resolve_hub(repository: str, tag: str | None, progress: bool, weights: bool) -> Source:
+def resolve_hub(repository: str, tag: str | None, progress: bool, weights: bool, check: ConfigCheck | None) -> Source:
     name = f"{repository}:{tag}" if tag else repository
     cached = _find_cached(repository, name, tag, weights)
     # Only the hub knows whether the one GGUF that was downloaded is the one that a name without a tag means.
     if cached and (tag or (cached.kind == "safetensors" and "tokenizer.json" in cached.files)):
         return cached
     try:
-        return _download(repository, name, tag, progress, weights)
+        return _download(repository, name, tag, progress, weights, check)
     except _UnreachableError:
         if cached:
             return cached
@@ -46,7 +50,9 @@ def _find_cached(repository: str, name: str, tag: str | None, weights: bool) -> 
     return None
 
 
-def _download(repository: str, name: str, tag: str | None, progress: bool, weights: bool) -> Source:
+def _download(
+    repository: str, name: str, tag: str | None, progress: bool, weights: bool, check: ConfigCheck | None
+) -> Source:
     from huggingface_hub import HfApi, hf_hub_download
     from huggingface_hub.utils.tqdm import tqdm
 
@@ -56,7 +62,10 @@ def _download(repository: str, name: str, tag: str | None, progress: bool, weigh
 
     def fetch(file: str) -> Path:
         bar = None if progress else Hidden
-        return Path(hf_hub_download(repository, file, cache_dir=cache_folder(), tqdm_class=bar))
+        path = Path(hf_hub_download(repository, file, cache_dir=cache_folder(), tqdm_class=bar))
+        if check and file == "config.json":
+            check(read_json(ModelFile.map(path)))
+        return path
 
     try:
         names = {file.rfilename for file in HfApi().model_info(repository, timeout=30).siblings or ()}

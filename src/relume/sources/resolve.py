@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 from relume.sources.folder import Folder, choose_model, gguf_source, shard_names
-from relume.sources.hub import HUB_NAME, resolve_hub
+from relume.sources.hub import HUB_NAME, ConfigCheck, resolve_hub
 from relume.sources.source import Source
 from relume.types.errors import ModelError
 
@@ -13,10 +13,17 @@ __all__ = ["Source", "resolve"]
 _FILE_SUFFIXES = (".gguf", ".safetensors", ".bin", ".json")
 
 
-def resolve(model: str | os.PathLike[str] | bytes, progress: bool = False, *, weights: bool = True) -> Source:
+def resolve(
+    model: str | os.PathLike[str] | bytes,
+    progress: bool = False,
+    *,
+    weights: bool = True,
+    check: ConfigCheck | None = None,
+) -> Source:
     """Find a GGUF file, a folder, a hub name (downloading it if need be) or a GGUF in memory.
 
     Without `weights` only the tokenizer is wanted, and a Hugging Face model need have nothing else.
+    `check` may refuse a hub model by its config.json, before its weights are downloaded.
     """
     if isinstance(model, bytes | bytearray | memoryview):
         return Source("the model in memory", "gguf", {"weights.0": bytes(model)})
@@ -30,7 +37,7 @@ def resolve(model: str | os.PathLike[str] | bytes, progress: bool = False, *, we
             return _resolve_file(path)
         hub_name = None if os.path.lexists(path) else HUB_NAME.fullmatch(text)
         if hub_name and (hub_name["tag"] or not text.lower().endswith(_FILE_SUFFIXES)):
-            return resolve_hub(hub_name["repository"], hub_name["tag"], progress, weights)
+            return resolve_hub(hub_name["repository"], hub_name["tag"], progress, weights, check)
         raise _not_found(path, text)
     except OSError as error:
         raise ModelError(f"cannot read {text}: {error.strerror}; check the path and its permissions") from error
