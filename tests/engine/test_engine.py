@@ -1,5 +1,6 @@
 import gc
 import itertools
+import multiprocessing
 import signal
 import sys
 import threading
@@ -238,3 +239,34 @@ def test_stats_and_metrics():
     assert (metrics.requests, metrics.scheduled_requests, engine.totals.generated_tokens) == (1, 1, 4)
     engine.reset_cache_usage()
     assert engine.metrics().max_cache_usage == 0
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="no fork")
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+@pytest.mark.parametrize("in_step", [False, True])
+def test_a_forked_child_can_use_the_engine(in_step):
+    model, entered, leave = FakeModel(), threading.Event(), threading.Event()
+    engine, expected = fake_engine(model), generate(fake_engine(), PROMPT, logprobs=1).results()
+    earlier = add(engine, PROMPT, logprobs=1)
+
+    def in_child():
+        model.before_pass = lambda: None
+        assert generate(engine, PROMPT, logprobs=1).results() == expected
+        assert earlier.done and earlier.status == (Status.CANCEL if in_step else Status.FINISHED)
+
+    def read_slowly():
+        with earlier._changed:
+            model.before_pass()
+
+    model.before_pass = lambda: (entered.set(), leave.wait())
+    other = threading.Thread(target=engine.step if in_step else read_slowly)
+    child = multiprocessing.get_context("fork").Process(target=in_child)
+    other.start()
+    entered.wait()
+    child.start()
+    leave.set()
+    other.join()
+    child.join(30)
+    child.kill()
+    finish(engine)
+    assert (child.exitcode, earlier.results()) == (0, expected)

@@ -13,7 +13,7 @@ from relume.backends.backend import Accelerator, Draw, Drawn
 from relume.engine.block_pool import BlockPool
 from relume.engine.drafters import Drafter, DraftModel, PromptLookup
 from relume.engine.graph_cache import GraphCache
-from relume.engine.guards import TurnLock, interrupts_held
+from relume.engine.guards import TurnLock, fork_watchers, interrupts_held
 from relume.engine.intake import Intake
 from relume.engine.jobs import Job
 from relume.engine.pictures import Pictures, Tile
@@ -83,6 +83,7 @@ class Engine:
         self._last_requests = self._last_scheduled = 0
         self.totals = Totals()
         self.tile_encoder: TileEncoder | None = None
+        fork_watchers.add(self)
 
     def add(
         self,
@@ -144,6 +145,19 @@ class Engine:
                 request.cancel()
             self._read_mail()
             self._graphs.clear()
+
+    def after_fork(self) -> None:
+        """If another thread was in a step, that step is half done here, so the requests under way are cancelled."""
+        torn, self._lock = self._lock.locked(), TurnLock()
+        for request in self._jobs:
+            request.after_fork()
+            if torn:
+                request.cancel()
+                request.publish({}, done=True)
+        if torn:
+            self._jobs.clear()
+            self._scheduler.clear()
+        self._mail.extend(self._jobs)  # one may have been half added
 
     def metrics(self) -> PipelineMetrics:
         usages = list(self._usages)

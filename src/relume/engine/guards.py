@@ -1,10 +1,13 @@
-"""Keeps Ctrl-C and other threads from landing in the middle of a step."""
+"""Keeps Ctrl-C, other threads and forks from landing in the middle of a step."""
 
+import os
 import signal
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import FrameType
+from typing import Protocol
+from weakref import WeakSet
 
 
 @contextmanager
@@ -36,3 +39,23 @@ class TurnLock:
 
     def __exit__(self, *exception: object) -> None:
         self._lock.release()
+
+    def locked(self) -> bool:
+        return self._lock.locked()
+
+
+class ForkAware(Protocol):
+    def after_fork(self) -> None:
+        """Called in the child, which has only the thread that forked: what the others held, they hold for ever."""
+
+
+fork_watchers: WeakSet[ForkAware] = WeakSet()
+
+
+def _tell_fork_watchers() -> None:
+    for watcher in list(fork_watchers):
+        watcher.after_fork()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_tell_fork_watchers)

@@ -1,5 +1,6 @@
 """A request as its caller sees it. Every method may be called from any thread."""
 
+import math
 import threading
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
@@ -107,8 +108,9 @@ class Request:
         """All output so far, read or not, best first: `num_return_sequences` items, which may be empty."""
         outputs = _join(self._pieces[:])
         ranked = [outputs[index] for index in sorted(outputs, key=lambda index: (-outputs[index].score, index))]
-        missing = self._sequences - len(ranked)
-        return ranked + [GenerationOutput(finish_reason=self.finish_reason) for _ in range(missing)]
+        # A grammar may leave beam search too few answers, and the empty ones must not outscore those.
+        missing, score = self._sequences - len(ranked), -math.inf if ranked else 0.0
+        return ranked + [GenerationOutput(score=score, finish_reason=self.finish_reason) for _ in range(missing)]
 
     # The engine's side.
 
@@ -127,6 +129,9 @@ class Request:
             self._pieces += outputs.items()
             self.done |= done
             self._changed.notify_all()
+
+    def after_fork(self) -> None:
+        self._changed = threading.Condition()
 
 
 def _join(pieces: Iterable[tuple[int, GenerationOutput]]) -> dict[int, GenerationOutput]:
