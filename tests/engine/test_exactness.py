@@ -61,6 +61,9 @@ def run_together(engine, alone):
         {"max_num_batched_tokens": 2**64 - 1, "block_size": 64},
         {"dynamic_split_fuse": False, "max_num_seqs": 4},
         {"graphs": 0},
+        {"block_size": 1},
+        {"block_size": 23, "enable_prefix_caching": True},
+        {"block_size": 1024},
     ],
     ids=str,
 )

@@ -16,7 +16,7 @@ def test_every_form_gives_the_same_answer(tiny_llama, tiny_llama_gguf, tmp_path)
     for pipe in (
         LLMPipeline(str(tiny_llama), "CPU", {"INFERENCE_NUM_THREADS": "1"}, ATTENTION_BACKEND="PA"),
         LLMPipeline(models_path=tiny_llama, device="CPU", config={"CACHE_DIR": str(tmp_path)}),
-        LLMPipeline(tiny_llama, tokenizer, "CPU", scheduler_config=SchedulerConfig(block_size=16)),
+        LLMPipeline(tiny_llama, tokenizer, "CPU", scheduler_config=SchedulerConfig(block_size=5)),
         LLMPipeline(tiny_llama_gguf.read_bytes(), tokenizer=tokenizer, graph_cache_capacity=0),
     ):
         assert pipe("Hello", config) == expected
@@ -45,7 +45,7 @@ def test_the_cache_folder_has_two_names(tiny_llama, tmp_path):
         ({"draft_model": "small.gguf"}, r"draft_model\(...\)"),
         ({"draft_model": relume.draft_model("small.gguf"), "prompt_lookup": True}, "not both"),
         ({"prompt_lookup": "no"}, "True or False"),
-        ({"scheduler_config": SchedulerConfig(block_size=3)}, "block_size"),
+        ({"scheduler_config": SchedulerConfig(block_size=0)}, "block_size"),
         ({"graph_cache_capacity": -1}, "graph_cache_capacity"),
         ({"threads": 0}, "threads"),
     ],

@@ -5,7 +5,7 @@ from typing import ClassVar
 
 from relume.types.settings import Settings, require
 
-BLOCK_SIZES = (16, 32, 64, 128, 256)
+MAX_BLOCK_SIZE = 1024
 
 
 class SchedulerConfig(Settings):
@@ -32,7 +32,10 @@ class SchedulerConfig(Settings):
     def validate(self) -> None:
         require(self.max_num_batched_tokens > 0, "max_num_batched_tokens must be at least 1")
         require(self.max_num_seqs > 0, "max_num_seqs must be at least 1")
-        require(self.block_size in BLOCK_SIZES, f"block_size must be one of {BLOCK_SIZES}, not {self.block_size}")
+        require(
+            1 <= self.block_size <= MAX_BLOCK_SIZE,
+            f"block_size must be from 1 to {MAX_BLOCK_SIZE}, not {self.block_size}",
+        )
         require(
             self.dynamic_split_fuse or self.max_num_seqs <= self.max_num_batched_tokens,
             f"without dynamic_split_fuse, max_num_seqs ({self.max_num_seqs}) must not exceed "
