@@ -1,6 +1,6 @@
 """Whatever the arrivals, cancels and settings: every request ends with its own answer, and every block comes back."""
 
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
 
 from relume.types.statuses import GenerationStatus as Status
@@ -45,7 +45,14 @@ schedules = st.fixed_dictionaries(
     }
 )
 
+# Rare by chance: beams are preempted when a later one has had its logits and an earlier one has not.
+SPLIT_BEAMS = [
+    {"prompt": prompt, "fields": fields, "steps": 0, "cancels": None}
+    for prompt, fields in [([7], {"max_new_tokens": 12}), ([1], {"max_new_tokens": 6, "num_beams": 3})]
+]
 
+
+@example(SPLIT_BEAMS, {"block_size": 2, "num_kv_blocks": 9, "max_num_batched_tokens": 256}, "none")
 @settings(max_examples=400, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
 @given(st.lists(arrivals, min_size=2, max_size=7), schedules, st.sampled_from(["none", "lookup", "draft"]))
 def test_requests_end_with_their_own_answers_and_return_their_blocks(arrivals, schedule, drafter):
