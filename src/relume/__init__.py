@@ -19,7 +19,7 @@ _MODULES = {
     "types.generation_config": ["GenerationConfig"],
     "types.metrics": [
         *("LoadReport", "MeanStdPair", "PerfMetrics", "PipelineMetrics", "RawPerfMetrics"),
-        *("SDPerModelsPerfMetrics", "SummaryStats", "VLMPerfMetrics", "VLMRawPerfMetrics"),
+        *("SDPerfMetrics", "SDPerModelsPerfMetrics", "SummaryStats", "VLMPerfMetrics", "VLMRawPerfMetrics"),
     ],
     "types.results": [
         *("DecodedResults", "EncodedGenerationResult", "EncodedResults", "GenerationOutput", "GenerationResult"),
@@ -65,6 +65,7 @@ __all__ = [
     "RawPerfMetrics",
     "RelumeError",
     "SDPerModelsPerfMetrics",
+    "SDPerfMetrics",
     "SchedulerConfig",
     "StopCriteria",
     "StreamerBase",
@@ -105,6 +106,7 @@ if TYPE_CHECKING:
         PerfMetrics,
         PipelineMetrics,
         RawPerfMetrics,
+        SDPerfMetrics,
         SDPerModelsPerfMetrics,
         SummaryStats,
         VLMPerfMetrics,
@@ -128,6 +130,8 @@ else:
         if name in _MODULE_OF:
             globals()[name] = getattr(import_module(f"relume.{_MODULE_OF[name]}"), name)
             return globals()[name]
+        if name == "py_openvino_genai":
+            return import_module(f"relume.{name}")
         for feature, names in _UNSUPPORTED.items():
             if name in names:
                 raise AttributeError(f"{name} is not supported: Relume does not implement {feature}")

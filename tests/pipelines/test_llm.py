@@ -102,3 +102,18 @@ def test_a_message_stays_text_unless_control_tokens_are_allowed(pipe, tiny_llama
 
     assert prompt_length(LLMPipeline(tiny_llama, allow_control_tokens=True)) == 2
     assert prompt_length(pipe) > 3
+
+
+def test_a_pipeline_that_does_not_speculate_says_so_once(pipe, tiny_llama, caplog):
+    LLMPipeline(tiny_llama, prompt_lookup=True)("Hello", max_new_tokens=2, num_assistant_tokens=3)
+    expected = pipe("Hello")
+    assert not caplog.messages
+    assert pipe("Hello", num_assistant_tokens=3) == pipe("Hello", assistant_confidence_threshold=0.4) == expected
+    assert ["do nothing" in message for message in caplog.messages] == [True]
+
+
+def test_the_answers_that_beams_cannot_find_rank_last(pipe):
+    choice = relume.StructuredOutputConfig(regex="a|b")
+    result = pipe("Hello", num_beams=4, num_return_sequences=3, structured_output_config=choice)
+    assert sorted(result.texts[:2]) == ["a", "b"]
+    assert (result.texts[2], result.scores[2]) == ("", -np.inf)

@@ -1,6 +1,7 @@
 import io
 import signal
 
+import numpy as np
 import pytest
 
 import relume
@@ -162,3 +163,11 @@ def test_what_a_chat_cannot_take_is_refused(pipe):
     ):
         with pytest.raises(relume.RelumeError, match="finish_chat"):
             mistake()
+
+
+def test_a_text_streamer_takes_tokens_in_any_form(pipe):
+    pieces, tokenizer = [], pipe.get_tokenizer()
+    streamer = relume.TextStreamer(tokenizer, pieces.append)
+    for tokens in (40, np.int64(41), [], [42], np.array([43, 44]), relume.Tensor([[45]])):
+        streamer.write(tokens)
+    assert "".join(pieces) == tokenizer.decode([40, 41, 42, 43, 44, 45])

@@ -125,7 +125,8 @@ def test_a_schema_may_be_text_a_dict_or_a_pydantic_model():
 @pytest.mark.parametrize(
     ("fields", "message"),
     [
-        ({"block_size": 24}, "block_size must be one of"),
+        ({"block_size": 0}, "block_size must be from 1 to 1024"),
+        ({"block_size": 1025}, "block_size must be from 1 to 1024"),
         ({"max_num_batched_tokens": 0}, "at least 1"),
         ({"dynamic_split_fuse": False, "max_num_seqs": 257}, "must not exceed"),
         ({"use_cache_eviction": True}, "use_cache_eviction is not supported"),
@@ -135,3 +136,17 @@ def test_a_schema_may_be_text_a_dict_or_a_pydantic_model():
 def test_a_bad_scheduler_config_is_refused_by_name(fields, message):
     with pytest.raises(ConfigError, match=message):
         SchedulerConfig(**fields).validate()
+
+
+def test_a_subclass_keeps_the_fields():
+    class Brief(GenerationConfig):
+        def __init__(self):
+            super().__init__(max_new_tokens=5)
+
+    assert Brief().copy().changed_fields() == {"max_new_tokens": 5}
+
+
+def test_the_classes_of_compound_grammars_are_refused_by_name():
+    with pytest.raises(AttributeError, match=r"StructuredOutputConfig\.Regex is not supported"):
+        StructuredOutputConfig.Regex("a+")
+    assert not hasattr(StructuredOutputConfig, "other")

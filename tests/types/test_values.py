@@ -57,3 +57,21 @@ def test_a_history_holds_copies():
     for mistake in (history.pop, lambda: history.append("Hi")):
         with pytest.raises(InputError):
             mistake()
+
+
+def test_a_status_prints_as_its_name():
+    assert str(GenerationStatus.STOP) == f"{GenerationStatus.STOP}" == "GenerationStatus.STOP"
+
+
+def test_a_speculating_models_steps_are_timed_from_the_second():
+    metrics = relume.SDPerfMetrics(RawPerfMetrics(m_new_token_times=[100.0, 109.0, 111.0, 115.0]))
+    assert (metrics.get_ttst(), metrics.get_latency()) == ((9, 0), (3, 1))
+    assert relume.SDPerfMetrics().get_ttst() == relume.SDPerfMetrics().get_latency() == (-1, -1)
+
+
+def test_the_classes_are_also_where_openvino_genai_keeps_them():
+    assert relume.py_openvino_genai.GenerationHandle is relume.GenerationHandle
+
+    from relume.py_openvino_genai import MeanStdPair
+
+    assert MeanStdPair is relume.MeanStdPair

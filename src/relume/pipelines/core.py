@@ -1,5 +1,6 @@
 """A loaded model with its engine: what the pipelines, the batch command and the server are built on."""
 
+import logging
 from collections.abc import Mapping
 from typing import Any
 
@@ -15,6 +16,8 @@ from relume.types.generation_config import GenerationConfig
 from relume.types.metrics import LoadReport
 from relume.types.scheduler_config import SchedulerConfig
 from relume.types.settings import MAX, require, unsupported
+
+logger = logging.getLogger("relume")
 
 
 class Core:
@@ -36,6 +39,7 @@ class Core:
         self.tower = TowerSlot(model, self.engine, properties.tower)
         # None if the engine does not speculate.
         self.draft_report = draft.report if draft else LoadReport() if properties.prompt_lookup else None
+        self._warn_of_drafts = self.draft_report is None
         self._allow_control_tokens = properties.allow_control_tokens
         self.default_config = GenerationConfig.from_model_defaults(model.generation_defaults)
         if properties.generation_config:
@@ -61,6 +65,12 @@ class Core:
         config.stop_token_ids = config.stop_token_ids or default.stop_token_ids
         config.set_eos_token_id(default.eos_token_id if config.eos_token_id == -1 else config.eos_token_id)
         config.validate()
+        if self._warn_of_drafts and config.is_assisting_generation():
+            self._warn_of_drafts = False  # no error, since programs compare pipelines with one config
+            logger.warning(
+                "num_assistant_tokens and assistant_confidence_threshold do nothing in this pipeline; "
+                "make it with prompt_lookup=True or a draft_model"
+            )
         return config
 
     def encode(self, prompt: Input, templated: bool) -> Prompt:

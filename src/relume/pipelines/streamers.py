@@ -9,6 +9,7 @@ from relume.types.errors import ConfigError
 from relume.types.results import GenerationOutput
 from relume.types.settings import brief, flag, require, unknown_name
 from relume.types.statuses import StreamingStatus
+from relume.types.tensor import as_array
 
 TextCallback = Callable[[str], StreamingStatus | bool | None]
 
@@ -40,7 +41,7 @@ class TextStreamer(StreamerBase):
         self._decoder = IncrementalDecoder(tokenizer, self._skip_special_tokens)
 
     def write(self, token: int | Sequence[int]) -> StreamingStatus:
-        tokens = token if isinstance(token, Sequence) else [token]
+        tokens = as_array(token).ravel().tolist()
         return _send_text(self._callback, "".join(map(self._decoder.push, tokens)))
 
     def end(self) -> None:

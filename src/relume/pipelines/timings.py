@@ -10,6 +10,7 @@ from relume.types.metrics import (
     LoadReport,
     PerfMetrics,
     RawPerfMetrics,
+    SDPerfMetrics,
     SDPerModelsPerfMetrics,
     VLMPerfMetrics,
     VLMRawPerfMetrics,
@@ -80,5 +81,5 @@ def request_metrics(stats: RequestStats, prompt: Prompt, started: float, load_re
 def speculation_metrics(stats: Sequence[RequestStats], main: PerfMetrics, load: LoadReport) -> SDPerModelsPerfMetrics:
     drafting = _microseconds([max(each.drafting for each in stats)])
     raw = RawPerfMetrics(generate_durations=drafting, inference_durations=drafting[:])
-    draft = PerfMetrics(raw, load, num_generated_tokens=sum(each.drafted_tokens for each in stats))
-    return SDPerModelsPerfMetrics(main, draft, sum(each.accepted_tokens for each in stats))
+    draft = SDPerfMetrics(raw, load, num_generated_tokens=sum(each.drafted_tokens for each in stats))
+    return SDPerModelsPerfMetrics(SDPerfMetrics(**vars(main)), draft, sum(each.accepted_tokens for each in stats))

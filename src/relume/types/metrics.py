@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields, replace
+from itertools import pairwise
 from typing import Literal, NamedTuple, Self, TypeVar
 
 from relume.types.errors import RelumeError
@@ -178,13 +179,31 @@ class VLMPerfMetrics(PerfMetrics):
         return replace(super().__add__(other), vlm_raw_metrics=_pooled(self.vlm_raw_metrics, other.vlm_raw_metrics))
 
 
+class SDPerfMetrics(PerfMetrics):
+    """Of one model in one call that speculates, where a step may make several tokens."""
+
+    def get_ttst(self) -> MeanStdPair:
+        """The time of the second step that made tokens."""
+        return _in_ms(self._step_durations()[:1])
+
+    def get_latency(self) -> MeanStdPair:
+        """The time of a later step."""
+        return _in_ms(self._step_durations()[1:])
+
+    def _step_durations(self) -> list[float]:
+        return [1000 * (after - before) for before, after in pairwise(self.raw_metrics.m_new_token_times)]
+
+
 @dataclass
 class SDPerModelsPerfMetrics:
     """How speculation went, with a draft model or prompt lookup."""
 
-    main_model_metrics: PerfMetrics = field(default_factory=PerfMetrics)
-    draft_model_metrics: PerfMetrics = field(default_factory=PerfMetrics)  # its generated tokens are the drafted ones
+    main_model_metrics: SDPerfMetrics = field(default_factory=SDPerfMetrics)
+    draft_model_metrics: SDPerfMetrics = field(default_factory=SDPerfMetrics)  # its generated tokens are the drafts
     num_accepted_tokens: int = 0
+
+    def get_num_generated_tokens(self) -> int:
+        return self.main_model_metrics.num_generated_tokens
 
     def get_num_accepted_tokens(self) -> int:
         return self.num_accepted_tokens

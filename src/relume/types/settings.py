@@ -63,7 +63,8 @@ class Settings:
     _defaults: ClassVar[dict[str, Any]]
 
     def __init_subclass__(cls) -> None:
-        cls._defaults = {name: getattr(cls, name) for name in cls.__annotations__ if not name.startswith("_")}
+        names = [*getattr(cls, "_defaults", ()), *cls.__annotations__]
+        cls._defaults = {name: getattr(cls, name) for name in names if not name.startswith("_")}
 
     def __init__(self, **fields: Any) -> None:
         self._update(fields)

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NoReturn
 
 from relume.types.errors import ConfigError
 from relume.types.settings import Check, Settings, brief, require
@@ -30,7 +30,15 @@ def _schema_text(name: str, value: Any) -> str | None:
     return text
 
 
-class StructuredOutputConfig(Settings):
+class _NoGrammarParts(type):
+    """In openvino_genai, compound grammars and structural tags are built from nested classes, such as `Regex`."""
+
+    def __getattr__(cls, name: str) -> NoReturn:
+        reason = "is not supported: set json_schema, regex or grammar" if name[:1].isupper() else "does not exist"
+        raise AttributeError(f"{cls.__name__}.{name} {reason}")
+
+
+class StructuredOutputConfig(Settings, metaclass=_NoGrammarParts):
     """Set exactly one field. A schema may be given as text, a dict or a Pydantic model, and is kept as text."""
 
     json_schema: str | None = None
