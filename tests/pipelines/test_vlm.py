@@ -8,6 +8,7 @@ from PIL import Image
 
 import relume
 from relume import ChatHistory, GenerationConfig, InputError, StreamingStatus
+from tests.support.accelerators import in_any_batch
 from tests.support.tiny_tokenizer import CHAT_TEMPLATE, VOCAB_SIZE
 from tests.support.tiny_vlms import picture, tiny_vlm
 from tests.support.vlm_reference import question
@@ -35,7 +36,7 @@ def batching(folder):
 
 def said(result):
     """The score tells two prompts apart even where their texts agree."""
-    return result.texts, result.scores
+    return result.texts, in_any_batch(result.scores)
 
 
 def user(content):

@@ -2,8 +2,6 @@
 
 import os
 
-import pytest
-
 DEVICE = os.environ.get("RELUME_TEST_DEVICE", "CPU").upper()
 TORCH_DEVICE = "TORCH:CPU" if DEVICE == "CPU" else DEVICE
 ON_CUDA = DEVICE.startswith(("CUDA", "GPU"))
@@ -12,6 +10,16 @@ ON_CUDA = DEVICE.startswith(("CUDA", "GPU"))
 BATCHING_TOLERANCE = 0.01
 
 
+class _Nearly(float):
+    """Unlike `pytest.approx`, it may stand on both sides of a comparison."""
+
+    def __eq__(self, other):
+        return abs(self - other) <= BATCHING_TOLERANCE
+
+    def __ne__(self, other):
+        return not self == other
+
+
 def in_any_batch(scores):
     """What batching leaves of scores: every bit on the CPU back end, and nearly that on the others."""
-    return scores if DEVICE == "CPU" else pytest.approx(scores, abs=BATCHING_TOLERANCE)
+    return scores if DEVICE == "CPU" else [_Nearly(score) for score in scores]
