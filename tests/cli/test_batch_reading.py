@@ -78,3 +78,10 @@ def test_a_fault_of_the_whole_file_is_named(tmp_path, monkeypatch, name, content
     monkeypatch.setattr(reading, "MAX_LINE", 100)
     with pytest.raises(InputError, match=message):
         read(tmp_path, name, content)
+
+
+@pytest.mark.parametrize("mark", ["", "\ufeff"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16"])
+def test_a_byte_order_mark_is_no_text_under_any_encoding(tmp_path, encoding, mark):
+    content = f"{mark}id,prompt\na,Grüße\n".encode(encoding)
+    assert read(tmp_path, "x.csv", content, encoding=encoding) == [("a", "Grüße")]

@@ -55,3 +55,9 @@ def test_ctrl_c_ends_the_answer_and_not_the_chat(tmp_path):
         process.kill()
         os.close(keyboard)
         os.close(screen)
+
+
+def test_a_piped_message_that_is_never_closed_is_an_error(relume_command, tiny_llama):
+    done = relume_command("chat", tiny_llama, stdin=b'"""one\ntwo\n')
+    assert (done.status, done.out) == (1, "")
+    assert "ends inside a message" in done.err

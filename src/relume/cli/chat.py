@@ -81,13 +81,21 @@ class _Chat:
         except UnicodeError:
             raise InputError("the input is not UTF-8 text; convert it to UTF-8") from None
 
+    def _read_fenced(self, text: str) -> str:
+        try:
+            while len(text) < 2 * len(_FENCE) or not text.rstrip().endswith(_FENCE):
+                text += "\n" + self._read("... ")
+        except EOFError:
+            if self._interactive:
+                raise
+            raise InputError(f"the input ends inside a message that began with {_FENCE}; close it") from None
+        return text.rstrip()[len(_FENCE) : -len(_FENCE)].strip("\n")
+
     def _handle(self, line: str) -> None:
         if line in ("/exit", "/quit", "/bye"):
             raise EOFError
         if line.startswith(_FENCE):
-            while len(line) < 2 * len(_FENCE) or not line.rstrip().endswith(_FENCE):
-                line += "\n" + self._read("... ")
-            self._answer(line.rstrip()[len(_FENCE) : -len(_FENCE)].strip("\n"))
+            self._answer(self._read_fenced(line))
         elif line.split(maxsplit=1)[:1] == ["/image"]:
             self._add_picture(line.removeprefix("/image").strip())
         elif line in self._commands:
@@ -115,9 +123,8 @@ class _Chat:
             pieces.append(piece)
             show_answer(piece)
 
-        self._fields["rng_seed"] = (
-            self._fields["rng_seed"] + 1
-        ) % 2**64  # a question that is asked again gets new draws
+        # A question that is asked again gets new draws.
+        self._fields["rng_seed"] = (self._fields["rng_seed"] + 1) % 2**64
         try:
             result = self._pipeline.generate([*self._opening, *self._turns, question], streamer=show, **self._fields)
             cut = result.finish_reasons[0] == GenerationFinishReason.LENGTH

@@ -81,6 +81,8 @@ class InputFile:
         advice = f"{self.path} is not {self.encoding.removesuffix('-sig')} text; save it as UTF-8 or pass --encoding"
         try:
             with self.path.open(encoding=self.encoding) as file:
+                if file.read(1) != "\ufeff":  # "utf-8" and "utf-16-le" leave the byte-order mark in
+                    file.seek(0)
                 while line := file.readline(MAX_LINE + 1):
                     if "\0" in line:
                         raise InputError(advice)
