@@ -21,6 +21,7 @@ SETTINGS_FILES = (
     "chat_template.json",
     "chat_template.jinja",
 )
+_OLDER_TOKENIZER_FILES = ("tokenizer.model", "vocab.json", "merges.txt", "added_tokens.json")
 _INDEX = "model.safetensors.index.json"
 _SHARD = re.compile(r"(?P<stem>.*)-\d{5}-of-(?P<count>\d{5})(?P<suffix>\.\w+)", re.ASCII)
 
@@ -42,16 +43,21 @@ class Folder:
 def choose_model(folder: Folder, name: str, tag: str | None = None, weights: bool = True) -> Source:
     """`tag` picks one of several GGUFs. Without `weights`, only the tokenizer is wanted."""
     has_safetensors = bool(_models(folder, ".safetensors"))
-    if tag is None and "tokenizer.json" in folder.names and not weights:
+    has_gguf = bool(_models(folder, ".gguf"))  # whose tokenizer is more complete than older files beside it
+    if tag is None and not weights and ("tokenizer.json" in folder.names if has_gguf else has_tokenizer(folder.names)):
         return Source(name, "safetensors", _fetch_settings(folder))
     if tag is None and has_safetensors and "config.json" in folder.names:
         _refuse_quantised(folder)
         settings = _fetch_settings(folder)  # first, so that an interrupted download never looks complete
         shards = _safetensors_shards(folder) if weights else []
         return Source(name, "safetensors", settings | _fetch_weights(folder, shards))
-    if tag is not None or _models(folder, ".gguf"):
+    if tag is not None or has_gguf:
         return gguf_source(folder, _choose_gguf(folder, tag), name)
     raise _no_model(folder, has_safetensors, weights)
+
+
+def has_tokenizer(names: Collection[str]) -> bool:
+    return "tokenizer.json" in names or "tokenizer.model" in names or ("vocab.json" in names and "merges.txt" in names)
 
 
 def gguf_source(folder: Folder, any_shard: str, name: str) -> Source:
@@ -112,7 +118,8 @@ def _safetensors_shards(folder: Folder) -> list[str]:
 
 def _fetch_settings(folder: Folder) -> dict[str, Path | bytes]:
     templates = sorted(name for name in folder.names if name.startswith(NAMED_TEMPLATES) and name.endswith(".jinja"))
-    return {name: folder.fetch(name) for name in (*SETTINGS_FILES, *templates) if name in folder.names}
+    older = () if "tokenizer.json" in folder.names else _OLDER_TOKENIZER_FILES
+    return {name: folder.fetch(name) for name in (*SETTINGS_FILES, *older, *templates) if name in folder.names}
 
 
 def _fetch_weights(folder: Folder, shards: list[str]) -> dict[str, Path | bytes]:

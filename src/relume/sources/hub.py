@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from relume.formats.files import ModelFile
-from relume.sources.folder import Folder, choose_model
+from relume.sources.folder import Folder, choose_model, has_tokenizer
 from relume.sources.source import Source, read_json
 from relume.types.errors import ModelError
 
@@ -25,7 +25,7 @@ def resolve_hub(repository: str, tag: str | None, progress: bool, weights: bool,
     name = f"{repository}:{tag}" if tag else repository
     cached = _find_cached(repository, name, tag, weights)
     # Only the hub knows whether the one GGUF that was downloaded is the one that a name without a tag means.
-    if cached and (tag or (cached.kind == "safetensors" and "tokenizer.json" in cached.files)):
+    if cached and (tag or (cached.kind == "safetensors" and has_tokenizer(cached.files))):
         return cached
     try:
         return _download(repository, name, tag, progress, weights, check)

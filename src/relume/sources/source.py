@@ -26,6 +26,9 @@ class Source:
     def __repr__(self) -> str:
         return f"Source({self.name!r}, {self.kind!r}, roles={list(self.files)})"
 
+    def read_bytes(self, role: str) -> bytes:
+        return _checked(self._map(role)).content[:]
+
     def read_text(self, role: str) -> str:
         return read_text(self._map(role))
 
@@ -48,12 +51,16 @@ class Source:
         return ModelFile.map(file) if isinstance(file, Path) else ModelFile(self.name, file)
 
 
-def read_text(file: ModelFile) -> str:
+def _checked(file: ModelFile) -> ModelFile:
     file.refuse_failed_download()
     if len(file.content) > MAX_TEXT_BYTES:
         raise file.damaged(f"it is over the limit of {MAX_TEXT_BYTES >> 20} MiB")
+    return file
+
+
+def read_text(file: ModelFile) -> str:
     try:
-        return str(file.content, "utf-8-sig")
+        return str(_checked(file).content, "utf-8-sig")
     except UnicodeDecodeError:
         raise ModelError(f"{file.name} is not UTF-8 text; save it as UTF-8") from None
 

@@ -6,21 +6,20 @@ from typing import Any
 from relume.formats.files import quoted
 from relume.sources.folder import NAMED_TEMPLATES
 from relume.sources.source import Source
-from relume.text.settings import Settings, added_token
+from relume.text.older_files import build_definition
+from relume.text.settings import Settings, added_token, token_text
 from relume.types.errors import ModelError
 
 
 def read_hugging_face_tokenizer(source: Source, config: dict[str, Any]) -> tuple[dict[str, Any], Settings]:
-    if "tokenizer.json" not in source.files:
-        raise ModelError(
-            f"{source.name} has no tokenizer.json; download that file, write it with transformers' "
-            "AutoTokenizer.from_pretrained(folder).save_pretrained(folder), or pass another tokenizer as tokenizer="
-        )
-    definition = source.read_json("tokenizer.json")
-    definition.update(truncation=None, padding=None)
     options = source.read_json("tokenizer_config.json")
     if "added_tokens_decoder" not in options:  # the older layout
         options |= source.read_json("special_tokens_map.json")
+    if "tokenizer.json" in source.files:
+        definition = source.read_json("tokenizer.json")
+        definition.update(truncation=None, padding=None)
+    else:
+        definition = build_definition(source, options, config.get("model_type"))
     config = (config.get("text_config") or {}) | {key: value for key, value in config.items() if value is not None}
     byte_level, space_prefix = _spelling(definition.get("decoder"), source.name)
 
@@ -71,11 +70,6 @@ def _spelling(decoder: dict[str, Any] | None, name: str) -> tuple[bool, bool]:
     )
 
 
-def _text(token: object) -> str | None:
-    text = token.get("content") if isinstance(token, dict) else token
-    return text if isinstance(text, str) else None
-
-
 def _named_tokens(options: dict[str, Any], config: dict[str, Any], ids: dict[str, int]) -> dict[str, str]:
     """Special tokens by role. Some models, GPT-2 among them, name theirs only by id in config.json."""
     extra = options.get("extra_special_tokens")
@@ -83,12 +77,12 @@ def _named_tokens(options: dict[str, Any], config: dict[str, Any], ids: dict[str
     for role in ("bos_token", "eos_token"):
         if role not in named and (wanted := _token_ids(config.get(f"{role}_id"))):
             named[role] = next((text for text, token_id in ids.items() if token_id == wanted[0]), None)
-    return {role: text for role, token in named.items() if role.endswith("_token") and (text := _text(token))}
+    return {role: text for role, token in named.items() if role.endswith("_token") and (text := token_text(token))}
 
 
 def _listed_tokens(options: dict[str, Any]) -> list[str]:
     lists = (options.get(key) for key in ("additional_special_tokens", "extra_special_tokens"))
-    return [text for tokens in lists if isinstance(tokens, list) for token in tokens if (text := _text(token))]
+    return [text for tokens in lists if isinstance(tokens, list) for token in tokens if (text := token_text(token))]
 
 
 def _token_ids(value: Any) -> list[int]:

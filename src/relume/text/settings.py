@@ -24,3 +24,9 @@ def added_token(token_id: int, text: str, special: bool, rstrip: bool = False) -
     """The definition of a token that is cut out of the text before anything else happens to it."""
     flags = {"single_word": False, "lstrip": False, "rstrip": rstrip, "normalized": False, "special": special}
     return {"id": token_id, "content": text, **flags}
+
+
+def token_text(token: object) -> str | None:
+    """A Hugging Face config gives a token as its text or as such a definition."""
+    text = token.get("content") if isinstance(token, dict) else token
+    return text if isinstance(text, str) else None
