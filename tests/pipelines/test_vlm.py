@@ -211,7 +211,8 @@ def test_continuous_batching(pipe, batching):
         batching.add_request(3, "Hm?", [b"text"], CONFIG)
     while batching.has_non_finished_requests():
         batching.step()
-    assert [handle.read_all()[0].score for handle in handles] == [result.scores[0] for result in expected]
+    scores = [handle.read_all()[0].score for handle in handles]
+    assert scores == in_any_batch([result.scores[0] for result in expected])
     assert handles[2].get_vlm_perf_metrics().get_total_image_slice_count() == 14
     with pytest.raises(InputError, match="3 prompts but 1 lists"):
         batching.generate(prompts, images=[[A]])

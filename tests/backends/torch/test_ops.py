@@ -102,6 +102,7 @@ def test_rms_norm(agree, width, size, rng):
 
 
 @pytest.mark.parametrize("activation", ["silu", "gelu", "gelu_tanh", "quick_gelu"])
+@pytest.mark.filterwarnings("ignore:overflow encountered in exp")  # the interpreter's sigmoid, on its way to 0
 @pytest.mark.parametrize("gated", [False, True])
 def test_activations(agree, activation, gated, rng):
     def forward(ops, x):

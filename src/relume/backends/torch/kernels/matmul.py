@@ -164,6 +164,6 @@ def gemm(
                 tile = tl.reshape(tile.to(inputs.dtype), (TILE_K, TILE_N))
             sums = tl.dot(inputs, tile, sums, input_precision="ieee")
         if bias is not None:
-            sums += tl.load(bias + outputs, (outputs < OUTPUTS) & (span == 0), other=0)[None, :]
+            sums += tl.load(bias + outputs, outputs < tl.where(span == 0, OUTPUTS, 0), other=0)[None, :]
         places = (span * count + tokens).to(tl.int64) * out_stride + outputs[None, :]
         tl.store(out + places, sums, live & (outputs[None, :] < OUTPUTS))
