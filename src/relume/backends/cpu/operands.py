@@ -63,7 +63,8 @@ class CpuRows:
 
     def array(self, dtype: Any) -> NDArray[Any]:
         """A view of all the rows that there is room for."""
-        return self.buffer.data.view(dtype).reshape(-1, self.stride)[:, self.first : self.first + self.width]
+        whole: NDArray[Any] = self.buffer.data.view(dtype).reshape(-1, self.stride)
+        return whole[:, self.first : self.first + self.width]
 
 
 class CpuVector:
