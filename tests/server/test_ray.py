@@ -1,6 +1,7 @@
 """Two replicas on a Ray cluster of this machine."""
 
 import os
+import socket
 import subprocess
 import sys
 from contextlib import suppress
@@ -130,6 +131,15 @@ def test_a_server_routes_by_prefix_and_outlives_a_replica(model, environment):
             list(stream)
         assert server.process.wait(60) == 0
         until(lambda: not any(each.is_running() and each.status() != "zombie" for each in processes))
+
+
+@on_ray
+def test_an_address_without_a_cluster_is_one_line(model, capsys):
+    with socket.socket() as silent:
+        silent.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{silent.getsockname()[1]}"
+        assert main(["serve", str(model), "--port", "0", "--replicas", "2", "--ray-address", address]) == 1
+    assert capsys.readouterr().err.endswith("check --ray-address\n")
 
 
 def test_a_replica_gets_as_many_cores_as_lets_all_fit():

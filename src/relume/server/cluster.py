@@ -2,6 +2,7 @@
 
 import logging
 import os
+import socket
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -9,6 +10,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, TypeVar
 from unittest.mock import patch
+from urllib.parse import urlsplit
 
 from relume.backends.cpu.machine import default_threads
 from relume.pipelines.core import Core
@@ -113,6 +115,8 @@ def _join(address: str, log: dict[str, Any]) -> None:
 
     require(address not in ("", "local"), "--ray-address must name a running cluster; leave it out to start one here")
     try:
+        if (place := urlsplit("//" + address)).port:  # Ray would go on trying a wrong one for minutes
+            socket.create_connection((place.hostname, place.port), timeout=10).close()
         ray.init(address, **log)
-    except (ConnectionError, ValueError) as error:
+    except (OSError, ValueError) as error:
         raise ConfigError(f"cannot join a Ray cluster at {address} ({str(error)[:200]}); check --ray-address") from None

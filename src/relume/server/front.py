@@ -112,7 +112,8 @@ class Front:
                 answers = await self._handle.broadcast("metrics").results_async(return_exceptions=True)
         except TimeoutError:
             answers = []
-        if not (texts := dict(answer for answer in answers if isinstance(answer, tuple))):
+        texts: dict[str, str] = dict(answer for answer in answers if isinstance(answer, tuple))
+        if not texts:
             raise ApiError("no replica answers; Ray is starting new ones", 503)
         if path == "/health":
             return json_response({"status": "ok", "replicas": len(texts)})

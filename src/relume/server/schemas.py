@@ -10,7 +10,7 @@ from relume.server import limits
 from relume.server.errors import ApiError
 from relume.types.settings import brief
 
-TokenIds = Annotated[list[int], Field(fail_fast=True)]
+TokenIds = Annotated[list[int], Field(max_length=limits.TEXT_CHARACTERS, fail_fast=True)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 Stop = Annotated[str, Field(min_length=1, max_length=limits.STOP_CHARACTERS)]
 TopLogprobs = Annotated[int, Field(ge=0, le=limits.TOP_LOGPROBS)]

@@ -87,12 +87,12 @@ def batch(
                 )
                 from relume.cli.batch.spreading import spread
 
-                options.report(replicas.try_one(lambda core: answerer(core) and core.load_report))
+                options.report(replicas.try_one(lambda core: answerer(core).load_report))
                 answers = spread(replicas, answerer, rows, concurrency)
             else:
-                core = Core.load(model, properties)
-                options.report(core.load_report)
-                answers = answerer(core).answers(rows, concurrency)
+                here = answerer(Core.load(model, properties))
+                options.report(here.load_report)
+                answers = here.answers(rows, concurrency)
             started = perf_counter()
             for row, answer in _with_progress(answers, earlier, total):
                 out.write(row, answer)

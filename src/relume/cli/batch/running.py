@@ -21,7 +21,7 @@ class Answerer:
 
     def __init__(self, core: Core, fields: Mapping[str, Any], system: str | None, raw: bool) -> None:
         self._core, self._system, self._raw = core, system, raw
-        self._config = core.config_for(None, fields)
+        self._config, self.load_report = core.config_for(None, fields), core.load_report
         core.engine.add([0], self._config).cancel()  # a schema that does not compile fails before any row is written
 
     def answers(self, rows: Iterable[Row], concurrency: int) -> Iterator[tuple[Row, Answer]]:

@@ -42,7 +42,8 @@ async function showAnswer(response, answer) {
   for await (const { choices: [choice], usage } of chunks(response)) {
     const following = $("log").scrollHeight - $("log").scrollTop - $("log").clientHeight < 60;
     thought.textContent += choice?.delta.reasoning_content ?? "";
-    text.textContent = answer.content += choice?.delta.content ?? "";
+    answer.content += choice?.delta.content ?? "";
+    text.textContent = answer.content.trimStart();
     if (choice?.finish_reason === "length") cut = " · cut off at the end of the context";
     tokens = usage?.completion_tokens ?? tokens + 1; // a chunk is about a token, until the count comes
     const rate = (1000 * (tokens - 1)) / Math.max(1, performance.now() - started);
