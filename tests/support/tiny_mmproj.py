@@ -17,8 +17,8 @@ _OWN_NAMES = {
 }
 
 
-def save_mmproj(model, path, swapped=False):
-    """`swapped` gives ffn_up and ffn_down each other's names, as older converters did."""
+def save_mmproj(model, path, older=False):
+    """`older` converters gave ffn_up and ffn_down each other's names, and Qwen a dummy for learnt positions."""
     family, writer = model.family, gguf.GGUFWriter(path, "clip")
     writer.add_clip_has_vision_encoder(True)
     writer.add_clip_projector_type(_PROJECTORS.get(family, family))
@@ -45,9 +45,11 @@ def save_mmproj(model, path, swapped=False):
         writer.add_vision_n_wa_pattern(2)
         writer.add_uint32("clip.vision.window_size", model.config["vision_config"]["window_size"])
     for name, values in _tensors(model):
-        if swapped:
+        if older:
             name = re.sub("ffn_(up|down)", lambda match: "ffn_up" if match[1] == "down" else "ffn_down", name)
         writer.add_tensor(name, np.ascontiguousarray(values))
+    if older and family.startswith("qwen"):
+        writer.add_tensor("v.position_embd.weight", np.zeros((10, 10), np.float32))
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

@@ -120,9 +120,9 @@ def test_a_folder_as_transformers_saves_it_today(family, saved, tmp_path):
     check(load_core(tmp_path), reference, [question("What is this?", PICTURES[0])])
 
 
-@pytest.mark.parametrize("family", ["idefics3", "qwen2_5_vl"])
-def test_an_older_mmproj_with_swapped_names(family, saved, tmp_path):
-    model, mmproj = tiny_vlm(family).save_gguf(tmp_path, swapped=True)
+@pytest.mark.parametrize("family", ["idefics3", "qwen2_vl", "qwen2_5_vl"])
+def test_an_older_mmproj(family, saved, tmp_path):
+    model, mmproj = tiny_vlm(family).save_gguf(tmp_path, older=True)
     folder, reference = saved(family)
     check(load_core(model, relume.Tokenizer(folder), mmproj=mmproj), reference, [question("Hm?", PICTURES[0])])
 

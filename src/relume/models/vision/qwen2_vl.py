@@ -106,6 +106,7 @@ def from_gguf(clip: Settings, weights: Weights) -> TowerConfig:
     if clip.get("projector_type") == "qwen2.5vl_merger":
         period = keys.count("n_wa_pattern", MAX_LAYERS)
         config = _with_windows(config, keys, list(range(period - 1, config.layers, period)))
+    weights.discard_under(MMPROJ.positions)  # older converters wrote a dummy, since llama.cpp demanded the tensor
     take = Taker(config, weights, MMPROJ)
     take.patches("patches", MMPROJ.patches + ".weight")
     take.patches("second.patches", MMPROJ.patches + ".weight.1")
