@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from PIL import Image
+from PIL import Image, ImageOps
 
 import relume
 from relume.models.vision import picture as module
@@ -58,6 +58,24 @@ def test_exif_rotation_is_applied(kind):
     data = saved(Image.fromarray(PIXELS), kind, exif=exif, lossless=True)
     assert np.array_equal(read(data), np.rot90(PIXELS, -1))
     assert np.array_equal(read(Image.open(io.BytesIO(data))), np.rot90(PIXELS, -1))
+
+
+@pytest.mark.parametrize("orientation", range(10))
+def test_every_orientation_is_as_in_pillow(orientation):
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    data = saved(Image.fromarray(PIXELS), exif=exif)
+    assert np.array_equal(read(data), ImageOps.exif_transpose(Image.open(io.BytesIO(data))))
+
+
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP"])
+def test_malformed_exif_does_not_cost_the_picture(kind):
+    image = Image.fromarray(PIXELS)
+    tags = struct.pack("<HHII", 0x0112, 3, 1, 6) + struct.pack("<HHI4s", 0x011A, 2, 3, b"72")  # a resolution as text
+    exif = b"Exif\0\0II*\0" + struct.pack("<IH", 8, 2) + tags + bytes(4)
+    assert np.array_equal(read(saved(image, kind, exif=exif)), np.rot90(read(saved(image, kind)), -1))
+    for unreadable in (b"junk" * 3, b"II*\0"):
+        assert np.array_equal(read(saved(image, kind, exif=b"Exif\0\0" + unreadable)), read(saved(image, kind)))
 
 
 def palette(**options):

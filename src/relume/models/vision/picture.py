@@ -2,14 +2,16 @@
 
 import io
 import os
+import struct
 import warnings
 from collections.abc import Iterator
+from contextlib import suppress
 from hashlib import sha256
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, UnidentifiedImageError
 
 from relume.types.errors import InputError
 from relume.types.settings import brief
@@ -19,6 +21,16 @@ MAX_PIXELS = 128_000_000  # in one picture
 MAX_TOTAL_PIXELS = 4 * MAX_PIXELS  # in those of one request
 # Pillow knows more, but some of those run other programs.
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")
+# By EXIF orientation.
+_TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 
 
 class Picture:
@@ -89,7 +101,7 @@ def _decode(source: Any, name: str) -> Image.Image:
         with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
             image = source if isinstance(source, Image.Image) else Image.open(source, formats=FORMATS)
             _check_size(*image.size, name)
-            return _to_rgb(ImageOps.exif_transpose(image))
+            return _to_rgb(_upright_copy(image))
     except InputError:
         raise
     except Image.DecompressionBombError:
@@ -105,6 +117,15 @@ def _check_size(width: int, height: int, name: str) -> None:
         raise InputError(f"{name} has no pixels; give one of at least 1 x 1")
     if width * height > MAX_PIXELS:
         raise InputError(f"{name} is {width} x {height}, over the limit of {MAX_PIXELS:,} pixels; scale it down")
+
+
+def _upright_copy(image: Image.Image) -> Image.Image:
+    """Pillow's `exif_transpose` also rewrites the other tags, and so fails on a photograph with a malformed one."""
+    image.load()  # which turns a TIFF, and drops its tag
+    orientation = 1
+    with suppress(SyntaxError, ValueError, struct.error):  # viewers, too, show a picture whose EXIF they cannot read
+        orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
+    return image.transpose(_TURNS[orientation]) if orientation in _TURNS else image.copy()
 
 
 def _to_rgb(image: Image.Image) -> Image.Image:
