@@ -1,4 +1,5 @@
 import json
+import re
 
 import pytest
 from PIL import Image
@@ -96,10 +97,21 @@ def test_batch(relume_command, model, paths, tmp_path, name, content, options):
     assert relume_command(*command).status == 1
 
 
+def test_batch_goes_on_only_with_the_pictures_that_it_answered(relume_command, model, paths, tmp_path):
+    (source := tmp_path / "in.csv").write_text("prompt,image\nOne?,dog.png\nTwo?,late.png\n")
+    command = ("batch", model, source, "-o", tmp_path / "out.jsonl", *SHORT)
+    assert relume_command(*command).status == 0
+    paths[1].rename(tmp_path / "late.png")  # neither a picture that is gone nor one that failed stands in the way
+    assert relume_command(*command).status == 0
+    paths[0].rename(paths[1])
+    done = relume_command(*command)
+    assert (done.status, "row 1's picture differs" in done.err) == (1, True)
+
+
 def test_batch_with_a_text_model_and_an_image_column(relume_command, tiny_llama, paths, tmp_path):
     (source := tmp_path / "in.csv").write_text("prompt,image\nOne?,dog.png\n")
     assert relume_command("batch", tiny_llama, source, "-o", tmp_path / "1.jsonl", *SHORT).status == 1
-    assert "no vision tower" in (tmp_path / "1.jsonl").read_text()
+    assert re.search("no vision tower.*--image-column ''", (tmp_path / "1.jsonl").read_text())
     assert (
         relume_command("batch", tiny_llama, source, "-o", tmp_path / "2.jsonl", "--image-column", "", *SHORT).status
         == 0

@@ -48,7 +48,7 @@ def batch(
 ) -> None:
     """Answer every row of a file, in order. Run it again to go on where it stopped."""
     from relume.cli.batch.running import Answerer
-    from relume.cli.batch.writing import hash_settings, hash_weights, open_output
+    from relume.cli.batch.writing import hash_settings, hash_files, open_output
     from relume.pipelines.core import Core
     from relume.pipelines.properties import read_properties
     from relume.sources.resolve import resolve
@@ -73,7 +73,7 @@ def batch(
             raise ModelError(f"{model} has no chat template; leave out --system")
         return Answerer(core, fields, system, raw)
 
-    with open_output(output, hash_weights(weights), hash_settings(settings)) as out, ExitStack() as stack:
+    with open_output(output, hash_files(weights), hash_settings(settings)) as out, ExitStack() as stack:
         out.resume(rows := iter(input_file))
         earlier, tokens, started = out.rows, 0, perf_counter()
         if earlier:

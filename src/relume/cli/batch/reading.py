@@ -2,6 +2,7 @@
 
 import csv
 import json
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from enum import StrEnum
@@ -12,6 +13,7 @@ from typing import Any, NamedTuple
 from relume.types.errors import InputError
 
 MAX_LINE = 2**24  # characters, also of a CSV cell
+NO_PICTURES = "--image-column '' leaves pictures out"
 _LINES_BEFORE_HEADER = 20  # spreadsheets put titles there
 _DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\0"  # in a file of one column, commas and semicolons are text
@@ -40,6 +42,12 @@ class Row:
     error: str | None = None  # why there is no prompt
     images: tuple[str, ...] = ()  # paths, as the file has them...
     folder: Path = field(default=Path(), compare=False)  # ...which start from here
+
+    @property
+    def image_paths(self) -> list[str]:
+        """An address stays as it is, to be refused as one."""
+        expanded = map(os.path.expanduser, self.images)  # Path.expanduser can raise
+        return [each if "://" in each else str(self.folder / each) for each in expanded]
 
 
 class _Found(NamedTuple):
@@ -130,7 +138,8 @@ class InputFile:
             [] if (given := value.get(self._image_key)) in (None, "") else [given] if isinstance(given, str) else given
         )
         if not isinstance(images, list) or not all(isinstance(image, str) for image in images):
-            return _Found(row_id, error=f"{json.dumps(self._image_key)} must be a picture's path or a list of paths")
+            problem = f"{json.dumps(self._image_key)} must be a picture's path or a list of paths"
+            return _Found(row_id, error=f"{problem} ({NO_PICTURES})")
         return _Found(row_id, prompts[0], images=tuple(images))
 
     def _find_header(self, column: str) -> tuple[int, str, list[str]]:

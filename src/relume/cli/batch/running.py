@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from relume.cli.batch.reading import Row
+from relume.cli.batch.reading import NO_PICTURES, Row
 from relume.cli.batch.writing import Answer
 from relume.engine.request import Request
 from relume.pipelines.core import Core
@@ -53,8 +53,10 @@ class Answerer:
             return Answer(error=str(error))
 
     def _with_pictures(self, prompt: Input, row: Row) -> Input:
-        paths = [image if image.startswith("~") or "://" in image else row.folder / image for image in row.images]
-        return self._core.tower.bind(prompt, paths, None) if paths else prompt
+        try:
+            return self._core.tower.bind(prompt, row.image_paths, None) if row.images else prompt
+        except InputError as error:  # the column may be called "image" by chance
+            raise InputError(f"{error} ({NO_PICTURES})") from error
 
     def _input(self, prompt: str | list[dict[str, Any]]) -> str | ChatHistory:
         if not prompt:

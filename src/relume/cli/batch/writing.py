@@ -9,7 +9,7 @@ import json
 import os
 import sys
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -37,12 +37,20 @@ def hash_json(value: Any) -> str:
     return xxhash.xxh3_64_hexdigest(json.dumps(value, sort_keys=True, separators=(",", ":")).encode())
 
 
-def hash_weights(paths: list[Path]) -> str:
+def hash_files(paths: list[Path]) -> str:
     digest: Any = xxhash.xxh3_64()
     for path in paths:
         with path.open("rb") as file:
             hashlib.file_digest(file, lambda: digest)
     return str(digest.hexdigest())
+
+
+def _hash_pictures(row: Row) -> str | None:
+    """None unless all are here: they may lie on a cluster, or have been cleared away since they were answered."""
+    paths = [Path(each) for each in row.image_paths]
+    with suppress(OSError):
+        return hash_files(paths) if paths and all(path.is_file() for path in paths) else None
+    return None
 
 
 def hash_settings(settings: Mapping[str, Any]) -> str:
@@ -91,6 +99,8 @@ class OutputFile:
         ):
             if record.get(key) != expected[key]:
                 raise InputError(f"{self._path} {problem}; {_START_AFRESH}")
+        if (pictures := record.get("pictures_hash")) and _hash_pictures(row) not in (pictures, None):
+            raise InputError(f"{self._path} answers another input: row {row.number}'s picture differs; {_START_AFRESH}")
         self.rows += 1
         self.errors += record.get("error") is not None
 
@@ -99,7 +109,10 @@ class OutputFile:
         return opening | asdict(answer) | {"input_hash": hash_json([row.id, row.prompt, *row.images])} | self._hashes
 
     def write(self, row: Row, answer: Answer) -> None:
-        line = json.dumps(self._record(row, answer), ensure_ascii=False, separators=(",", ":")) + "\n"
+        record = self._record(row, answer)
+        if answer.error is None and (pictures := _hash_pictures(row)):
+            record["pictures_hash"] = pictures
+        line = json.dumps(record, ensure_ascii=False, separators=(",", ":")) + "\n"
         self._file.write(line.encode(errors="backslashreplace"))  # half an emoji in an id stays a JSON escape
         self._file.flush()
         self.rows += 1
