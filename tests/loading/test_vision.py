@@ -71,6 +71,23 @@ def test_no_tower_a_wrong_one_or_several(files, tmp_path):
             VLMPipeline(*arguments, mmproj=given)
 
 
+def test_a_damaged_mmproj_beside_the_model_is_named(files, caplog):
+    model, mmproj = files
+    mmproj.write_bytes(mmproj.read_bytes()[:5000])
+    with pytest.raises(ModelError, match="no vision tower"):
+        VLMPipeline(model)
+    assert "mmproj.gguf cannot be the tower" in caplog.text
+
+
+def test_a_very_large_tile_is_warned_of(tmp_path, caplog, monkeypatch):
+    monkeypatch.setattr("relume.engine.tile_encoder.LARGE_TILE", 20)
+    folder = tiny_vlm("qwen2_vl").save(tmp_path)
+    score(VLMPipeline(folder, max_image_tokens=20))
+    assert "max_image_tokens" not in caplog.text
+    score(VLMPipeline(folder))
+    assert "takes 24 tokens" in caplog.text
+
+
 def test_the_tower_goes_through_the_model_cache(files, tmp_path):
     def load(**properties):
         pipe = VLMPipeline(files[0], cache_dir=tmp_path / "cache", **properties)

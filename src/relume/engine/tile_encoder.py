@@ -1,5 +1,6 @@
 """Runs the vision tower, and keeps what it made by content hash."""
 
+import logging
 from collections import OrderedDict
 from typing import TYPE_CHECKING
 
@@ -12,9 +13,12 @@ from relume.engine.pictures import Pictures, Tile
 if TYPE_CHECKING:
     from relume.loading.vision import LoadedTower
 
+logger = logging.getLogger("relume")
+
 CACHE_BYTES = 256 << 20
 # A graph keeps its buffers. Beyond this they take hundreds of megabytes, and recording saves no time that shows.
 GRAPH_PATCHES = 2048
+LARGE_TILE = 4096  # tokens. A phone's photograph gives Qwen 15,000, and attention grows with their square
 
 
 class TileEncoder:
@@ -31,6 +35,12 @@ class TileEncoder:
                 tile.rows, tile.pixels = self._cache[tile.key], None
         if wanted.pixels is None:
             return False
+        if (tokens := wanted.end - wanted.start) > LARGE_TILE:
+            logger.warning(
+                "A picture takes %d tokens in one pass, which needs much time and memory and cannot be interrupted; "
+                "max_image_tokens (--max-image-tokens) scales it down.",
+                tokens,
+            )
         inputs, forward = self.tower.inputs(wanted.pixels()), self.tower.forward
         if len(inputs[0]) > GRAPH_PATCHES:
             rows = self._backend.run(forward, inputs)

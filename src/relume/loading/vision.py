@@ -1,7 +1,7 @@
 """Finds and loads the vision tower that belongs to a decoder."""
 
+import logging
 import os
-from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -19,6 +19,8 @@ from relume.sources.hub import HUB_NAME
 from relume.sources.resolve import Source, resolve
 from relume.text.tokenizer import Tokenizer
 from relume.types.errors import ModelError
+
+logger = logging.getLogger("relume")
 
 
 @dataclass(frozen=True)
@@ -82,13 +84,16 @@ def _find(text: TextPart, progress: bool) -> Source | None:
         return text.source if has_tower(text.source.read_metadata()) else None
     model = text.source.files["weights.0"]
     assert isinstance(model, Path)
-    beside = sorted(model.parent.glob("[!.]*"))
-    fitting = [path for path in beside if "mmproj" in path.name.lower() and _fits(path, text)]
+    beside = [path for path in sorted(model.parent.glob("[!.]*")) if "mmproj" in path.name.lower() and path.is_file()]
+    faults = {path: _fault(path, text) for path in beside}
+    fitting = [path for path in beside if not faults[path]]
     if len(fitting) > 1:
         names = ", ".join(path.name for path in fitting)
         raise ModelError(f"Several mmproj files fit {text.name} ({names}). Choose one with mmproj= or --mmproj.")
     if fitting:
         return resolve(fitting[0])
+    for path, fault in faults.items():
+        logger.warning("%s cannot be the tower of %s: %s", path.name, text.name, fault)
     if not (hub_name := HUB_NAME.fullmatch(text.source.name)):
         return None
     try:
@@ -97,7 +102,8 @@ def _find(text: TextPart, progress: bool) -> Source | None:
         raise ModelError(f"{text.name} needs one mmproj file, given as mmproj= or --mmproj: {error}") from error
 
 
-def _fits(path: Path, text: TextPart) -> bool:
-    with suppress(ModelError):
-        return path.is_file() and not text.misfit(plan_tower(resolve(path).open(), {}).config)
-    return False
+def _fault(path: Path, text: TextPart) -> str | None:
+    try:
+        return text.misfit(plan_tower(resolve(path).open(), {}).config)
+    except ModelError as error:
+        return str(error)
