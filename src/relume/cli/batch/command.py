@@ -48,7 +48,7 @@ def batch(
 ) -> None:
     """Answer every row of a file, in order. Run it again to go on where it stopped."""
     from relume.cli.batch.running import Answerer
-    from relume.cli.batch.writing import hash_settings, hash_files, open_output
+    from relume.cli.batch.writing import hash_files, hash_settings, open_output
     from relume.pipelines.core import Core
     from relume.pipelines.properties import read_properties
     from relume.sources.resolve import resolve
