@@ -2,8 +2,7 @@
 
 import gc
 import weakref
-from contextlib import contextmanager, nullcontext
-from types import SimpleNamespace
+from contextlib import contextmanager
 
 import pytest
 import torch
@@ -42,12 +41,8 @@ class Device:
         self.captures = []  # a weak reference to each graph, its pool and its stream
 
     def Stream(self):
-        return SimpleNamespace(wait_stream=lambda other: None)
-
-    current_stream = Stream
-
-    def stream(self, stream):
-        return nullcontext()
+        """It can serve only captures: a cuBLAS workspace made on it outside one would not outlive an eviction."""
+        return object()
 
     @contextmanager
     def graph(self, graph, pool, stream, capture_error_mode):

@@ -44,11 +44,10 @@ class StreamCapture:
         module = self._module
         if self._stream is None:
             self._stream = module.Stream()
-        # Kernels are compiled, and libraries make their workspace for a stream, at first use: not in a capture.
-        self._stream.wait_stream(module.current_stream())
-        with module.stream(self._stream):
-            step()
-        module.current_stream().wait_stream(self._stream)
+        # Kernels are compiled at first use, which must not be in a capture. Nor may it be on the capture's stream:
+        # destroying any graph frees that stream's cuBLAS workspace, which the others can go on using only if it
+        # was allocated in a capture, and so lies in their pool.
+        step()
 
         graph, pool = self._graph_class(), None if self._latest is None else self._latest.pool()
         with _capturing:
