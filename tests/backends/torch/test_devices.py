@@ -110,6 +110,20 @@ def test_a_pipeline_sizes_its_pool_from_free_device_memory(tiny_llama, monkeypat
     assert relume.LLMPipeline(tiny_llama, "TORCH:CPU").get_metrics().cache_size_in_bytes == 2**22
 
 
+def test_a_closed_pipelines_pool_is_given_back_before_weights_are_loaded(two_cards, monkeypatch):
+    calls = []
+    monkeypatch.setattr(torch.cuda, "empty_cache", lambda: calls.append("released"))
+    open_backend("TORCH:CUDA")
+    assert calls == ["released"]
+
+
+def test_a_pipeline_first_used_in_inference_mode_works_outside_it(tiny_llama):
+    with torch.inference_mode():
+        pipe = relume.LLMPipeline(tiny_llama, "TORCH:CPU")
+        inside = pipe.generate("Hi", max_new_tokens=5)
+    assert pipe.generate("Hi", max_new_tokens=5) == inside
+
+
 def test_the_command_line_needs_no_native_extension(tiny_llama_gguf):
     program = "import sys; sys.modules['relume.backends.cpu'] = None; from relume.cli.main import main; main()"
     options = ["--device", "TORCH:CPU", "--max-new-tokens", "5"]

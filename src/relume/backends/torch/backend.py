@@ -15,7 +15,7 @@ from relume.backends.backend import Draw, Drawn, Forward, Graph, Inputs, KVShape
 from relume.backends.torch import sampling
 from relume.backends.torch.attention import TorchKVCache
 from relume.backends.torch.blocks import WIDENED
-from relume.backends.torch.device import describe, free_memory, require_triton, using
+from relume.backends.torch.device import describe, free_memory, release_unused, require_triton, using
 from relume.backends.torch.graphs import StaticInputs, Step, recorder_for
 from relume.backends.torch.ops import TorchOps
 from relume.backends.torch.weights import TorchMatrix, float_matrix, quantised_matrix
@@ -84,6 +84,7 @@ class TorchBackend:
 
             ops = TritonOps
         self.steps = TorchSteps(device, ops)
+        release_unused(device)  # or the weights would be cut from a closed pipeline's KV pool, and hold all of it
         if threads and device.type == "cpu":
             if threads > _MAX_THREADS:
                 raise ConfigError(f"threads must be from 1 to {_MAX_THREADS}, not {threads}")

@@ -53,8 +53,14 @@ def free_memory(device: torch.device) -> int | None:
     module = getattr(torch, device.type, None)
     if module is None or not hasattr(module, "mem_get_info"):
         return None
-    module.empty_cache()  # what loading used and gave back
+    release_unused(device)  # what loading used and gave back
     return int(module.mem_get_info(device.index)[0])
+
+
+def release_unused(device: torch.device) -> None:
+    """Give the device back the memory that PyTorch keeps for reuse."""
+    if release := getattr(getattr(torch, device.type, None), "empty_cache", None):
+        release()
 
 
 @contextmanager
@@ -62,7 +68,8 @@ def using(device: torch.device, purpose: str, advice: str) -> Iterator[None]:
     """Make `device` this thread's current one, which is where kernels and captures go."""
     select = getattr(getattr(torch, device.type, None), "device", None)
     try:
-        with select(device.index) if select else nullcontext():
+        # A tensor made in a caller's inference mode could not be written to outside it, or by another thread.
+        with select(device.index) if select else nullcontext(), torch.inference_mode(False):
             yield
     except RuntimeError as error:
         # Only PyTorch's own CUDA allocator has a class for this; the driver and other devices have just words.
