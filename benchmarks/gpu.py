@@ -1,7 +1,8 @@
 """Test and time an accelerator, on random weights and with no network: python benchmarks/gpu.py [--device CUDA]
 
+On a new machine begin with `--only smoke`, which is short and needs only PyTorch, Triton and transformers.
 `--tiny --device TORCH:CPU` does the same on toy shapes. That shows that this program works, and nothing about speed.
-The exit status is 1 if a test fails or, at full size, a target is missed.
+The exit status is 1 if a check fails or, at full size, a target is missed.
 """
 
 import argparse
@@ -10,6 +11,9 @@ import os
 import statistics
 import subprocess
 import sys
+import traceback
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from time import perf_counter
 
@@ -26,6 +30,7 @@ from relume.backends.backend import PackedRows  # noqa: E402
 from relume.backends.devices import open_backend  # noqa: E402
 from relume.engine.engine import Engine  # noqa: E402
 from relume.engine.graph_cache import GraphCache  # noqa: E402
+from relume.engine.runner import Chunk, Runner  # noqa: E402
 from relume.formats.checkpoint import Checkpoint  # noqa: E402
 from relume.formats.tensors import StoredTensor, TensorType  # noqa: E402
 from relume.loading.layout import target_type  # noqa: E402
@@ -40,11 +45,12 @@ SMALL, LARGE = "Qwen3-0.6B", "Llama-3.1-8B"
 SHAPES = {SMALL: (151_936, 1024, 3072, 28, 16, 8, 128), LARGE: (128_256, 4096, 14_336, 32, 32, 8, 128)}
 TINY_SHAPE = (384, 64, 128, 2, 4, 2, 16)
 CONTEXT = 1024
-TESTS = ["tests/backends/torch", "tests/models", "tests/pipelines"]
+FORMS = {"BF16": None, "Q4_0": "q4_0"}
+SMOKE_TOLERANCE = 0.15  # in standard deviations of the logits: room for BF16's rounding, and none for a wrong index
 
 
-def model_config(name, tiny):
-    shape = dict(zip(KEYS.split(), TINY_SHAPE if tiny else SHAPES[name], strict=True))
+def model_config(name, tiny, **changes):
+    shape = dict(zip(KEYS.split(), TINY_SHAPE if tiny else SHAPES[name], strict=True)) | changes
     kind = transformers.Qwen3Config if name == SMALL else transformers.LlamaConfig
     return kind(**shape, max_position_embeddings=CONTEXT, tie_word_embeddings=name == SMALL)
 
@@ -103,11 +109,44 @@ def serve(engine, requests, at_once):
     return tokens / (perf_counter() - started), steps
 
 
-def run_tests(arguments):
+def smoke(arguments, backend):
+    """Two layers of each model, against float32 on the CPU, from another thread as in the server."""
+    verdicts = []
+    for name in SHAPES:
+        config = model_config(name, arguments.tiny, num_hidden_layers=2)
+        for form, quantization in FORMS.items():
+            expected = smoke_logits(random_model(config, open_backend("TORCH:CPU"), quantization)[0], 0)
+            model = random_model(config, backend, quantization)[0]
+            for capacity, label in ((0, "op by op"), (2, "through graphs that get evicted")):
+                with ThreadPoolExecutor(1) as thread:
+                    logits = thread.submit(smoke_logits, model, capacity).result()
+                distance = np.abs(logits - expected).max() / expected.std()
+                claim = f"{name} in {form}, {label}, gives the CPU's logits (to {distance:.3f} standard deviations)"
+                print(claim)
+                verdicts.append((claim, distance < SMOKE_TOLERANCE))
+    return verdicts
+
+
+def smoke_logits(model, capacity):
+    """Prompts, then batches of changing size, in the last blocks of a pool too large for 32-bit offsets."""
+    block_bytes = model.backend.kv_block_bytes(model.decoder.kv_shape, 32)
+    blocks = max(64, (model.backend.free_memory() or 0) // 2 // block_bytes)
+    runner = Runner(model.decoder, model.backend, GraphCache(capacity), blocks, 32)
+    tables = np.arange(blocks - 64, blocks).reshape(8, 8).tolist()
+    lengths = [150, 3, 31, 64, 9, 1, 40, 17]
+    passes = [[Chunk(range(length), 0, table, 1) for length, table in zip(lengths, tables, strict=True)]]
+    for step, size in enumerate((1, 1, 3, 8, 4, 2, 3, 7, 4, 1)):
+        passes.append([Chunk([step + row], lengths[row], tables[row], 1) for row in range(size)])
+        lengths[:size] = [length + 1 for length in lengths[:size]]
+    return np.array([row.copy() for chunks in passes for row in runner.run(chunks)])
+
+
+def run_tests(folder, arguments, backend):
+    backend.free_memory()  # gives back what earlier parts left
     paths = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(ROOT / "src")]))
     environment = os.environ | {"RELUME_TEST_DEVICE": arguments.device, "PYTHONPATH": paths}
-    command = [sys.executable, "-m", "pytest", "-q", "-m", "not hub and not peer", *TESTS]
-    return [("the tests pass", subprocess.run(command, cwd=ROOT, env=environment).returncode == 0)]
+    command = [sys.executable, "-m", "pytest", "-q", "--maxfail=10", "-m", "not hub and not peer", folder]
+    return [(f"{folder} passes", subprocess.run(command, cwd=ROOT, env=environment).returncode == 0)]
 
 
 def one_sequence(arguments, backend):
@@ -115,7 +154,7 @@ def one_sequence(arguments, backend):
     print(f"\nOne sequence, by the median step; the peak is {f'{peak:.0f} GB/s' if peak else 'unknown'}")
     for name in SHAPES:
         config = model_config(name, arguments.tiny)
-        for form, quantization in (("BF16", None), ("Q4_0", "q4_0")):
+        for form, quantization in FORMS.items():
             model, streamed = random_model(config, backend, quantization)
             engine = engine_for(model, 1, GraphCache(12))
             _, steps = serve(engine, [(list(range(64)), 16 if arguments.tiny else 256)], 1)
@@ -155,6 +194,7 @@ def many_requests(arguments, backend):
 
 def transformers_speed(config, requests, device):
     """The better of one padded batch, and four that group answers of like length. Only wanted tokens count."""
+    torch.backends.cuda.enable_cudnn_sdp(False)  # it would plan anew for every length, and that would be timed
     with device:
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
     model.generation_config.eos_token_id = None
@@ -190,29 +230,41 @@ def graph_capacities(arguments, backend):
     return [(f"graphs give 1.3x ({gain:.2f}x at the default capacity)", gain >= 1.3)]
 
 
-TIMINGS = {"decoding": one_sequence, "throughput": many_requests, "graphs": graph_capacities}
+CHECKS = {
+    "smoke": smoke,
+    "backend": partial(run_tests, "tests/backends/torch"),
+    "models": partial(run_tests, "tests/models"),
+    "pipelines": partial(run_tests, "tests/pipelines"),
+}
+PARTS = CHECKS | {"decoding": one_sequence, "throughput": many_requests, "graphs": graph_capacities}
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--device", default="CUDA")
     parser.add_argument("--tiny", action="store_true", help="toy shapes, with no targets")
-    parser.add_argument("--only", nargs="+", choices=["tests", *TIMINGS], default=["tests", *TIMINGS])
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--bandwidth", type=float, help="the device's peak in GB/s; a CUDA card tells its own")
     arguments = parser.parse_args()
+    sys.stdout.reconfigure(line_buffering=True)  # a run that is cut short keeps what it has found
     try:
         backend = open_backend(arguments.device)
     except RelumeError as error:
         parser.error(str(error))
     if not hasattr(backend, "steps"):
         parser.error('this times the PyTorch back end: use "CUDA", "NPU" or "TORCH:CPU"')
-    print(f"{backend.describe()}, transformers {transformers.__version__}{', toy shapes' * arguments.tiny}", flush=True)
+    print(f"{backend.describe()}, transformers {transformers.__version__}{', toy shapes' * arguments.tiny}")
 
-    verdicts = run_tests(arguments) if "tests" in arguments.only else []
-    for name, measure in TIMINGS.items():
-        if name in arguments.only:
-            targets = measure(arguments, backend)
-            verdicts += [] if arguments.tiny else targets
+    verdicts = []
+    for name in arguments.only:
+        started = perf_counter()
+        try:
+            found = PARTS[name](arguments, backend)
+            verdicts += found if name in CHECKS or not arguments.tiny else []
+        except Exception:  # the other parts may still have something to tell
+            traceback.print_exc()
+            verdicts.append((f"the part {name!r} runs to its end", False))
+        print(f"The part {name!r} took {perf_counter() - started:.0f} s")
     print()
     for claim, holds in verdicts:
         print(f"{'met   ' if holds else 'MISSED'} {claim}")

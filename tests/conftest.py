@@ -13,12 +13,18 @@ if not ON_CUDA:
 def device_under_test():
     """With RELUME_TEST_DEVICE, a model that a test loads on the default device goes there."""
     from relume.backends.devices import open_backend
+    from relume.engine.pool_size import GIB, choose_device_pool_size
+
+    def modest(config, block_bytes, free):
+        """Tests keep many pipelines open at once, and each would take most of what is left of the card."""
+        return choose_device_pool_size(config, block_bytes, min(free, GIB))
 
     def redirected(device, threads):
         return open_backend(DEVICE if device == "CPU" else device, threads)
 
     with pytest.MonkeyPatch.context() as patch:
         if DEVICE != "CPU":
+            patch.setattr("relume.engine.engine.choose_device_pool_size", modest)
             for module in ("loading.load", "pipelines.tower_slot"):
                 patch.setattr(f"relume.{module}.open_backend", redirected)
         yield

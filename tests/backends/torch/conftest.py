@@ -1,3 +1,5 @@
+from importlib.util import find_spec
+
 import numpy as np
 import pytest
 import torch
@@ -63,5 +65,8 @@ def mend_interpreter(monkeypatch):
 
 @pytest.fixture
 def native():
+    """The CPU back end. On a GPU's machine with no build, the plain ops, which CI holds to it, stand in."""
+    if ON_CUDA and not find_spec("relume.backends.cpu._native"):
+        return open_backend("TORCH:CPU", 1)
     pytest.importorskip("relume.backends.cpu._native")
     return open_backend("CPU", 1)
