@@ -7,6 +7,7 @@ import signal
 import socket
 import sys
 from collections.abc import Callable
+from types import FrameType
 
 import uvicorn
 from starlette.types import ASGIApp
@@ -20,9 +21,12 @@ _LAST_WORDS_SECONDS = 2  # after the grace, for clients to take their error even
 def listen(host: str, port: int) -> socket.socket:
     """Before a model is loaded, so that a taken port costs no wait."""
     try:
-        return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+        listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     except (OSError, TypeError) as error:
         raise ConfigError(f"cannot listen on {host} port {port} ({error}); choose another --host or --port") from None
+    # Connections inherit this. asyncio would leave it off for such a socket, and small writes would wait for an ACK.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
 
 
 def address_of(listener: socket.socket) -> str:
@@ -41,6 +45,19 @@ class _Server(uvicorn.Server):
     def __init__(self, config: uvicorn.Config, grace: float, cancel_all: Callable[[ApiError], None]) -> None:
         super().__init__(config)
         self._grace, self._cancel_all = grace, cancel_all
+        self._signalled: asyncio.Future[None] | None = None
+
+    async def main_loop(self) -> None:
+        """Sleeps until a signal comes. uvicorn's own wakes ten times a second, for that and for a Date header."""
+        self._signalled = asyncio.get_running_loop().create_future()
+        if self.should_exit:
+            self._signalled.cancel()
+        await asyncio.wait([self._signalled])
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        super().handle_exit(sig, frame)
+        if self._signalled and not self._signalled.done():
+            self._signalled.get_loop().call_soon_threadsafe(self._signalled.cancel)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         failure = ApiError("the server is shutting down; send the request again", 503, code="shutting_down")
