@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 # For each byte of a bit mask, what to add to its eight logits.
 _BYTE_BIASES = np.where(np.arange(256)[:, None] >> np.arange(8) & 1, 0, -np.inf).astype(np.float32)
+_PARSER_ITEMS = 10_000  # an object's optional properties take four each, and llguidance's default is 2,000
 
 
 def _one_line(message: object) -> str:
@@ -89,7 +90,8 @@ class GrammarCompiler:
             else:
                 name = "grammar"
                 source = grammar_from("grammar", config.grammar or "")  # GBNF, or Lark if it has a rule `start:`
-            matcher = LLMatcher(self._vocabulary, source, log_level=0, limits=LLParserLimits(verbose_errors=False))
+            limits = LLParserLimits(max_items_in_row=_PARSER_ITEMS, verbose_errors=False)
+            matcher = LLMatcher(self._vocabulary, source, log_level=0, limits=limits)
             if matcher.is_error():
                 raise ValueError(matcher.get_error())
         except ValueError as error:
