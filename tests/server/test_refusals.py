@@ -11,6 +11,7 @@ from tests.support.server import HELLO, make_tokenizer, scripted
 
 CHAT, COMPLETE = "/v1/chat/completions", "/v1/completions"
 TOOL = {"type": "function", "function": {"name": "f"}}
+TEXT_TOOL = {"type": "function", "function": {"name": "f", "parameters": {"type": "string"}}}
 
 
 def schema(definition):
@@ -50,7 +51,8 @@ BAD_CHATS = [
     ({"n": 129}, "n", "128"),
     ({"seed": 2**64}, "seed", "less than"),
     ({"stop": ["a", ""]}, "stop[1]", "at least 1"),
-    ({"stop": ["a"] * 17}, "stop", "at most 16"),
+    ({"stop": ["a"] * 65}, "stop", "at most 64"),
+    ({"repetition_penalty": 1e-40}, "repetition_penalty", "0.01"),
     ({"logit_bias": {"x": 1}}, "logit_bias.x", "pattern"),
     ({"logit_bias": {"1": 101}}, "logit_bias.1", "100"),
     ({"logit_bias": {"384": 1}}, None, "384"),
@@ -66,6 +68,7 @@ BAD_CHATS = [
     (schema({"enum": ["x" * limits.SCHEMA_CHARACTERS]}), "response_format", "262,144"),
     ({"tool_choice": "required"}, "tool_choice", "needs tools"),
     ({"tools": [TOOL], "tool_choice": {"type": "function", "function": {"name": "g"}}}, "tool_choice", "not in"),
+    ({"tools": [TEXT_TOOL], "tool_choice": "required"}, "tools", 'of type "object"'),
     ({"tools": [TOOL, TOOL]}, "tools", "same name"),
     ({"tools": [{"type": "function", "function": {"name": 'a"b'}}]}, "tools[0].function.name", "pattern"),
 ]

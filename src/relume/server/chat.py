@@ -12,7 +12,7 @@ from relume.server.errors import ApiError
 from relume.server.grammars import ToolUse, answer_schema, chat_grammar
 from relume.server.reader import AnswerReader
 from relume.server.schemas import ChatRequest, NamedChoice
-from relume.server.task import Task, check_prompt, finite, make_config, token_text
+from relume.server.task import Task, check_prompt, finite, make_config, stop_tokens, token_text
 from relume.server.tools import Call
 from relume.text.incremental import IncrementalDecoder
 from relume.text.tokenizer import Tokenizer
@@ -41,7 +41,7 @@ def chat_task(core: Core, dialect: Dialect, data: bytes) -> Task:
         body,
         [prompt],
         config,
-        IncrementalDecoder(core.tokenizer, shown=shown),
+        IncrementalDecoder(core.tokenizer, shown=shown + stop_tokens(core.tokenizer, body)),
         lambda _: ChatChoice(
             core.tokenizer, AnswerReader(dialect.tool_format, names, thinking), top_logprobs, stop_ids
         ),
@@ -79,21 +79,25 @@ def _template_variables(core: Core, body: ChatRequest) -> dict[str, Any]:
 class ChatChoice:
     def __init__(self, tokenizer: Tokenizer, reader: AnswerReader, top: int | None, stop_ids: set[int]) -> None:
         self._tokenizer, self._reader, self._top, self._stop_ids = tokenizer, reader, top, stop_ids
-        self._opening: dict[str, Any] = {"role": "assistant", "content": ""}
-        self._calls = 0
+        self._begun, self._calls = False, 0
 
-    def piece(self, output: GenerationOutput) -> dict[str, Any] | None:
-        first_call = self._calls
-        delta, self._opening = self._opening | self._read(output), {}
+    def pieces(self, output: GenerationOutput) -> list[dict[str, Any]]:
+        """The role has a chunk to itself: OpenAI's client counts twice the log-probabilities that come with it."""
+        pieces = [] if self._begun else [self._piece({"role": "assistant", "content": ""}, GenerationOutput())]
+        self._begun, first_call = True, self._calls
+        delta = self._read(output)
         for index, call in enumerate(delta.get("tool_calls", ()), first_call):
             call["index"] = index
-        piece = {"delta": delta, "logprobs": self._logprobs(output), "finish_reason": self._finish_reason(output)}
-        return piece if any(piece.values()) else None
+        piece = self._piece(delta, output)
+        return [*pieces, piece] if any(piece.values()) else pieces
 
     def whole(self, output: GenerationOutput) -> dict[str, Any]:
         parts = self._read(output)
         message = {"role": "assistant", "content": None if self._calls else "", "refusal": None} | parts
         return {"message": message, "logprobs": self._logprobs(output), "finish_reason": self._finish_reason(output)}
+
+    def _piece(self, delta: dict[str, Any], output: GenerationOutput) -> dict[str, Any]:
+        return {"delta": delta, "logprobs": self._logprobs(output), "finish_reason": self._finish_reason(output)}
 
     def _read(self, output: GenerationOutput) -> dict[str, Any]:
         parts = self._reader.read(output.text, final=bool(output.finish_reason))

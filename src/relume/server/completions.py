@@ -9,7 +9,7 @@ from relume.server import limits
 from relume.server.errors import ApiError
 from relume.server.grammars import answer_schema, schema_grammar
 from relume.server.schemas import CompletionRequest
-from relume.server.task import Task, check_prompt, check_text_length, finite, make_config, token_text
+from relume.server.task import Task, check_prompt, check_text_length, finite, make_config, stop_tokens, token_text
 from relume.text.incremental import IncrementalDecoder
 from relume.text.tokenizer import Tokenizer
 from relume.types.results import GenerationOutput
@@ -38,12 +38,13 @@ def completion_task(core: Core, data: bytes) -> Task:
         id(prompt): isinstance(each, str) and not each.startswith(bos)
         for each, prompt in zip(inputs, prompts, strict=True)
     }
+    decoder = IncrementalDecoder(tokenizer, shown=stop_tokens(tokenizer, body), mid_text=True)
     return Task(
         body,
         prompts,
         make_config(core, body, body.max_tokens, body.logprobs, grammar, body.echo),
-        IncrementalDecoder(tokenizer, mid_text=True),
-        lambda prompt: CompletionChoice(tokenizer, body, prompt, framed[id(prompt)]),
+        decoder,
+        lambda prompt: CompletionChoice(tokenizer, decoder.copy(), body, prompt, framed[id(prompt)]),
         id_prefix="cmpl",
         whole_object="text_completion",
         chunk_object="text_completion",
@@ -53,9 +54,11 @@ def completion_task(core: Core, data: bytes) -> Task:
 class CompletionChoice:
     """Offsets count from the start of the prompt, also without `echo`."""
 
-    def __init__(self, tokenizer: Tokenizer, body: CompletionRequest, prompt: Prompt, framed: bool) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, decoder: IncrementalDecoder, body: CompletionRequest, prompt: Prompt, framed: bool
+    ) -> None:
         self._tokenizer, self._top, self._echo = tokenizer, body.logprobs, body.echo
-        self._decoder = IncrementalDecoder(tokenizer, mid_text=True)  # keeps pace with the engine's
+        self._decoder = decoder  # keeps pace with the engine's
         self._prompt_texts: list[str] = []  # by token, with the control tokens that the engine's echo leaves out
         self._engine_echo_length = 0
         if body.echo or body.logprobs is not None:
@@ -74,9 +77,9 @@ class CompletionChoice:
             "finish_reason": output.finish_reason.name.lower() if output.finish_reason else None,
         }
 
-    def piece(self, output: GenerationOutput) -> dict[str, Any] | None:
+    def pieces(self, output: GenerationOutput) -> list[dict[str, Any]]:
         piece = self.whole(output)
-        return piece if any(piece.values()) else None
+        return [piece] if any(piece.values()) else []
 
     def _logprobs(self, output: GenerationOutput, echoed: list[str]) -> dict[str, Any]:
         ids = output.generated_ids

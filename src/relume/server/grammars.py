@@ -81,6 +81,8 @@ def _call_rules(dialect: Dialect, tools: ToolUse) -> dict[str, str]:
     form, rules = dialect.tool_format, {}
     for index, function in enumerate(tools.functions):
         schema = {"type": "object", **(function.parameters or _NO_ARGUMENTS)}
+        if schema["type"] != "object":  # what the grammar enforced would not parse as a call
+            raise ApiError(f'the parameters of {function.name} must be a schema of type "object"', param="tools")
         head, tail = form.head.replace("NAME", function.name), form.tail + form.closer
         rules[f"call{index}"] = f"{_literal(dialect, head)} {_json(schema, function.strict)} {_literal(dialect, tail)}"
     rules["call"] = " | ".join(rules)

@@ -108,8 +108,8 @@ class Reply(Response):
             head["usage"] = None
         while not done:
             done = await self._next_change()
-            pieces = [(index, choice.piece(output)) for index, choice, output in self._read()]
-            events = [event(head | {"choices": [{"index": index, **piece}]}) for index, piece in pieces if piece]
+            pieces = [{"index": index, **piece} for index, choice, new in self._read() for piece in choice.pieces(new)]
+            events = [event(head | {"choices": [piece]}) for piece in pieces]
             if done and with_usage:
                 events.append(event(head | {"choices": [], "usage": self._usage()}))
             if events or done:

@@ -105,7 +105,7 @@ class Generation(Body):
     # Beyond OpenAI's API, as other servers spell them.
     top_k: Annotated[int, Field(ge=-1, lt=2**63)] | None = None
     min_p: Annotated[float, Field(ge=0, lt=1)] | None = None
-    repetition_penalty: Annotated[float, Field(gt=0)] | None = None
+    repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] | None = None
     min_tokens: TokenCount = 0
     ignore_eos: bool = False
 
@@ -125,7 +125,7 @@ class ImageUrl(Body):
 
 
 class Part(Body):
-    _harmless = frozenset({"cache_control", "prompt_cache_breakpoint"})
+    _harmless = frozenset({"id", "annotations", "cache_control", "prompt_cache_breakpoint"})
     type: Literal["text", "refusal", "image_url"]
     text: str | None = None
     refusal: str | None = None
@@ -146,7 +146,8 @@ class PastCall(Body):
 
 
 class Message(Body):
-    _harmless = frozenset({"annotations", "parsed", "cache_control"})  # clients send whole answers back
+    # Clients send whole answers back.
+    _harmless = frozenset({"annotations", "parsed", "provider_specific_fields", "cache_control"})
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str | Annotated[list[Part], Field(fail_fast=True)] = ""
     name: str | None = None

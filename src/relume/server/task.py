@@ -11,6 +11,7 @@ from relume.server import limits
 from relume.server.errors import ApiError
 from relume.server.schemas import Generation
 from relume.text.incremental import IncrementalDecoder
+from relume.text.tokenizer import Tokenizer
 from relume.types.generation_config import GenerationConfig
 from relume.types.results import GenerationOutput
 from relume.types.structured_output import StructuredOutputConfig
@@ -19,10 +20,10 @@ _LEAST_LOG_PROB = -9999.0  # JSON has no infinity
 
 
 class Choice(Protocol):
-    """One sequence. Both methods give an item of `choices`, without its index."""
+    """One sequence. Both methods give items of `choices`, without the index."""
 
-    def piece(self, output: GenerationOutput) -> dict[str, Any] | None:
-        """For a stream, from what is new. None if there is nothing to send yet."""
+    def pieces(self, output: GenerationOutput) -> list[dict[str, Any]]:
+        """For a stream, from what is new: one for each chunk to send."""
 
     def whole(self, output: GenerationOutput) -> dict[str, Any]: ...
 
@@ -64,6 +65,17 @@ def make_config(
         structured_output_config=None if grammar is None else StructuredOutputConfig(grammar=grammar),
     )
     return core.config_for(config)
+
+
+def stop_tokens(tokenizer: Tokenizer, body: Generation) -> list[int]:
+    """The control tokens that are named as stop strings. Unless the decoder shows them, those can never match."""
+    strings = [body.stop] if isinstance(body.stop, str) else body.stop
+    return [
+        token
+        for string in strings
+        for token in tokenizer.encode_ids(string, add_special_tokens=False)
+        if token in tokenizer.control_token_ids and tokenizer.token_bytes(token) == string.encode()
+    ]
 
 
 def choose_seed(body: Generation) -> int:

@@ -40,6 +40,7 @@ async function showAnswer(response, answer) {
   let tokens = 0;
   let cut = "";
   for await (const { choices: [choice], usage } of chunks(response)) {
+    if (choice?.delta.role) continue; // that chunk holds no token
     const following = $("log").scrollHeight - $("log").scrollTop - $("log").clientHeight < 60;
     thought.textContent += choice?.delta.reasoning_content ?? "";
     answer.content += choice?.delta.content ?? "";
