@@ -110,14 +110,14 @@ struct Attention {
             const float* from = q[row] + column_of(head, query);
             float* to = space.queries + (query - place) * pages.head_size + place;
             for (int column = 0; column < pages.head_size; ++column)
-                to[column * kTileQueries] = from[column] * float(scale);
+                to[column * kTileQueries] = from[column] * float(scale * kLog2E);
             space.visible[query] = visible(row);
         }
     }
 
     // Merges one segment's summaries into the workspace's, or else replaces those.
     void attend(const Band& band, int head, int index, const Workspace& space, bool merging) const {
-        Segment segment(pages, band.first_row, head, index, band.visible, float(softcap));
+        Segment segment(pages, band.first_row, head, index, band.visible, float(softcap * kLog2E));
         const int count = band.rows * group();
         for (int first = 0; first < count; first += kTileQueries) {
             float* const summaries = summary(space.summaries, first).data;

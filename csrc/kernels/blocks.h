@@ -19,13 +19,13 @@ struct Quantised {
     using Coding = Quantised;
     static constexpr bool kFloat = false, kSigned = Signed, kMinimum = Minimum;
     static constexpr int kColumns = Columns, kLines = Columns / 4, kZero = Zero;
-    static constexpr int kPanels = kQuantPanels, kTokens = kQuantTokens;
+    static constexpr int kPanels = kQuantPanels, kTokens = kQuantTokens, kLinesAhead = 2;
 };
 
 struct Unquantised {
     using Coding = Unquantised;
     static constexpr bool kFloat = true;
-    static constexpr int kColumns = 16, kGroups = 1, kPanels = kFloatPanels, kTokens = kFloatTokens;
+    static constexpr int kColumns = 16, kGroups = 1, kPanels = kFloatPanels, kTokens = kFloatTokens, kLinesAhead = 3;
 };
 
 // From each byte, `Count` bits starting at `from`, moved to start at `To`.

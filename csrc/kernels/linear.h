@@ -22,7 +22,7 @@ class Product {
     using Coding = typename Block::Coding;
     static constexpr int kTokens = Block::kTokens, kPanels = Block::kPanels;
     static constexpr int kGroupBytes = sizeof(Block) / Block::kGroups;
-    static constexpr int kPrefetchDistance = 1024 + sizeof(Block);
+    static constexpr int kPrefetchDistance = most(800, sizeof(Block) + 256);
     // Enough tokens to repay unpacking a panel, and few enough to stay in the second-level cache.
     static constexpr int kSpanTokens = round_up(128, kTokens);
 
@@ -58,17 +58,17 @@ class Product {
     }
 
     void run() const {
-        const int groups = shape_.groups(), bands = divide_up(shape_.panels(), kPanels);
+        const int groups = shape_.groups(), shares = divide_up(shape_.panels(), kStreams);
         for_each_row(pool_, divide_up(slot_count_, kTokens), shape_.columns * kTokens, [&](int tile) {
             for (int slot = tile * kTokens; slot < least(slot_count_, (tile + 1) * kTokens); ++slot) prepare(slot);
         });
         char* const* scratch = relume::thread_scratch(pool_, sizeof(Unpacked<Coding>) * groups * kPanels);
-        parallel(pool_, span_count_ * bands, [&](int task, int thread) {
-            const Span& span = spans_[task / bands];
+        parallel(pool_, span_count_ * shares, [&](int task, int thread) {
+            const Span& span = spans_[task / shares];
             if (span.tokens <= kTokens)
-                stream(span, task % bands * kPanels);
+                stream(span, task % shares, shares);
             else
-                unpack_and_reuse(span, task % bands * kPanels, reinterpret_cast<Unpacked<Coding>*>(scratch[thread]));
+                unpack_and_reuse(span, task % shares, shares, reinterpret_cast<Unpacked<Coding>*>(scratch[thread]));
         });
     }
 
@@ -84,40 +84,47 @@ class Product {
             x->fill(input + column, columns - column);
     }
 
-    // Few tokens are bound by memory: each byte is read once and unpacked in registers.
-    void stream(const Span& span, int first_panel) const {
-        const int blocks = shape_.blocks();
-        for (int panel = first_panel; panel < least(first_panel + kPanels, shape_.panels()); ++panel) {
-            const Block* weights = span.weights + size_t(panel) * blocks;
-            const TileOutput out = {slots_ + span.first_slot, bias_, panel * kWidth, int(shape_.rows)};
-            const Lookahead ahead = {uintptr_t(weights) + kPrefetchDistance, kGroupBytes};
-            with_constant<kTokens>(span.tokens, [&]<int Tokens>() {
-                multiply_tile<1, Tokens, divide_up(kGroupBytes, 64)>(weights, blocks, tile_of(span.first_slot), out,
-                                                                     ahead);
-            });
-        }
+    // A panel past the last has the last one's weights, and its results are dropped.
+    const Block* panel_of(const Span& span, int index) const {
+        return span.weights + size_t(least(index, shape_.panels() - 1)) * shape_.blocks();
     }
 
-    // Many tokens are bound by arithmetic. The next band's weights arrive while they run.
-    void unpack_and_reuse(const Span& span, int first_panel, Unpacked<Coding>* unpacked) const {
-        const int blocks = shape_.blocks(), groups = shape_.groups();
-        Unpacked<Coding>* next = unpacked;
-        for (int p = 0; p < kPanels; ++p) {
-            const Block* weights = span.weights + size_t(least(first_panel + p, shape_.panels() - 1)) * blocks;
-            for (const Block* block = weights; block < weights + blocks; ++block) {
-                ROLLED
-                for (int group = 0; group < Block::kGroups; ++group) next++->fill(*block, group);
-            }
+    // Few tokens are bound by memory: each byte is read once and unpacked in registers. The panels lie far
+    // apart, and the next share's follow on from them.
+    void stream(const Span& span, int share, int shares) const {
+        Panel<Block> panels[kStreams];
+        for (int p = 0; p < kStreams; ++p) {
+            const Block* blocks = panel_of(span, share + p * shares);
+            panels[p] = {blocks, (share + p * shares) * kWidth, uintptr_t(blocks) + kPrefetchDistance};
         }
-        constexpr int kLinesAhead = kPanels * (Block::kFloat ? 3 : 2);
-        const int step = least(64 * kLinesAhead, divide_up(kPanels * kGroupBytes, divide_up(span.tokens, kTokens)));
-        Lookahead ahead = {uintptr_t(span.weights) + sizeof(Block) * blocks * (first_panel + kPanels), step};
-        for (int done = 0; done < span.tokens; done += kTokens, ahead.address += size_t(step) * groups) {
-            const int slot = span.first_slot + done;
-            const TileOutput out = {slots_ + slot, bias_, first_panel * kWidth, int(shape_.rows)};
-            with_constant<kTokens>(span.tokens - done, [&]<int Tokens>() {
-                multiply_tile<kPanels, Tokens, kLinesAhead>(unpacked, groups, tile_of(slot), out, ahead);
-            });
+        const TileOutput out = {slots_ + span.first_slot, bias_, int(shape_.rows)};
+        with_constant<kTokens>(span.tokens, [&]<int Tokens>() {
+            multiply_streams<Tokens>(panels, shape_.blocks(), tile_of(span.first_slot), out);
+        });
+    }
+
+    // Many tokens are bound by arithmetic. The next panels' weights arrive while they run.
+    void unpack_and_reuse(const Span& span, int share, int shares, Unpacked<Coding>* unpacked) const {
+        const int blocks = shape_.blocks(), groups = shape_.groups();
+        const size_t step = least(64 * Coding::kLinesAhead, divide_up(kGroupBytes, divide_up(span.tokens, kTokens)));
+        const int64_t bands = divide_up(shape_.panels(), kPanels);
+        for (int64_t band = share * bands / shares; band < (share + 1) * bands / shares; ++band) {
+            const int first = int(band) * kPanels;
+            Panel<Unpacked<Coding>> panels[kPanels];
+            Unpacked<Coding>* next = unpacked;
+            for (int p = 0; p < kPanels; ++p) {
+                panels[p] = {next, (first + p) * kWidth, uintptr_t(panel_of(span, first + kPanels + p))};
+                const Block* weights = panel_of(span, first + p);
+                for (const Block* block = weights; block < weights + blocks; ++block) {
+                    for_groups<Block, true>([&](int group) INLINE_LAMBDA { next++->fill(*block, group); });
+                }
+            }
+            for (int slot = span.first_slot, end = slot + span.tokens; slot < end; slot += kTokens) {
+                const TileOutput out = {slots_ + slot, bias_, int(shape_.rows)};
+                with_constant<kTokens>(
+                    end - slot, [&]<int Tokens>() { multiply_tile<Tokens>(panels, groups, tile_of(slot), out, step); });
+                for (auto& panel : panels) panel.upcoming += step * groups;
+            }
         }
     }
 

@@ -10,21 +10,24 @@ constexpr float kInfinity = __builtin_inff();
 // Adding this leaves the nearest integer in a float's low bits.
 constexpr float kRounder = 0x1.8p23f;
 
-// Exactly 1 at 0, and exactly 0 from -88 down.
-INLINE Floats exp(Floats x) {
-    x = clamp(x, -88.0f, 88.0f);
-    const Floats shifted = fma(x, 1.44269504f, kRounder + 127), power = shifted - (kRounder + 127);
-    const Floats rest = fma(power, 2.12194440e-4f, fma(power, -0.693359375f, x));
-    Floats series = 1.0f / 720;
-    series = fma(series, rest, 1.0f / 120);
-    series = fma(series, rest, 1.0f / 24);
-    series = fma(series, rest, 1.0f / 6);
-    series = fma(series, rest, 0.5f);
-    series = fma(series, rest, 1.0f);
+constexpr float kLog2E = 1.44269504f;
+
+// 2 to the power of `x`, which is below 127. It is exactly 1 at 0, and exactly 0 from -127 down. The
+// polynomial is a minimax fit, with a relative error below 1e-7.
+INLINE Floats exp2(Floats x) {
+    x = max(-127.0f, x);
+    const Floats shifted = x + (kRounder + 127), rest = x - (shifted - (kRounder + 127));
+    Floats series = 0.00132647273f;
+    series = fma(series, rest, 0.00967151305f);
+    series = fma(series, rest, 0.0555073375f);
+    series = fma(series, rest, 0.240222421f);
+    series = fma(series, rest, 0.693146978f);
     return fma(series, rest, 1.0f) * from_bits(bits_of(shifted) << 23);
 }
 
-INLINE float exp_of(float x) { return exp(Floats(x)).part[0][0]; }
+INLINE float exp2_of(float x) { return exp2(Floats(x)).part[0][0]; }
+
+INLINE Floats exp(Floats x) { return exp2(min(126.0f, x * kLog2E)); }
 
 INLINE Floats times_sigmoid(Floats x, Floats of) { return x / (exp(0.0f - of) + 1.0f); }
 

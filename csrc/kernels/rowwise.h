@@ -190,7 +190,7 @@ struct Route {
                 if (rank < choices.width) chosen[rank] = expert;
                 found = least(found + 1, int(choices.width));
             }
-            const auto mass = [&](int expert) { return exp_of(scores[expert] - scores[chosen[0]]); };
+            const auto mass = [&](int expert) { return exp2_of((scores[expert] - scores[chosen[0]]) * kLog2E); };
             float total = 0;
             for (int index = 0; index < (renormalise ? found : logits.width); ++index)
                 total += mass(renormalise ? chosen[index] : index);

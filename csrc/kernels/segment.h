@@ -2,6 +2,7 @@
 //
 // A query and a segment give a `Summary`, from a fresh state, and summaries merge left to right. So a result
 // does not depend on which queries or segments are computed together, nor on the size of a block.
+// Scores are in base 2: the queries and the soft cap come multiplied by log2(e).
 #pragma once
 
 #include "math.h"
@@ -29,7 +30,7 @@ struct Summary {
 
     void merge(Summary next, int padded_size) const {
         if (next.total() == 0) return;  // it saw no key
-        const float top = kLarger(peak(), next.peak()), mine = exp_of(peak() - top), its = exp_of(next.peak() - top);
+        const float top = kLarger(peak(), next.peak()), mine = exp2_of(peak() - top), its = exp2_of(next.peak() - top);
         peak() = top;
         total() = total() * mine + next.total() * its;
         for (int column = 0; column < padded_size; column += kWidth)
@@ -56,9 +57,10 @@ class Segment {
           head_size_(int(pages.head_size)),
           padded_size_(pages.padded_size()),
           softcap_(softcap) {
-        wanted = wanted.within(range_);
-        for (int next = wanted.begin; next < wanted.end; ++count_) {
+        const Range here = wanted.within(range_);
+        for (int next = here.begin; next < here.end; ++count_) {
             sheets_[count_] = pages.find(row, head, next);
+            upcoming_[count_] = pages.find(row, head, next + kSegment < wanted.end ? next + kSegment : next).keys;
             next = sheets_[count_].first + sheets_[count_].tokens;
         }
     }
@@ -148,7 +150,7 @@ class Segment {
         for (int i = 0; i < length; i += kWidth) peaks = max(peaks, load(row + i));
         const float peak = reduce(peaks, kLarger);
         for (int i = 0; i < length; i += kWidth) {
-            const Floats weights = exp(load(row + i) - peak);
+            const Floats weights = exp2(load(row + i) - peak);
             store(row + i, weights);
             totals = totals + weights;
         }
@@ -176,9 +178,12 @@ class Segment {
                 const Half* values =
                     sheet->keys + (padded_size_ + part.begin - sheet->first) * kWidth + first * kSquare;
                 const float *weights = scores(query, part.begin), *end = scores(query, part.end);
+                const uintptr_t ahead =
+                    uintptr_t(upcoming_[sheet - sheets_]) - uintptr_t(sheet->keys + padded_size_ * kWidth);
                 for (; weights < end; ++weights, values += kWidth) {
                     UNROLL
                     for (int s = 0; s < Squares; ++s) {
+                        prefetch(uintptr_t(values + s * kSquare) + ahead);
                         const Floats value = load_f16(values + s * kSquare);
                         UNROLL
                         for (int q = 0; q < Queries; ++q) {
@@ -197,6 +202,7 @@ class Segment {
 
     alignas(64) float scores_[kTileQueries * kScoreStride];
     Sheet sheets_[kSegment];
+    const Half* upcoming_[kSegment];  // the next segment's keys, prefetched while this one's values are summed
     int count_ = 0;
     const Range range_;
     const int head_size_, padded_size_;

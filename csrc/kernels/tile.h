@@ -16,24 +16,26 @@ struct Slot {
 struct TileOutput {
     const Slot* slots;
     const float* bias;
-    int first_row, rows;
+    int rows;
 };
 
-// Weights that will be needed soon: `step` bytes of them are requested with each group.
-struct Lookahead {
-    uintptr_t address;
-    int step;
+// Sixteen rows of a matrix. Nothing is stored for rows past its last.
+template <class Block>
+struct Panel {
+    const Block* blocks;
+    int first_row;
+    uintptr_t upcoming;  // weights that will be needed soon, to be prefetched on the way
 };
 
 template <int Panels, int Tokens, class Block>
-INLINE void add_group(Floats (&totals)[Panels][Tokens], const Block* block, int blocks, int group,
+INLINE void add_group(Floats (*totals)[Tokens], const Panel<Block>* panels, size_t block, int group,
                       const Activations<typename Block::Coding>* x) {
     if constexpr (Block::kFloat) {
         UNROLL
         for (int column = 0; column < Block::kColumns; ++column) {
             Floats weights[Panels];
             UNROLL
-            for (int p = 0; p < Panels; ++p) weights[p] = block[p * blocks].column(column);
+            for (int p = 0; p < Panels; ++p) weights[p] = panels[p].blocks[block].column(column);
             UNROLL
             for (int t = 0; t < Tokens; ++t) {
                 UNROLL
@@ -50,7 +52,7 @@ INLINE void add_group(Floats (&totals)[Panels][Tokens], const Block* block, int 
         unroll<Block::kLines>([&]<int Line>() INLINE_LAMBDA {
             Ints codes[Panels];
             UNROLL
-            for (int p = 0; p < Panels; ++p) codes[p] = block[p * blocks].codes(group, Line);
+            for (int p = 0; p < Panels; ++p) codes[p] = panels[p].blocks[block].codes(group, Line);
             UNROLL
             for (int t = 0; t < Tokens; ++t) {
                 UNROLL
@@ -61,45 +63,93 @@ INLINE void add_group(Floats (&totals)[Panels][Tokens], const Block* block, int 
         });
         UNROLL
         for (int p = 0; p < Panels; ++p) {
-            const Floats scale = block[p * blocks].scale(group);
+            const Floats scale = panels[p].blocks[block].scale(group);
             UNROLL
             for (int t = 0; t < Tokens; ++t) {
                 totals[p][t] = fma(finish_products<Block::kSigned>(sums[p][t]), scale * x[t].scale, totals[p][t]);
                 if constexpr (Block::kMinimum)
-                    totals[p][t] = fma(block[p * blocks].minimum(group), x[t].sum, totals[p][t]);
+                    totals[p][t] = fma(panels[p].blocks[block].minimum(group), x[t].sum, totals[p][t]);
             }
         }
     }
 }
 
-// Each panel is `blocks` blocks long. `x` holds, for each group, `Block::kTokens` tokens.
-template <int Panels, int Tokens, int LinesAhead, class Block>
-OUTLINE void multiply_tile(const Block* weights, int blocks, const Activations<typename Block::Coding>* x,
-                           const TileOutput& out, Lookahead ahead) {
-    Floats totals[Panels][Tokens];
+template <int Tokens, class Block>
+INLINE void store_panel(const Floats (&totals)[Tokens], const Panel<Block>& panel, const TileOutput& out) {
+    const int row = panel.first_row, available = out.rows - row;
+    if (available <= 0) return;
+    const Floats bias = out.bias ? load(out.bias + row, available) : 0.0f;
     UNROLL
-    for (int p = 0; p < Panels; ++p) {
+    for (int t = 0; t < Tokens; ++t) store(out.slots[t].output + row, totals[t] + bias, available);
+}
+
+// Unrolled, a block's shifts are constants. That pays where unpacking is much of the work.
+template <class Block, bool Unrolled, class Body>
+INLINE void for_groups(Body body) {
+    if constexpr (Unrolled && kSpeedBeforeSize) {
+        UNROLL
+        for (int group = 0; group < Block::kGroups; ++group) body(group);
+    } else {
+        ROLLED
+        for (int group = 0; group < Block::kGroups; ++group) body(group);
+    }
+}
+
+template <int Lines>
+INLINE void prefetch_lines(uintptr_t address) {
+    UNROLL
+    for (int line = 0; line < Lines; ++line) prefetch(address + 64 * line);
+}
+
+// All panels at once, over unpacked weights. `x` holds `kTokens` tokens for each group. With each group, `step`
+// bytes of each panel's upcoming weights are prefetched.
+template <int Tokens, class Coding>
+OUTLINE void multiply_tile(const Panel<Unpacked<Coding>>* panels, int groups, const Activations<Coding>* x,
+                           const TileOutput& out, size_t step) {
+    constexpr int kPanels = Coding::kPanels;
+    Floats totals[kPanels][Tokens];
+    UNROLL
+    for (int p = 0; p < kPanels; ++p) {
         UNROLL
         for (int t = 0; t < Tokens; ++t) totals[p][t] = 0.0f;
     }
-    for (const Block* block = weights; block < weights + blocks; ++block) {
-        ROLLED
-        for (int group = 0; group < Block::kGroups; ++group) {
-            UNROLL
-            for (int line = 0; line < LinesAhead; ++line) prefetch(ahead.address + 64 * line);
-            ahead.address += ahead.step;
-            add_group(totals, block, blocks, group, x);
-            x += Block::kTokens;
-        }
+    for (size_t group = 0; group < size_t(groups); ++group, x += Coding::kTokens) {
+        UNROLL
+        for (int p = 0; p < kPanels; ++p) prefetch_lines<Coding::kLinesAhead>(panels[p].upcoming + group * step);
+        add_group<kPanels>(totals, panels, group, 0, x);
     }
     UNROLL
-    for (int p = 0; p < Panels; ++p) {
-        const int row = out.first_row + p * kWidth, available = out.rows - row;
-        if (available <= 0) break;
-        const Floats bias = out.bias ? load(out.bias + row, available) : 0.0f;
-        UNROLL
-        for (int t = 0; t < Tokens; ++t) store(out.slots[t].output + row, totals[p][t] + bias, available);
+    for (int p = 0; p < kPanels; ++p) store_panel(totals[p], panels[p], out);
+}
+
+// Memory is faster when it is read in several places at once.
+constexpr int kStreams = 3;
+
+// The panels in turn, a group of each, straight from the packed weights.
+template <int Tokens, class Block>
+OUTLINE void multiply_streams(const Panel<Block>* panels, int blocks, const Activations<typename Block::Coding>* x,
+                              const TileOutput& out) {
+    constexpr int kGroupBytes = sizeof(Block) / Block::kGroups;
+    Floats totals[kStreams][Tokens];
+    __builtin_memset(static_cast<void*>(totals), 0, sizeof totals);
+    for (size_t block = 0; block < size_t(blocks); ++block) {
+        for_groups<Block, Tokens == 1>([&](int group) INLINE_LAMBDA {
+            ROLLED
+            for (int p = 0; p < kStreams; ++p) {
+                prefetch_lines<divide_up(kGroupBytes, 64)>(panels[p].upcoming + block * sizeof(Block) +
+                                                           group * kGroupBytes);
+                Floats held[Tokens];
+                UNROLL
+                for (int t = 0; t < Tokens; ++t) held[t] = totals[p][t];
+                add_group<1>(&held, panels + p, block, group, x);
+                UNROLL
+                for (int t = 0; t < Tokens; ++t) totals[p][t] = held[t];
+            }
+            x += Block::kTokens;
+        });
     }
+    ROLLED
+    for (int p = 0; p < kStreams; ++p) store_panel(totals[p], panels[p], out);
 }
 
 }  // namespace

@@ -20,6 +20,7 @@ namespace {
 
 constexpr int kLanes = 16;
 constexpr int kQuantPanels = 2, kQuantTokens = 6, kFloatPanels = 2, kFloatTokens = 12, kFloatAccumulators = 24;
+constexpr bool kSpeedBeforeSize = true;
 
 using NativeFloats = Register<float, kLanes>;
 using NativeInts = Register<int32_t, kLanes>;

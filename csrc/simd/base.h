@@ -2,6 +2,7 @@
 //
 //   kLanes, and through `Register`, NativeFloats and NativeInts
 //   the register tiles: kQuantPanels x kQuantTokens, kFloatPanels x kFloatTokens, kFloatAccumulators
+//   kSpeedBeforeSize              whether to unroll where that takes long to compile
 //   fused, larger, smaller        a * b + c; the maximum and minimum, which pass on a NaN in b
 //   load_halves, store_halves     F16 to and from floats
 //   load_shorts, load_bytes       unsigned values, widened to a lane each
