@@ -53,12 +53,13 @@ class Product {
             last = spans_ + span_count_++;
             *last = {weights, slot_count_, 0};
         }
-        ++last->tokens;
+        longest_ = most(longest_, ++last->tokens);
         slots_[slot_count_++] = slot;
     }
 
     void run() const {
-        const int groups = shape_.groups(), shares = divide_up(shape_.panels(), kStreams);
+        const int groups = shape_.groups(),
+                  shares = divide_up(shape_.panels(), longest_ > kTokens ? kPanels : kStreams);
         for_each_row(pool_, divide_up(slot_count_, kTokens), shape_.columns * kTokens, [&](int tile) {
             for (int slot = tile * kTokens; slot < least(slot_count_, (tile + 1) * kTokens); ++slot) prepare(slot);
         });
@@ -66,9 +67,9 @@ class Product {
         parallel(pool_, span_count_ * shares, [&](int task, int thread) {
             const Span& span = spans_[task / shares];
             if (span.tokens <= kTokens)
-                stream(span, task % shares, shares);
+                stream(span, task % shares);
             else
-                unpack_and_reuse(span, task % shares, shares, reinterpret_cast<Unpacked<Coding>*>(scratch[thread]));
+                unpack_and_reuse(span, task % shares * kPanels, reinterpret_cast<Unpacked<Coding>*>(scratch[thread]));
         });
     }
 
@@ -91,7 +92,10 @@ class Product {
 
     // Few tokens are bound by memory: each byte is read once and unpacked in registers. The panels lie far
     // apart, and the next share's follow on from them.
-    void stream(const Span& span, int share, int shares) const {
+    void stream(const Span& span, int share) const {
+        static_assert(kStreams >= kPanels, "there are tasks enough for streaming beside unpacking");
+        const int shares = divide_up(shape_.panels(), kStreams);
+        if (share >= shares) return;
         Panel<Block> panels[kStreams];
         for (int p = 0; p < kStreams; ++p) {
             const Block* blocks = panel_of(span, share + p * shares);
@@ -104,27 +108,23 @@ class Product {
     }
 
     // Many tokens are bound by arithmetic. The next panels' weights arrive while they run.
-    void unpack_and_reuse(const Span& span, int share, int shares, Unpacked<Coding>* unpacked) const {
+    void unpack_and_reuse(const Span& span, int first, Unpacked<Coding>* unpacked) const {
         const int blocks = shape_.blocks(), groups = shape_.groups();
         const size_t step = least(64 * Coding::kLinesAhead, divide_up(kGroupBytes, divide_up(span.tokens, kTokens)));
-        const int64_t bands = divide_up(shape_.panels(), kPanels);
-        for (int64_t band = share * bands / shares; band < (share + 1) * bands / shares; ++band) {
-            const int first = int(band) * kPanels;
-            Panel<Unpacked<Coding>> panels[kPanels];
-            Unpacked<Coding>* next = unpacked;
-            for (int p = 0; p < kPanels; ++p) {
-                panels[p] = {next, (first + p) * kWidth, uintptr_t(panel_of(span, first + kPanels + p))};
-                const Block* weights = panel_of(span, first + p);
-                for (const Block* block = weights; block < weights + blocks; ++block) {
-                    for_groups<Block, true>([&](int group) INLINE_LAMBDA { next++->fill(*block, group); });
-                }
+        Panel<Unpacked<Coding>> panels[kPanels];
+        Unpacked<Coding>* next = unpacked;
+        for (int p = 0; p < kPanels; ++p) {
+            panels[p] = {next, (first + p) * kWidth, uintptr_t(panel_of(span, first + kPanels + p))};
+            const Block* weights = panel_of(span, first + p);
+            for (const Block* block = weights; block < weights + blocks; ++block) {
+                for_groups<Block, true>([&](int group) INLINE_LAMBDA { next++->fill(*block, group); });
             }
-            for (int slot = span.first_slot, end = slot + span.tokens; slot < end; slot += kTokens) {
-                const TileOutput out = {slots_ + slot, bias_, int(shape_.rows)};
-                with_constant<kTokens>(
-                    end - slot, [&]<int Tokens>() { multiply_tile<Tokens>(panels, groups, tile_of(slot), out, step); });
-                for (auto& panel : panels) panel.upcoming += step * groups;
-            }
+        }
+        for (int slot = span.first_slot, end = slot + span.tokens; slot < end; slot += kTokens) {
+            const TileOutput out = {slots_ + slot, bias_, int(shape_.rows)};
+            with_constant<kTokens>(
+                end - slot, [&]<int Tokens>() { multiply_tile<Tokens>(panels, groups, tile_of(slot), out, step); });
+            for (auto& panel : panels) panel.upcoming += step * groups;
         }
     }
 
@@ -134,7 +134,7 @@ class Product {
     Activations<Coding>* x_;
     Slot* slots_;
     Span* spans_;
-    int slot_count_ = 0, span_count_ = 0;
+    int slot_count_ = 0, span_count_ = 0, longest_ = 0;
 };
 
 template <class Block>

@@ -17,7 +17,9 @@ from relume.engine.pictures import Pictures
 from relume.models.decoder import Decoder
 from relume.sampling.logits import Row
 
-REPLAY_TOKENS = 512
+STEP_TOKENS = 512
+# On a CPU. Longer replays are no faster there, and their buffers take more memory.
+REPLAY_TOKENS = 256
 REPLAY_LOGIT_ROWS = 64
 
 
@@ -36,6 +38,7 @@ class Chunk:
 class _Replay:
     """The part of a step that one replay computes."""
 
+    most_tokens: int
     most_logit_rows: int
     tokens: list[int] = field(default_factory=list)
     cache_indices: list[int] = field(default_factory=list)
@@ -50,7 +53,7 @@ class _Replay:
         first_wanted = max(done, len(chunk.tokens) - chunk.logit_rows)
         end = min(
             len(chunk.tokens),
-            done + REPLAY_TOKENS - len(self.tokens),
+            done + self.most_tokens - len(self.tokens),
             first_wanted + self.most_logit_rows - len(self.logit_rows),
         )
         if chunk.pictures and (tile := chunk.pictures.split_by(chunk.start + end)):
@@ -106,7 +109,7 @@ class Runner:
         self._forward = partial(_forward, decoder, self._cache)
         self._longest_table = min(blocks, -(-decoder.context_length // block_size))
         self._device = device and DeviceSteps(device, graphs, self._forward, blocks, block_size, self._longest_table)
-        self._most_logit_rows = PADDED_SIZES[-1] if device else REPLAY_LOGIT_ROWS
+        self._limits = (STEP_TOKENS, PADDED_SIZES[-1]) if device else (REPLAY_TOKENS, REPLAY_LOGIT_ROWS)
         self.can_draw = device is not None
 
     def copy_blocks(self, copies: Sequence[tuple[int, int]]) -> None:
@@ -122,12 +125,12 @@ class Runner:
         A row may be written to, and is valid until the next is asked for. Only an exhausted
         iterator has computed all chunks. A runner that `can_draw` yields only the token for a row that has a draw.
         """
-        replay, pending = _Replay(self._most_logit_rows), chain(draws, repeat(None))
+        replay, pending = _Replay(*self._limits), chain(draws, repeat(None))
         for chunk in chunks:
             done = 0
             while (done := replay.take(chunk, done, self._block_size)) < len(chunk.tokens):
                 yield from self._replay(replay, pending)
-                replay = _Replay(self._most_logit_rows)
+                replay = _Replay(*self._limits)
         if replay.tokens:
             yield from self._replay(replay, pending)
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from relume.engine.block_pool import BlockPool, Strand
 from relume.engine.jobs import Job
 from relume.engine.pictures import Tile
-from relume.engine.runner import REPLAY_TOKENS, Chunk
+from relume.engine.runner import STEP_TOKENS, Chunk
 from relume.types.scheduler_config import SchedulerConfig
 
 
@@ -44,7 +44,7 @@ class Scheduler:
         self.pool = pool
         self._split_fuse, self._max_running = config.dynamic_split_fuse, config.max_num_seqs
         # A larger step would be no faster, and would make cancels and Ctrl-C wait.
-        self._budget = min(config.max_num_batched_tokens, REPLAY_TOKENS)
+        self._budget = min(config.max_num_batched_tokens, STEP_TOKENS)
         # Both are in order of arrival, and all that run arrived before all that wait.
         self.running: list[Job] = []
         self.waiting: OrderedDict[Job, None] = OrderedDict()
