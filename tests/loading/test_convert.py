@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 from relume.formats.tensors import TensorType
-from relume.loading import convert, entry
+from relume.loading import convert, writer
 from relume.loading.loader import Loader
 from relume.loading.options import LoadOptions
 from relume.loading.recipe import Recipe
@@ -25,7 +25,7 @@ def plain_weights(model, **options):
 @pytest.mark.parametrize("cached", [False, True])
 def test_weights_arrive_whole_aligned_and_end_to_end(tmp_path, monkeypatch, cached):
     monkeypatch.setattr(convert, "PIECE_BYTES", 1)
-    monkeypatch.setattr(entry, "HUGE_PAGE", 1000)
+    monkeypatch.setattr(writer, "HUGE_PAGE", 1000)
     model = tiny_model("llama").save_gguf(tmp_path / "m.gguf", lambda name: "Q8_0" if "attn_v" in name else "Q4_0")
     plan = plan_model(resolve(model).open())
     weights = plain_weights(model, cache_dir=tmp_path if cached else None, threads=3)

@@ -10,13 +10,12 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from xxhash import xxh3_128, xxh3_128_hexdigest
+from xxhash import xxh3_128_hexdigest
 
-from relume.backends.memory import HUGE_PAGE
 from relume.loading.digests import TIME_STEP_NS, DigestIndex, Identity, hash_file
 from relume.loading.layout import Layout
 from relume.loading.memory import map_file
@@ -105,10 +104,10 @@ class Entry:
         self, label: dict[str, Any], contents: Contents, convert: Callable[[Write], None], stages: Stages
     ) -> NDArray[np.uint8]:
         """Write the entry and map its weights. The caller holds the lock and has cleared the entry."""
+        from relume.loading.writer import write_weights
+
         with (self.folder / WEIGHTS).open("xb+") as file:
-            writer = _HugePageWriter(file, stages)
-            convert(writer.write)
-            digests = {WEIGHTS: writer.finish()}
+            digests = {WEIGHTS: write_weights(file, convert, stages)}
             # Dated back, so that even a write within the same tick of the clock shows.
             os.utime(file.fileno(), ns=(time.time_ns(), time.time_ns() - 2 * TIME_STEP_NS))
             os.fsync(file.fileno())
@@ -146,36 +145,3 @@ class Entry:
             file.write(content)
             file.flush()
             os.fsync(file.fileno())
-
-
-class _HugePageWriter:
-    """Writes whole, aligned huge pages: only then does Linux cache the file in huge pages, ready to be mapped."""
-
-    def __init__(self, file: BinaryIO, stages: Stages) -> None:
-        self._file = file
-        self._stages = stages
-        self._page = np.empty(HUGE_PAGE, np.uint8)
-        self._filled = 0
-        self._digest = xxh3_128()
-
-    def write(self, data: NDArray[np.uint8]) -> None:
-        while len(data):
-            count = min(len(data), HUGE_PAGE - self._filled)
-            self._page[self._filled : self._filled + count] = data[:count]
-            self._filled += count
-            data = data[count:]
-            if self._filled == HUGE_PAGE:
-                self._flush()
-
-    def finish(self) -> str:
-        """Write what is left, and return the hash of it all."""
-        self._flush()
-        return self._digest.hexdigest()
-
-    def _flush(self) -> None:
-        with self._stages.timing("write"):
-            page = self._page[: self._filled].data
-            self._digest.update(page)
-            self._file.write(page)
-            self._file.flush()
-        self._filled = 0
