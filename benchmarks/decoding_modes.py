@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 import relume
 
-ROUNDS, NEW_TOKENS = 5, 128
+ROUNDS, NEW_TOKENS = 5, 112  # about the passage's length
 PASSAGE = (
     "The lighthouse stood on a rock two miles from the shore. Its keeper rowed out each Monday with oil, bread and "
     "letters, and stayed until the weather let him return. In winter the waves broke over the gallery, and the lamp "
@@ -55,9 +55,13 @@ def main(model: str) -> None:
     compare("top-p 0.9", decoder(plain, story, ignore_eos=True, do_sample=True, top_p=0.9), greedy)
     schema = relume.StructuredOutputConfig(json_schema=SCHEMA)
     compare("JSON schema", decoder(plain, cities, structured_output_config=schema), greedy)
-    copy = f"Repeat this text word for word.\n\n{PASSAGE}"
-    compare("prompt lookup, copying", decoder(lookup, copy), decoder(plain, copy))
-    compare("prompt lookup, a story", decoder(lookup, story, ignore_eos=True), greedy)
+    tasks = {
+        "copying a passage": (f"{PASSAGE}\n\nThe same text again: The lighthouse", {"apply_chat_template": False}),
+        "copying it with slips": (f"Repeat this text word for word.\n\n{PASSAGE}", {}),  # a small model rewords some
+        "a sampled story": (story, {"ignore_eos": True, "do_sample": True}),  # a greedy one would repeat itself
+    }
+    for label, (prompt, fields) in tasks.items():
+        compare(f"prompt lookup, {label}", decoder(lookup, prompt, **fields), decoder(plain, prompt, **fields))
 
     plain.start_chat()
     for turn in range(1, 11):
