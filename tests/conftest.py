@@ -1,9 +1,14 @@
 import os
 
+import signal
+
 import pytest
 
 from tests.support.accelerators import DEVICE, ON_CUDA
 from tests.support.tiny_models import tiny_model
+
+# A shell ignores Ctrl-C in a background job, and the commands that tests interrupt would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 if not ON_CUDA:
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it on import, which PyTorch may bring about in any test
