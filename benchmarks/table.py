@@ -1,6 +1,6 @@
 """Run the races of docs/performance.md, print its table and draw its chart: python benchmarks/table.py FOLDER CHART
 
-FOLDER is what models.py made. It takes about half an hour on two cores.
+FOLDER is what models.py made. It takes 25 minutes on two cores.
 """
 
 import sys
@@ -18,7 +18,7 @@ RACES = [
     ("long", "smol135M-Q4_0"),
     ("shared", "smol135M-Q4_0"),
 ]
-NOT_FOR_OPENVINO = {"smol360M-Q4_K_M"}  # it cannot load Q5_0 tensors
+NOT_FOR_OPENVINO = {"smol360M-Q4_K_M"}  # it fails to load
 
 
 def draw(ratios: dict[str, tuple[float, float | None]], chart: Path) -> None:
