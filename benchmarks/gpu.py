@@ -31,6 +31,7 @@ from relume.backends.devices import open_backend  # noqa: E402
 from relume.engine.engine import Engine  # noqa: E402
 from relume.engine.graph_cache import GraphCache  # noqa: E402
 from relume.engine.runner import Chunk, Runner  # noqa: E402
+from relume.engine.submission import Submission
 from relume.formats.checkpoint import Checkpoint  # noqa: E402
 from relume.formats.tensors import StoredTensor, TensorType  # noqa: E402
 from relume.loading.layout import target_type  # noqa: E402
@@ -99,7 +100,9 @@ def serve(engine, requests, at_once):
     while waiting or running:
         while waiting and len(running) < at_once:
             prompt, count = waiting.pop()
-            running.append(engine.add(prompt, GenerationConfig(max_new_tokens=count, ignore_eos=True), text=False))
+            running.append(
+                engine.submit(Submission(prompt, GenerationConfig(max_new_tokens=count, ignore_eos=True), text=False))
+            )
         before = perf_counter()
         engine.step()
         steps.append(perf_counter() - before)

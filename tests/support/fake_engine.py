@@ -10,6 +10,7 @@ import numpy as np
 
 from relume.engine.engine import Engine
 from relume.engine.graph_cache import GraphCache
+from relume.engine.submission import Submission
 from relume.types.generation_config import GenerationConfig
 from relume.types.metrics import LoadReport
 from relume.types.scheduler_config import SchedulerConfig
@@ -70,7 +71,7 @@ def fake_engine(model=None, draft=None, prompt_lookup=False, **scheduling):
 def add(engine, prompt, *, text=False, trim=True, **fields):
     config = GenerationConfig(**{"max_new_tokens": 8, **fields})
     config.validate()
-    return engine.add(prompt, config, text=text, trim=trim)
+    return engine.submit(Submission(prompt, config, text=text, trim=trim))
 
 
 def finish(engine, most_steps=5000):

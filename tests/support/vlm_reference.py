@@ -6,6 +6,7 @@ from copy import deepcopy
 import numpy as np
 from PIL import Image
 
+from relume.engine.submission import Submission
 from relume.pipelines.core import Core
 from relume.pipelines.properties import read_properties
 from relume.types.chat_history import ChatHistory
@@ -29,7 +30,7 @@ def start(core, messages, **fields):
     """The prompt, and its request."""
     prompt = core.encode(ChatHistory(messages), templated=True)
     config = core.config_for(None, {"max_new_tokens": 6, "ignore_eos": True, **fields})
-    return prompt, core.engine.add(prompt.tokens, config, pictures=prompt.pictures)
+    return prompt, core.engine.submit(Submission(prompt.tokens, config, pictures=prompt.pictures))
 
 
 def ask(core, messages, **fields):

@@ -87,11 +87,12 @@ def _run(
     """Time `count` prompts or, with `steps`, the decoding once they are all computed."""
     import numpy as np
 
+    from relume.engine.submission import Submission
     from relume.types.generation_config import GenerationConfig
 
     prompts = np.random.default_rng(0).integers(model.decoder.config.vocab_size, size=(count, length)).tolist()
     config = GenerationConfig(max_new_tokens=steps + 1, ignore_eos=True)
-    requests = [engine.add(prompt, config, text=False) for prompt in prompts]
+    requests = [engine.submit(Submission(prompt, config, text=False)) for prompt in prompts]
     while steps and not all(request.stats.generated_tokens or request.done for request in requests):
         engine.step()
     timing, before = _Timing(), sum(request.stats.computed_tokens for request in requests)

@@ -2,7 +2,7 @@
 
 import logging
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from time import perf_counter
 from typing import TYPE_CHECKING
@@ -16,18 +16,17 @@ from relume.engine.graph_cache import GraphCache
 from relume.engine.guards import TurnLock, fork_watchers, interrupts_held
 from relume.engine.intake import Intake
 from relume.engine.jobs import Job
-from relume.engine.pictures import Pictures, Tile
+from relume.engine.pictures import Tile
 from relume.engine.pool_size import PoolSize, choose_device_pool_size, choose_pool_size
 from relume.engine.request import Request, StepRecord
 from relume.engine.runner import Runner
 from relume.engine.scheduler import Plan, Scheduler, Work
+from relume.engine.submission import Submission
 from relume.engine.tile_encoder import TileEncoder
 from relume.loading.load import LoadedModel
 from relume.loading.memory import total_memory
 from relume.sampling.logits import Row
-from relume.text.incremental import IncrementalDecoder
 from relume.types.errors import ConfigError, RelumeError
-from relume.types.generation_config import GenerationConfig
 from relume.types.metrics import PipelineMetrics
 from relume.types.scheduler_config import SchedulerConfig
 from relume.types.statuses import GenerationStatus
@@ -82,25 +81,19 @@ class Engine:
         self._max_usage = 0.0
         self._last_requests = self._last_scheduled = 0
         self.totals = Totals()
+        self.uses_boundaries = True
         self.tile_encoder: TileEncoder | None = None
         fork_watchers.add(self)
 
-    def add(
-        self,
-        prompt: Sequence[int],
-        config: GenerationConfig,
-        *,
-        text: bool | IncrementalDecoder = True,
-        trim: bool = True,
-        pictures: Pictures | None = None,
-    ) -> Request:
-        """Queue a prompt, with a config that has been validated. Raises at once if they cannot be used.
-
-        Without `text`, outputs need not carry any; it may also be the decoder to make it with.
-        `trim` drops spaces and newlines before a stop string's cut. `pictures` need `attach_tower` first.
-        """
+    def check(self, submission: Submission) -> None:
+        """Raise what `submit` would, and queue nothing."""
         self.require_open()
-        job = self._intake.job(prompt, config, self._drafter, text, trim, pictures)
+        self._intake.job(submission, self._drafter)
+
+    def submit(self, submission: Submission) -> Request:
+        """Queue a request. Raises at once if it cannot be run."""
+        self.require_open()
+        job = self._intake.job(submission, self._drafter)
         with interrupts_held():
             self._jobs[job.request] = job
             self._mail.append(job.request)

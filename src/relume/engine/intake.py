@@ -8,15 +8,14 @@ from time import perf_counter
 from relume.engine.block_pool import Strand
 from relume.engine.drafters import Drafter
 from relume.engine.jobs import BeamJob, Job, SamplingJob
-from relume.engine.pictures import Pictures
 from relume.engine.request import Request, RequestStats
+from relume.engine.submission import Submission
 from relume.loading.load import LoadedModel
 from relume.sampling.answer import Answer
 from relume.sampling.grammar import GrammarCompiler
 from relume.sampling.rules import Rules
 from relume.text.incremental import IncrementalDecoder
 from relume.types.errors import ConfigError, InputError
-from relume.types.generation_config import GenerationConfig
 
 
 class Intake:
@@ -25,21 +24,14 @@ class Intake:
         self._tokenizer, self._grammars = model.tokenizer, GrammarCompiler(model.tokenizer)
         self._prefix_caching, self._on_end = prefix_caching, on_end
 
-    def job(
-        self,
-        prompt: Sequence[int],
-        config: GenerationConfig,
-        drafter: Drafter | None,
-        text: bool | IncrementalDecoder,
-        trim: bool,
-        pictures: Pictures | None,
-    ) -> Job:
+    def job(self, submission: Submission, drafter: Drafter | None) -> Job:
+        prompt, config, pictures, text = submission.tokens, submission.config, submission.pictures, submission.text
         stats = RequestStats(len(prompt))
         tokens = self._checked(prompt)
         if pictures and pictures.mutual and config.echo:
             raise ConfigError("echo cannot score a picture whose tokens see each other; leave it out for this model")
         config = config.copy()
-        rules = Rules(config, tokens, self._vocab_size, self._context_length, trim)
+        rules = Rules(config, tokens, self._vocab_size, self._context_length, submission.trim)
         grammar = None
         if config.structured_output_config is not None:
             started = perf_counter()

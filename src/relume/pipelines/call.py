@@ -7,6 +7,7 @@ from time import perf_counter
 
 from relume.engine.pictures import Tile
 from relume.engine.request import Request
+from relume.engine.submission import Submission
 from relume.pipelines.core import Core
 from relume.pipelines.prompts import Input
 from relume.pipelines.streamers import Streamer, StreamerBase, check_streamer, send
@@ -77,7 +78,9 @@ class Call:
         try:
             for prompt, config in zip(self._prompts, self._configs, strict=True):
                 text = self.is_text or self._streaming
-                self.requests.append(self._core.engine.add(prompt.tokens, config, text=text, pictures=prompt.pictures))
+                self.requests.append(
+                    self._core.engine.submit(Submission(prompt.tokens, config, text=text, pictures=prompt.pictures))
+                )
             if self._core.progress and any(prompt.pictures for prompt in self._prompts):
                 self._read_pictures_with_bar()
             for request in self.requests:

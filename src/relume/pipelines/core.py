@@ -23,7 +23,7 @@ logger = logging.getLogger("relume")
 class Core:
     """Only the engine holds the weights, so closing it frees them.
 
-    A request is `engine.add(prompt.tokens, config, pictures=prompt.pictures)`, from `encode` and `config_for`.
+    A request is a `Submission` to the engine, from `encode` and `config_for`.
     """
 
     def __init__(self, model: LoadedModel, properties: Properties) -> None:

@@ -10,6 +10,7 @@ from fastapi import FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
 
+from relume.engine.submission import Submission
 from relume.pipelines.core import Core
 from relume.server.chat import chat_task
 from relume.server.completions import completion_task
@@ -130,7 +131,6 @@ def _index_vocabulary(core: Core) -> None:
     """The first grammar does this, with the GIL held, so it had better come before any stream."""
     config = GenerationConfig(max_new_tokens=1, structured_output_config=StructuredOutputConfig(regex="."))
     try:
-        core.engine.add([0], config).cancel()
+        core.engine.check(Submission([0], config))
     except ConfigError:
         return  # only the requests that need a grammar have to hear of it
-    core.engine.settle()

@@ -9,6 +9,7 @@ from typing import Any
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from relume.engine.submission import Submission
 from relume.pipelines.core import Core
 from relume.server.door import client_left
 from relume.server.errors import ApiError, as_api_error
@@ -72,8 +73,8 @@ class Reply(Response):
         self._choices = [[task.new_choice(prompt) for _ in range(task.body.n)] for prompt in task.prompts]
         for prompt in task.prompts:
             task.config.rng_seed = choose_seed(task.body)
-            request = self._core.engine.add(
-                prompt.tokens, task.config, text=task.decoder.copy(), trim=False, pictures=prompt.pictures
+            request = self._core.engine.submit(
+                Submission(prompt.tokens, task.config, text=task.decoder.copy(), trim=False, pictures=prompt.pictures)
             )
             self._stepper.follow(self._ticket, request)
         return task

@@ -7,6 +7,7 @@ from typing import Any
 from relume.cli.batch.reading import NO_PICTURES, Row
 from relume.cli.batch.writing import Answer
 from relume.engine.request import Request
+from relume.engine.submission import Submission
 from relume.pipelines.core import Core
 from relume.pipelines.prompts import Input
 from relume.types.chat_history import ChatHistory
@@ -22,7 +23,7 @@ class Answerer:
     def __init__(self, core: Core, fields: Mapping[str, Any], system: str | None, raw: bool) -> None:
         self._core, self._system, self._raw = core, system, raw
         self._config, self.load_report = core.config_for(None, fields), core.load_report
-        core.engine.add([0], self._config).cancel()  # a schema that does not compile fails before any row is written
+        core.engine.check(Submission([0], self._config))  # a bad schema fails before any row is written
 
     def answers(self, rows: Iterable[Row], concurrency: int) -> Iterator[tuple[Row, Answer]]:
         """Reads only a bounded number of rows ahead."""
@@ -48,7 +49,7 @@ class Answerer:
         config.rng_seed = (config.rng_seed + row.number - 1) % 2**64  # equal prompts get their own draws
         try:
             prompt = self._core.encode(self._with_pictures(self._input(row.prompt), row), templated=not self._raw)
-            return self._core.engine.add(prompt.tokens, config, pictures=prompt.pictures)
+            return self._core.engine.submit(Submission(prompt.tokens, config, pictures=prompt.pictures))
         except InputError as error:
             return Answer(error=str(error))
 

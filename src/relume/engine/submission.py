@@ -1,0 +1,20 @@
+"""All that the engine is told of a request."""
+
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass
+
+from relume.engine.pictures import Pictures
+from relume.text.incremental import IncrementalDecoder
+from relume.types.generation_config import GenerationConfig
+
+
+@dataclass(frozen=True, slots=True)
+class Submission:
+    tokens: Sequence[int]
+    config: GenerationConfig  # validated. It says what is wanted back: new tokens, or with `echo` the prompt's scores
+    _: KW_ONLY
+    pictures: Pictures | None = None  # they need `Engine.attach_tower` first
+    boundaries: Sequence[int] = ()  # where a later prompt is likely to part from this one, such as a message's end
+    cache_salt: str = ""  # only requests with the same salt share a prefix
+    text: bool | IncrementalDecoder = True  # whether outputs need any, or the decoder to make it with
+    trim: bool = True  # whether spaces and newlines before a stop string's cut are dropped
