@@ -106,7 +106,7 @@ class _Chat:
             self._answer(line[1:] if line.startswith("//") else line)
 
     def _add_picture(self, path: str) -> None:
-        from relume.models.vision.picture import PictureReader
+        from relume.prompts.picture import PictureReader
 
         if not path:
             raise InputError("/image needs the path of a picture, as in /image cat.jpg")

@@ -38,7 +38,7 @@ def generate(
         raise InputError("the prompt is empty; give one as an argument or on standard input")
     chat = [{"role": "system", "content": system or ""}, {"role": "user", "content": text}]
     if image:
-        from relume.models.vision.picture import PictureReader
+        from relume.prompts.picture import PictureReader
 
         fields["images"] = PictureReader().read(*image)  # before the load, so that a wrong path costs none
     pipeline = (VLMPipeline if image else LLMPipeline)(model, **options.properties())

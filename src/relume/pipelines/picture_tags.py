@@ -5,8 +5,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from relume.models.vision.picture import Picture, PictureReader
 from relume.pipelines.prompts import Illustrated, Input
+from relume.prompts.picture import Picture, PictureReader
 from relume.types.chat_history import ChatHistory, Message
 from relume.types.errors import InputError
 from relume.types.settings import brief, unsupported

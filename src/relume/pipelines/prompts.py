@@ -14,7 +14,7 @@ from relume.types.settings import brief
 from relume.types.tensor import token_rows
 
 if TYPE_CHECKING:
-    from relume.models.vision.picture import Picture
+    from relume.prompts.picture import Picture
 
 _MEDIA_PARTS = ("image", "image_url", "video", "audio")
 

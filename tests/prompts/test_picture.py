@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from PIL import Image, ImageOps
 
 import relume
-from relume.models.vision import picture as module
-from relume.models.vision.picture import PictureReader
+from relume.prompts import picture as module
+from relume.prompts.picture import PictureReader
 from tests.support.tiny_vlms import picture
 
 PIXELS = picture(9, 6)
