@@ -31,7 +31,7 @@ from relume.backends.devices import open_backend  # noqa: E402
 from relume.engine.engine import Engine  # noqa: E402
 from relume.engine.graph_cache import GraphCache  # noqa: E402
 from relume.engine.runner import Chunk, Runner  # noqa: E402
-from relume.engine.submission import Submission
+from relume.engine.submission import Submission  # noqa: E402
 from relume.formats.checkpoint import Checkpoint  # noqa: E402
 from relume.formats.tensors import StoredTensor, TensorType  # noqa: E402
 from relume.loading.layout import target_type  # noqa: E402

@@ -37,8 +37,8 @@ class Turnstile:
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_client_that_leaves_frees_its_blocks_within_a_step(server, stream):
-    turnstile, requests, add = Turnstile(server.actor, 3), [], server.core.engine.add
-    server.core.engine.add = lambda *given, **named: requests.append(add(*given, **named)) or requests[-1]
+    turnstile, requests, submit = Turnstile(server.actor, 3), [], server.core.engine.submit
+    server.core.engine.submit = lambda submission: requests.append(submit(submission)) or requests[-1]
     connection = server.send("/v1/completions", LONG | {"stream": stream, "n": 2})
     until(lambda: turnstile.reached == 4)
     assert server.metric("kv_cache_usage_ratio") > 0
