@@ -34,8 +34,8 @@ from relume.engine.runner import Chunk, Runner  # noqa: E402
 from relume.engine.submission import Submission  # noqa: E402
 from relume.formats.checkpoint import Checkpoint  # noqa: E402
 from relume.formats.tensors import StoredTensor, TensorType  # noqa: E402
-from relume.loading.layout import target_type  # noqa: E402
-from relume.loading.load import LoadedModel  # noqa: E402
+from relume.loading.model import LoadedModel  # noqa: E402
+from relume.loading.placement import target_type  # noqa: E402
 from relume.loading.quantize import quantize  # noqa: E402
 from relume.models.decoder import Decoder  # noqa: E402
 from relume.models.families import plan_model  # noqa: E402
@@ -71,14 +71,17 @@ def random_model(config, backend, quantization=None):
     stock = {kind: quantize(values, kind) for kind in (TensorType.Q4_0, TensorType.Q8_0)}
     stock[TensorType.BF16] = (values.view(np.uint32) >> 16).astype(np.uint16).view(np.uint8)
     weights, streamed = {name: backend.vector(vector) for name, vector in plan.vectors.items()}, 0
+    weight_bytes = sum(vector.nbytes for vector in plan.vectors.values())
     for name, parts in plan.matrices.items():
         kind, columns = target_type(name, parts[0], quantization), parts[0].columns
         rows = sum(part.rows for part in parts)
         data = np.resize(stock[kind], rows * kind.row_bytes(columns))
         weights[name] = backend.matrix([PackedRows(kind, rows, columns, data)])
+        weight_bytes += data.size
         if name != "embedding" or "output" not in plan.matrices:  # a token reads one row of an untied embedding
             streamed += data.size
-    return LoadedModel("random", Decoder(plan.config, weights, CONTEXT), backend, None, {}, LoadReport()), streamed
+    decoder = Decoder(plan.config, weights, CONTEXT)
+    return LoadedModel("random", decoder, backend, None, {}, LoadReport(), weight_bytes), streamed
 
 
 def requests_for(config, count, tiny):

@@ -1,7 +1,7 @@
 import pytest
 
 from relume.cli.main import main
-from relume.loading.cache import ModelCache
+from relume.loading.store.cache import ModelCache
 from tests.support.loading import entry_folders, flip_byte, load
 
 
@@ -31,7 +31,7 @@ def test_verify_finds_a_flipped_byte_and_removes_that_entry(cache, name, capsys,
     assert main(["cache", "verify"]) == 0
     damaged, sound = entry_folders(cache)
     flip_byte(damaged / name)
-    monkeypatch.delattr("relume.loading.digests.DigestIndex.digest")  # decay on a disk changes no file time
+    monkeypatch.delattr("relume.loading.store.digests.DigestIndex.digest")  # decay on a disk changes no file time
     assert main(["cache", "verify"]) == 1
     assert "1 of 2 damaged" in capsys.readouterr().out
     assert entry_folders(cache) == [sound]

@@ -5,7 +5,7 @@ import pytest
 
 from relume.engine.engine import Engine
 from relume.engine.graph_cache import GraphCache
-from relume.loading.load import load_model
+from relume.loading.model import load_model
 from relume.loading.options import LoadOptions
 from relume.types.scheduler_config import SchedulerConfig
 from relume.types.statuses import GenerationStatus as Status

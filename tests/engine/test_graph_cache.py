@@ -7,7 +7,7 @@ from relume.backends import memory
 from relume.backends.devices import open_backend
 from relume.engine.graph_cache import GraphCache
 from relume.engine.runner import Chunk, Runner
-from relume.loading.load import load_model
+from relume.loading.model import load_model
 from relume.loading.options import LoadOptions
 from relume.types.errors import ConfigError
 from tests.support.tiny_models import tiny_model

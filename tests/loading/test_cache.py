@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from relume.loading.cache import ModelCache
+from relume.loading.store.cache import ModelCache
 from tests.support.loading import entry_folders, load, logit_bits, warnings_in
 from tests.support.tiny_models import tiny_model
 

@@ -3,10 +3,11 @@ import numpy as np
 import pytest
 
 from relume.formats.tensors import TensorType
-from relume.loading import convert, writer
+from relume.loading import convert
 from relume.loading.loader import Loader
 from relume.loading.options import LoadOptions
 from relume.loading.recipe import Recipe
+from relume.loading.store import writer
 from relume.models.families import plan_model
 from relume.sources.resolve import resolve
 from relume.types.errors import ConfigError

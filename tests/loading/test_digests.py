@@ -4,9 +4,9 @@ import time
 import pytest
 from xxhash import xxh3_128_hexdigest
 
-from relume.loading import digests
-from relume.loading.digests import DigestIndex, Identity
-from relume.loading.records import encode_record, read_record
+from relume.loading.store import digests
+from relume.loading.store.digests import DigestIndex, Identity
+from relume.loading.store.records import encode_record, read_record
 
 
 @pytest.fixture

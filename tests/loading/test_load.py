@@ -70,7 +70,7 @@ def test_a_warm_start_parses_no_header_and_imports_nothing_heavy(tmp_path, tiny_
     load(tiny_llama_gguf, tmp_path)
     script = """
 import sys
-from relume.loading.load import load_model
+from relume.loading.model import load_model
 from relume.loading.options import LoadOptions
 from relume.sources.resolve import Source
 del Source.open, Source.read_metadata

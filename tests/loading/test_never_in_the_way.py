@@ -12,7 +12,7 @@ from types import SimpleNamespace
 import pytest
 
 from relume.loading import convert, loader
-from relume.loading.cache import ModelCache
+from relume.loading.store.cache import ModelCache
 from tests.support.loading import entry_folders, flip_byte, load, logit_bits, warnings_in
 from tests.support.tiny_models import tiny_model
 
@@ -74,7 +74,7 @@ def test_an_entry_under_anothers_name_is_not_served(tmp_path, model, expected):
 # Loads into folders 0, 1, 2..., each time dying at the next call that changes a file, until a load gets through.
 DYING_WRITERS = """
 import itertools, os, sys
-from relume.loading import entry
+from relume.loading.store import entry
 from tests.support.loading import load
 
 CHANGES = {"mkdir", "flock", "BufferedRandom.write", "BufferedWriter.write", "utime", "fsync", "replace"}

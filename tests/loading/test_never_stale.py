@@ -6,8 +6,9 @@ import time
 import pytest
 from safetensors.numpy import save_file
 
-from relume.loading import convert, digests, loader
-from relume.loading import load as load_module
+from relume.loading import convert, loader
+from relume.loading import model as load_module
+from relume.loading.store import digests
 from relume.types.errors import ModelError
 from tests.support.loading import entry_folders, load, logit_bits
 from tests.support.tiny_models import tiny_model

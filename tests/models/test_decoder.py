@@ -3,7 +3,7 @@
 import numpy as np
 
 from relume.backends.ops import Batch
-from relume.loading.load import load_model
+from relume.loading.model import load_model
 from relume.loading.options import LoadOptions
 from tests.support.logits import BLOCK_SIZE, DEVICE, distance
 from tests.support.tiny_models import tiny_model

@@ -8,7 +8,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 from huggingface_hub import constants
 
-from relume.loading.load import find_model
+from relume.loading.model import find_model
 from relume.sources.resolve import resolve
 from relume.types.errors import ModelError
 

@@ -2,7 +2,7 @@
 
 from relume.engine.graph_cache import GraphCache
 from relume.engine.runner import Chunk, Runner
-from relume.loading.load import load_model
+from relume.loading.model import load_model
 from relume.loading.options import LoadOptions
 
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from relume.engine.graph_cache import GraphCache
 from relume.engine.runner import Chunk, Runner
-from relume.loading.load import load_model
+from relume.loading.model import load_model
 from relume.loading.options import LoadOptions
 
 # RELUME_TEST_DEVICE=CUDA pytest tests/models checks the families on another device.

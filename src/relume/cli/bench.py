@@ -14,7 +14,7 @@ from relume.types.settings import require
 if TYPE_CHECKING:
     from relume.backends.cpu.recording import Processor
     from relume.engine.engine import Engine
-    from relume.loading.load import LoadedModel
+    from relume.loading.model import LoadedModel
 
 SHORT_PROMPT = 8
 
@@ -45,7 +45,7 @@ def bench(
     from relume.backends.cpu.bandwidth import measure_bandwidth
     from relume.engine.engine import Engine
     from relume.engine.graph_cache import GraphCache
-    from relume.loading.load import load_model
+    from relume.loading.model import load_model
     from relume.pipelines.properties import read_properties
     from relume.types.scheduler_config import SchedulerConfig
 

@@ -12,8 +12,8 @@ from relume.loading.options import DEFAULT_CACHE_LIMIT, format_size, parse_size
 from relume.types.errors import RelumeError
 
 if TYPE_CHECKING:
-    from relume.loading.cache import ModelCache
-    from relume.loading.entry import Entry
+    from relume.loading.store.cache import ModelCache
+    from relume.loading.store.entry import Entry
 
 app = typer.Typer(help="See and tend the cache of converted models.")
 
@@ -73,7 +73,7 @@ def prune(
 
 
 def _open(cache_dir: Path | None) -> "ModelCache":
-    from relume.loading.cache import ModelCache
+    from relume.loading.store.cache import ModelCache
 
     return ModelCache(cache_folder(cache_dir))
 

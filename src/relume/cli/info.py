@@ -27,20 +27,20 @@ def info(
 
 def _facts(model: str, options: LoadOptions) -> dict[str, str]:
     from relume.backends.devices import open_backend
-    from relume.loading.layout import lay_out
-    from relume.loading.load import context_length, find_model
     from relume.loading.memory import total_memory, warn_if_too_large
+    from relume.loading.model import context_length, find_model
+    from relume.loading.placement import place
     from relume.models.families import plan_model
     from relume.models.multimodal import has_tower
 
     backend = open_backend(options.device)
     source = find_model(model, options.progress)
     plan = plan_model(checkpoint := source.open())
-    config, layout = plan.config, lay_out(plan, backend, options.quantize)
-    warn_if_too_large(source.name, layout.size)
+    config, placement = plan.config, place(plan, backend, options.quantize)
+    warn_if_too_large(source.name, placement.size)
 
     values = Counter[str]()
-    for runs in layout.matrices.values():
+    for runs in placement.matrices.values():
         for run in runs:
             values[run.type] += run.rows * run.columns
     values["F32"] += sum(vector.size for name, vector in plan.vectors.items() if not name.startswith("ropes."))
@@ -49,7 +49,7 @@ def _facts(model: str, options: LoadOptions) -> dict[str, str]:
         shape += f", {mixture.used} of {mixture.experts} experts a token"
     context = context_length(config, options.max_context)
     token_bytes = backend.kv_block_bytes(config.kv_shape, _BLOCK) // _BLOCK
-    needed = layout.size + context * token_bytes
+    needed = placement.size + context * token_bytes
     facts = {
         "Model": f"{source.name} ({source.kind})",
         "Architecture": f"{config.architecture}: {shape}",
@@ -57,7 +57,7 @@ def _facts(model: str, options: LoadOptions) -> dict[str, str]:
         "Vocabulary": f"{config.vocab_size:,} tokens",
         "Context": f"{context:,} tokens",
         "Tensor types": ", ".join(f"{kind} {_share(count / values.total())}" for kind, count in values.most_common()),
-        "Weights": format_size(layout.size),
+        "Weights": format_size(placement.size),
         "KV cache": f"{format_size(token_bytes)} a token, taken as it is used",
         "Memory": f"{format_size(needed)} for weights and one full context, of {format_size(total_memory())}",
         "Device": backend.describe(),
@@ -67,7 +67,7 @@ def _facts(model: str, options: LoadOptions) -> dict[str, str]:
         from relume.models.vision.families import plan_tower
 
         tower = plan_tower(checkpoint, image_settings(source))
-        size = format_size(lay_out(tower, backend, options.quantize and "q8_0").size)
+        size = format_size(place(tower, backend, options.quantize and "q8_0").size)
         facts["Vision tower"] = f"{tower.config.layers} layers, width {tower.config.width}; {size} more with pictures"
     return facts
 

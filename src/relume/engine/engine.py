@@ -23,8 +23,8 @@ from relume.engine.runner import Runner
 from relume.engine.scheduler import Plan, Scheduler, Work
 from relume.engine.submission import Submission
 from relume.engine.tile_encoder import TileEncoder
-from relume.loading.load import LoadedModel
 from relume.loading.memory import total_memory
+from relume.loading.model import LoadedModel
 from relume.sampling.logits import Row
 from relume.types.errors import ConfigError, RelumeError
 from relume.types.metrics import PipelineMetrics

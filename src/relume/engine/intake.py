@@ -10,7 +10,7 @@ from relume.engine.drafters import Drafter
 from relume.engine.jobs import BeamJob, Job, SamplingJob
 from relume.engine.request import Request, RequestStats
 from relume.engine.submission import Submission
-from relume.loading.load import LoadedModel
+from relume.loading.model import LoadedModel
 from relume.sampling.answer import Answer
 from relume.sampling.grammar import GrammarCompiler
 from relume.sampling.rules import Rules

@@ -16,13 +16,13 @@ from relume.backends.backend import PACK_ROWS, Backend
 from relume.backends.memory import reserve
 from relume.formats.checkpoint import Checkpoint
 from relume.formats.tensors import TensorType, to_float32
-from relume.loading.digests import Identity
-from relume.loading.entry import Contents, Write
-from relume.loading.layout import lay_out, target_type
 from relume.loading.options import LoadOptions
+from relume.loading.placement import place, target_type
 from relume.loading.quantize import quantize
 from relume.loading.recipe import Recipe
 from relume.loading.stages import Stages
+from relume.loading.store.digests import Identity
+from relume.loading.store.entry import Contents, Write
 from relume.sources.resolve import Source
 from relume.types.errors import ModelError
 
@@ -64,12 +64,12 @@ class Conversion:
             recipe = read_recipe(self._checkpoint)
             self._plan = recipe.plan
             self._quantize = None if recipe.keep_types else options.quantize
-            self._layout = lay_out(recipe.plan, backend, self._quantize)
+            self._placement = place(recipe.plan, backend, self._quantize)
         # Through JSON, so that the details are just what the cache would give back.
-        self.contents = Contents(self._layout, json.loads(json.dumps(recipe.details)), recipe.tokenizer)
+        self.contents = Contents(self._placement, json.loads(json.dumps(recipe.details)), recipe.tokenizer)
 
     def run(self, write: Write) -> None:
-        """Give `write` all the layout's bytes, in order."""
+        """Give `write` all the bytes, in order."""
         threads = self._options.threads or _usable_cores()
         written = 0
         with self._stages.timing("convert"), ThreadPoolExecutor(threads) as pool, self._progress_bar() as show:
@@ -82,7 +82,7 @@ class Conversion:
             raise self.source_changed()
 
     def run_in_memory(self) -> Bytes:
-        data = rest = reserve(self._layout.size)
+        data = rest = reserve(self._placement.size)
 
         def write(piece: Bytes) -> None:
             nonlocal rest
@@ -109,11 +109,11 @@ class Conversion:
             if piece.spent is not None:
                 self._checkpoint.release(piece.spent)
         for name, values in self._plan.vectors.items():
-            yield self._layout.vectors[name][0], values.ravel().view(np.uint8)
+            yield self._placement.vectors[name][0], values.ravel().view(np.uint8)
 
     def _pieces(self) -> Iterator[_Piece]:
         for name, parts in self._plan.matrices.items():
-            start = self._layout.matrices[name][0].start
+            start = self._placement.matrices[name][0].start
             for part in parts:
                 target = target_type(name, part, self._quantize)
                 rows = part.read()
@@ -144,7 +144,7 @@ class Conversion:
 
         columns = TextColumn("{task.description}", markup=False), BarColumn(), DownloadColumn(), TimeRemainingColumn()
         with Progress(*columns, console=Console(stderr=True), redirect_stdout=False) as bar:
-            task = bar.add_task(f"Converting {self.source.name}", total=self._layout.size)
+            task = bar.add_task(f"Converting {self.source.name}", total=self._placement.size)
             yield lambda done: bar.update(task, completed=done)
 
 

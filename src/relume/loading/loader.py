@@ -13,13 +13,13 @@ from numpy.typing import NDArray
 from relume.backends.backend import Backend
 from relume.backends.ops import Matrix, Vector
 from relume.formats.checkpoint import Checkpoint
-from relume.loading.cache import ModelCache
-from relume.loading.entry import Contents, Entry, Write
-from relume.loading.layout import CONVERTER_VERSION
 from relume.loading.memory import warn_if_too_large
 from relume.loading.options import LoadOptions, format_size
+from relume.loading.placement import CONVERTER_VERSION
 from relume.loading.recipe import Recipe
 from relume.loading.stages import Stages
+from relume.loading.store.cache import ModelCache
+from relume.loading.store.entry import Contents, Entry, Write
 from relume.sources.resolve import Source
 from relume.text.spec import TokenizerSpec
 from relume.types.metrics import LoadReport
@@ -40,6 +40,7 @@ class LoadedPart:
     weights: dict[str, Matrix | Vector]
     details: dict[str, Any]
     tokenizer: TokenizerSpec | None
+    weight_bytes: int
 
 
 class Loader:
@@ -70,16 +71,17 @@ class Loader:
         with self.stages.timing("read"):
             entry = self._cache.entry_for(source.files, settings) if self._cache else None
         if entry and (converted := entry.open(self.stages)):
-            warn_if_too_large(source.name, converted[0].layout.size)
+            warn_if_too_large(source.name, converted[0].placement.size)
         else:
             from relume.loading.convert import Conversion
 
             conversion = Conversion(source, read_recipe, backend, self.options, self.stages)
-            warn_if_too_large(source.name, conversion.contents.layout.size)
+            warn_if_too_large(source.name, conversion.contents.placement.size)
             converted = self._convert(conversion, entry, settings)
         contents, data = converted
         with self.stages.timing("map"):
-            return LoadedPart(contents.layout.weights(data, backend), contents.details, contents.tokenizer)
+            weights = contents.placement.weights(data, backend)
+        return LoadedPart(weights, contents.details, contents.tokenizer, contents.placement.size)
 
     def report(self, name: str) -> LoadReport:
         cache: Literal["hit", "miss", "off"] = "off" if not self._cache else "hit" if self._all_hit else "miss"
@@ -115,7 +117,7 @@ class Loader:
         self._all_hit = False
         try:
             entry.clear()
-            self._make_room(cache, contents.layout.size)
+            self._make_room(cache, contents.placement.size)
             data = entry.write({"model": source.name, "settings": settings}, contents, convert, self.stages)
         except BaseException:
             with suppress(OSError):

@@ -11,7 +11,7 @@ from relume.models.plan import SourceRows
 from relume.text.spec import TokenizerSpec
 
 
-class Plan(Protocol):
+class PlannedWeights(Protocol):
     """The weights of a decoder or of a vision tower, still in their files."""
 
     @property
@@ -23,7 +23,7 @@ class Plan(Protocol):
 
 @dataclass(frozen=True, slots=True)
 class Recipe:
-    plan: Plan
+    plan: PlannedWeights
     details: dict[str, Any]  # whatever else is needed to run the weights, as JSON can hold it
     tokenizer: TokenizerSpec | None = None
     keep_types: bool = False  # whatever `quantize` says

@@ -27,6 +27,7 @@ logger = logging.getLogger("relume")
 class LoadedTower:
     tower: Tower
     backend: Backend
+    weight_bytes: int  # as converted
 
 
 @dataclass(frozen=True)
@@ -69,7 +70,7 @@ def load_tower(
 
     part = loader.load(source, "tower", read_recipe, backend)
     check(config := TowerConfig(**part.details))
-    return LoadedTower(TOWERS[config.family](config, part.weights), backend)
+    return LoadedTower(TOWERS[config.family](config, part.weights), backend, part.weight_bytes)
 
 
 def image_settings(source: Source) -> dict[str, Any]:

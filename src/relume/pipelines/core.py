@@ -6,7 +6,7 @@ from typing import Any
 
 from relume.engine.engine import Engine
 from relume.engine.graph_cache import GraphCache
-from relume.loading.load import LoadedModel, load_model
+from relume.loading.model import LoadedModel, load_model
 from relume.pipelines.prompts import Illustrated, Input, Prompt, encode_chat, encode_text, has_pictures
 from relume.pipelines.properties import Model, Properties
 from relume.pipelines.tower_slot import TowerSlot

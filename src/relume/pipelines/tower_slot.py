@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 from relume.backends.devices import open_backend
 from relume.engine.engine import Engine
 from relume.engine.runner import REPLAY_TOKENS
-from relume.loading.load import LoadedModel
 from relume.loading.loader import Loader
+from relume.loading.model import LoadedModel
 from relume.pipelines.prompts import Input
 from relume.pipelines.properties import TowerOptions
 from relume.types.chat_history import ChatHistory

@@ -9,8 +9,8 @@ from relume.backends.torch.backend import TorchBackend
 from relume.engine.engine import Engine
 from relume.engine.graph_cache import GraphCache
 from relume.engine.runner import Chunk, Runner
-from relume.loading.load import load_decoder
 from relume.loading.loader import Loader
+from relume.loading.model import load_decoder
 from relume.loading.options import LoadOptions
 from relume.sources.resolve import resolve
 from relume.types.scheduler_config import SchedulerConfig

@@ -9,7 +9,7 @@ from typing import BinaryIO, NamedTuple
 
 from xxhash import xxh3_128, xxh3_128_hexdigest
 
-from relume.loading.records import encode_record, read_record
+from relume.loading.store.records import encode_record, read_record
 
 # The coarsest file times (FAT's) step by this much. A file younger than that can change again and keep its times.
 TIME_STEP_NS = 2_000_000_000

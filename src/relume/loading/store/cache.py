@@ -10,8 +10,8 @@ from typing import Any
 
 from xxhash import xxh3_128_hexdigest
 
-from relume.loading.digests import DigestIndex
-from relume.loading.entry import Entry
+from relume.loading.store.digests import DigestIndex
+from relume.loading.store.entry import Entry
 from relume.types.errors import ModelError
 
 

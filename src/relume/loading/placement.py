@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from relume.backends.backend import PACK_ROWS, Backend, PackedRows
 from relume.backends.ops import Matrix, Vector
 from relume.formats.tensors import TensorType
-from relume.loading.recipe import Plan
+from relume.loading.recipe import PlannedWeights
 from relume.models.plan import SourceRows
 from relume.types.errors import ConfigError
 
@@ -24,7 +24,7 @@ CONVERTER_VERSION = 1
 ALIGNMENT = 64
 
 
-class Run(NamedTuple):
+class PlacedRows(NamedTuple):
     """Packed rows of one type."""
 
     type: str
@@ -34,10 +34,10 @@ class Run(NamedTuple):
     end: int
 
 
-class Layout(NamedTuple):
+class Placement(NamedTuple):
     """Matrices, then vectors, each aligned. It holds only what JSON can, and JSON gives its tuples back as lists."""
 
-    matrices: dict[str, list[Run]]
+    matrices: dict[str, list[PlacedRows]]
     vectors: dict[str, tuple[int, Sequence[int]]]  # start and shape
     size: int
 
@@ -56,10 +56,10 @@ class Layout(NamedTuple):
         return weights
 
 
-def lay_out(plan: Plan, backend: Backend, quantize: str | None) -> Layout:
+def place(plan: PlannedWeights, backend: Backend, quantize: str | None) -> Placement:
     if quantize:
         _check_quantizable(plan, quantize)
-    matrices: dict[str, list[Run]] = {}
+    matrices: dict[str, list[PlacedRows]] = {}
     vectors: dict[str, tuple[int, Sequence[int]]] = {}
     end = 0
     for name, parts in plan.matrices.items():
@@ -72,12 +72,12 @@ def lay_out(plan: Plan, backend: Backend, quantize: str | None) -> Layout:
                 # One run for all of a layer's experts keeps the manifest, and so a warm start, short.
                 runs[-1] = runs[-1]._replace(rows=runs[-1].rows + part.rows, end=end)
             else:
-                runs.append(Run(kind.name, part.rows, part.columns, start, end))
+                runs.append(PlacedRows(kind.name, part.rows, part.columns, start, end))
     for name, values in plan.vectors.items():
         end += -end % ALIGNMENT
         vectors[name] = (end, values.shape)
         end += values.nbytes
-    return Layout(matrices, vectors, end)
+    return Placement(matrices, vectors, end)
 
 
 def target_type(matrix: str, part: SourceRows, quantize: str | None) -> TensorType:
@@ -88,7 +88,7 @@ def target_type(matrix: str, part: SourceRows, quantize: str | None) -> TensorTy
     return TensorType.Q8_0 if matrix in ("embedding", "output") else TensorType[quantize.upper()]
 
 
-def is_quantized(plan: Plan) -> bool:
+def is_quantized(plan: PlannedWeights) -> bool:
     return not all(part.type.is_float for parts in plan.matrices.values() for part in parts)
 
 
@@ -97,7 +97,7 @@ def _stays_float(matrix: str) -> bool:
     return matrix.rpartition(".")[2] in ("router", "positions", "patches", "class")
 
 
-def _check_quantizable(plan: Plan, quantize: str) -> None:
+def _check_quantizable(plan: PlannedWeights, quantize: str) -> None:
     types = {part.type for parts in plan.matrices.values() for part in parts}
     if quantized := sorted(kind.name for kind in types if not kind.is_float):
         raise ConfigError(

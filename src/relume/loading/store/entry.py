@@ -16,11 +16,11 @@ import numpy as np
 from numpy.typing import NDArray
 from xxhash import xxh3_128_hexdigest
 
-from relume.loading.digests import TIME_STEP_NS, DigestIndex, Identity, hash_file
-from relume.loading.layout import Layout
 from relume.loading.memory import map_file
-from relume.loading.records import encode_record, read_record
+from relume.loading.placement import Placement
 from relume.loading.stages import Stages
+from relume.loading.store.digests import TIME_STEP_NS, DigestIndex, Identity, hash_file
+from relume.loading.store.records import encode_record, read_record
 from relume.text.spec import TokenizerSpec
 
 MANIFEST, NEW_MANIFEST, WEIGHTS, TOKENIZER = "manifest.json", "manifest.new", "weights.bin", "tokenizer.json"
@@ -34,7 +34,7 @@ Write = Callable[[NDArray[np.uint8]], None]
 class Contents:
     """All that an entry holds beside the weights' bytes."""
 
-    layout: Layout
+    placement: Placement
     details: dict[str, Any]
     tokenizer: TokenizerSpec | None
 
@@ -75,7 +75,7 @@ class Entry:
             return None
         with suppress(OSError):
             os.utime(self.folder / MANIFEST)
-        return Contents(Layout(**manifest["layout"]), manifest["details"], tokenizer), data
+        return Contents(Placement(**manifest["layout"]), manifest["details"], tokenizer), data
 
     def is_sound(self) -> bool:
         """Read every byte, whatever the index says."""
@@ -104,7 +104,7 @@ class Entry:
         self, label: dict[str, Any], contents: Contents, convert: Callable[[Write], None], stages: Stages
     ) -> NDArray[np.uint8]:
         """Write the entry and map its weights. The caller holds the lock and has cleared the entry."""
-        from relume.loading.writer import write_weights
+        from relume.loading.store.writer import write_weights
 
         with (self.folder / WEIGHTS).open("xb+") as file:
             digests = {WEIGHTS: write_weights(file, convert, stages)}
@@ -119,7 +119,7 @@ class Entry:
             self._write_file(TOKENIZER, definition)
             digests[TOKENIZER] = xxh3_128_hexdigest(definition)
             manifest["tokenizer"] = contents.tokenizer.settings
-        self._write_file(NEW_MANIFEST, encode_record(manifest | {"layout": contents.layout._asdict()}))
+        self._write_file(NEW_MANIFEST, encode_record(manifest | {"layout": contents.placement._asdict()}))
         (self.folder / NEW_MANIFEST).replace(self.folder / MANIFEST)
         return data
 

@@ -8,9 +8,9 @@ from relume.backends.backend import Backend
 from relume.backends.devices import open_backend
 from relume.formats.checkpoint import Checkpoint
 from relume.loading.generation_defaults import read_generation_defaults, with_stop_tokens
-from relume.loading.layout import is_quantized
 from relume.loading.loader import Loader
 from relume.loading.options import LoadOptions
+from relume.loading.placement import is_quantized
 from relume.loading.recipe import Recipe
 from relume.models.config import DecoderConfig
 from relume.models.decoder import Decoder
@@ -29,6 +29,7 @@ class LoadedModel:
     tokenizer: Tokenizer
     generation_defaults: dict[str, Any]  # spelt as in generation_config.json; `eos_token_id` is a list, or absent
     report: LoadReport
+    weight_bytes: int  # as converted
     source: Source | None = None  # where a vision tower may be found; None for a model in memory
 
 
@@ -85,7 +86,8 @@ def load_decoder(
         tokenizer = Tokenizer.from_spec(part.tokenizer)
     defaults = with_stop_tokens(part.details["generation"], tokenizer.stop_token_ids, config.vocab_size)
     on_disk = None if isinstance(source.files["weights.0"], bytes) else source
-    return LoadedModel(source.name, decoder, backend, tokenizer, defaults, loader.report(source.name), on_disk)
+    report = loader.report(source.name)
+    return LoadedModel(source.name, decoder, backend, tokenizer, defaults, report, part.weight_bytes, on_disk)
 
 
 def context_length(config: DecoderConfig, max_context: int | None) -> int:

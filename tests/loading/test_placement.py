@@ -7,10 +7,10 @@ from xxhash import xxh3_64
 
 from relume.backends.devices import open_backend
 from relume.formats.tensors import TensorType
-from relume.loading.layout import CONVERTER_VERSION
-from relume.loading.load import load_decoder
 from relume.loading.loader import Loader
+from relume.loading.model import load_decoder
 from relume.loading.options import LoadOptions
+from relume.loading.placement import CONVERTER_VERSION
 from relume.sources.resolve import resolve
 from relume.text.spec import SPEC_VERSION
 from tests.support.loading import PlainBackend, entry_folders
