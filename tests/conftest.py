@@ -29,7 +29,7 @@ def device_under_test():
     with pytest.MonkeyPatch.context() as patch:
         if DEVICE != "CPU":
             patch.setattr("relume.engine.engine.choose_device_pool_size", modest)
-            for module in ("loading.model", "pipelines.tower_slot"):
+            for module in ("loading.model", "runtime.tower_slot"):
                 patch.setattr(f"relume.{module}.open_backend", redirected)
         yield
 

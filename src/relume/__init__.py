@@ -10,7 +10,7 @@ _MODULES = {
     "pipelines.continuous_batching": ["ContinuousBatchingPipeline"],
     "pipelines.handle": ["GenerationHandle"],
     "pipelines.llm": ["LLMPipeline"],
-    "pipelines.properties": ["draft_model"],
+    "runtime.properties": ["draft_model"],
     "pipelines.streamers": ["StreamerBase", "TextStreamer"],
     "pipelines.vlm": ["VLMPipeline"],
     "text.tokenizer": ["Tokenizer"],
@@ -93,9 +93,9 @@ if TYPE_CHECKING:
     from relume.pipelines.continuous_batching import ContinuousBatchingPipeline
     from relume.pipelines.handle import GenerationHandle
     from relume.pipelines.llm import LLMPipeline
-    from relume.pipelines.properties import draft_model
     from relume.pipelines.streamers import StreamerBase, TextStreamer
     from relume.pipelines.vlm import VLMPipeline
+    from relume.runtime.properties import draft_model
     from relume.text.tokenizer import Tokenizer
     from relume.types.chat_history import ChatHistory
     from relume.types.errors import ConfigError, InputError, ModelError, RelumeError

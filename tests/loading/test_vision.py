@@ -9,7 +9,7 @@ import pytest
 import relume
 from relume import ConfigError, ModelError, VLMPipeline
 from relume.formats.tensors import TensorType
-from relume.pipelines.properties import read_properties
+from relume.runtime.properties import read_properties
 from tests.support.tiny_models import tiny_model
 from tests.support.tiny_vlms import picture, tiny_vlm
 

@@ -7,7 +7,7 @@ import pytest
 
 import relume
 from relume import ConfigError, ContinuousBatchingPipeline, GenerationConfig, LLMPipeline, SchedulerConfig
-from relume.pipelines import core
+from relume.runtime import core
 
 
 def test_every_form_gives_the_same_answer(tiny_llama, tiny_llama_gguf, tmp_path):

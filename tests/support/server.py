@@ -20,8 +20,8 @@ from prometheus_client.parser import text_string_to_metric_families
 from tokenizers import Tokenizer as LibraryTokenizer
 
 import relume
-from relume.pipelines.core import Core
-from relume.pipelines.properties import Properties
+from relume.runtime.core import Core
+from relume.runtime.properties import Properties
 from relume.server.app import Service
 from tests.support.fake_engine import FakeModel
 from tests.support.tiny_tokenizer import CHAT_TEMPLATE, EOS_ID, write_hf_tokenizer

@@ -7,8 +7,8 @@ import numpy as np
 from PIL import Image
 
 from relume.engine.submission import Submission
-from relume.pipelines.core import Core
-from relume.pipelines.properties import read_properties
+from relume.runtime.core import Core
+from relume.runtime.properties import read_properties
 from relume.types.chat_history import ChatHistory
 from tests.support.logits import DEVICE
 

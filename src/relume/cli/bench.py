@@ -46,7 +46,7 @@ def bench(
     from relume.engine.engine import Engine
     from relume.engine.graph_cache import GraphCache
     from relume.loading.model import load_model
-    from relume.pipelines.properties import read_properties
+    from relume.runtime.properties import read_properties
     from relume.types.scheduler_config import SchedulerConfig
 
     require(not (options.draft_model or options.prompt_lookup), "random tokens cannot show what speculation gains")

@@ -81,7 +81,7 @@ class ModelOptions:
 
     def properties(self) -> dict[str, Any]:
         """The keywords for a pipeline."""
-        from relume.pipelines.properties import draft_model
+        from relume.runtime.properties import draft_model
 
         return {
             **{name: getattr(self, name) for name in ("device", "threads", "max_context", "quantize", "cache_limit")},

@@ -56,23 +56,23 @@ def serve(
     require(usable, "--api-key must be printable ASCII without spaces, and not empty")
     require(host, "--host is empty; give an address, such as 0.0.0.0 for every one")
 
-    from relume.pipelines.core import Core
-    from relume.pipelines.properties import read_properties
+    from relume.runtime.core import Core
+    from relume.runtime.properties import read_properties
     from relume.server import process
     from relume.server.app import Service
 
     properties = read_properties((), (), options.properties() | {"scheduler_config": engine.scheduler_config()})
     with process.listen(host, port) as listener, ExitStack() as stack:
         if ray.replicas:
-            from relume.server.cluster import on_ray
+            from relume.server.cluster.launch import on_ray
 
             replicas = stack.enter_context(on_ray(ray.ray_address, ray.replicas, model, properties, options.verbose))
-            from relume.server.front import deployed
+            from relume.server.cluster.proxy import deployed
 
             name, report = replicas.try_one(lambda core: (core.name, core.load_report))
-            front = stack.enter_context(deployed(replicas, api_key, max_queue, options.verbose))
-            app: Any = front
-            cancel_all = front.cancel_all
+            proxy = stack.enter_context(deployed(replicas, api_key, max_queue, options.verbose))
+            app: Any = proxy
+            cancel_all = proxy.cancel_all
         else:
             core = Core.load(model, properties)
             name, report, service = core.name, core.load_report, Service(core, api_key, max_queue)

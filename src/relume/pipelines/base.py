@@ -2,7 +2,7 @@
 
 from typing import Self
 
-from relume.pipelines.core import Core
+from relume.runtime.core import Core
 from relume.text.tokenizer import Tokenizer
 from relume.types.chat_history import ChatHistory
 from relume.types.errors import InputError

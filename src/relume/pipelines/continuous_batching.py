@@ -10,13 +10,14 @@ from weakref import WeakSet, finalize
 from relume.engine.request import Request
 from relume.engine.submission import Submission
 from relume.pipelines.base import Pipeline
-from relume.pipelines.call import Call
-from relume.pipelines.core import Core
 from relume.pipelines.handle import GenerationHandle
-from relume.pipelines.picture_arguments import as_list, name_arguments
-from relume.pipelines.prompts import Input, split_inputs
-from relume.pipelines.properties import Model, read_properties
-from relume.pipelines.timings import request_metrics
+from relume.pipelines.streamers import run_with_streamer
+from relume.prompts.inputs import Input, split_inputs
+from relume.runtime.arguments import as_list, name_arguments
+from relume.runtime.core import Core
+from relume.runtime.generate_call import GenerateCall
+from relume.runtime.properties import Model, read_properties
+from relume.runtime.timings import request_metrics
 from relume.types.chat_history import ChatHistory
 from relume.types.errors import InputError, RelumeError
 from relume.types.generation_config import GenerationConfig
@@ -98,9 +99,9 @@ class ContinuousBatchingPipeline(Pipeline):
         configs = [self._core.config_for(config, fields) for config in given]
         if images is not None:
             inputs = self._with_pictures(inputs, as_list(images))
-        call = Call(self._core, inputs, configs, self._chat, streamer is not None, started)
+        call = GenerateCall(self._core, inputs, configs, self._chat, streamer is not None, started)
         self._core.engine.reset_cache_usage()
-        call.run(streamer)
+        run_with_streamer(call, streamer)
         if images is not None:
             return call.vlm_results()
         metrics, extended = call.metrics()

@@ -1,15 +1,14 @@
 """The pipeline for programs that ask and wait."""
 
 from collections.abc import Generator, Sequence
-from contextlib import closing
 from typing import Any, overload
 
 from relume.pipelines.base import Pipeline
-from relume.pipelines.call import Call
-from relume.pipelines.core import Core
-from relume.pipelines.prompts import split_inputs
-from relume.pipelines.properties import Model, read_properties
-from relume.pipelines.streamers import Streamer
+from relume.pipelines.streamers import Streamer, run_with_streamer
+from relume.prompts.inputs import split_inputs
+from relume.runtime.core import Core
+from relume.runtime.generate_call import GenerateCall
+from relume.runtime.properties import Model, read_properties
 from relume.text.tokenizer import Chat
 from relume.types.errors import InputError
 from relume.types.generation_config import GenerationConfig
@@ -61,7 +60,7 @@ class LLMPipeline(Pipeline):
         `fields` are those of `GenerationConfig`, and apply to this call only.
         """
         call = self._prepare(inputs, generation_config, fields, streaming=streamer is not None)
-        call.run(streamer)
+        run_with_streamer(call, streamer)
         call.raise_if_ignored()
         outputs = [output for request in call.requests for output in request.results()]
         if isinstance(inputs, str) and len(outputs) == 1:
@@ -77,16 +76,12 @@ class LLMPipeline(Pipeline):
         self, inputs: str | Chat | Tokens, generation_config: GenerationConfig | None = None, **fields: Any
     ) -> Generator[str, None, None]:
         """The answer to one prompt, in pieces that join to what `generate` returns. Leaving early stops it."""
-        return text_pieces(self._prepare(inputs, generation_config, fields, streaming=True))
+        return self._prepare(inputs, generation_config, fields, streaming=True).text_pieces()
 
-    def _prepare(self, inputs: Any, config: GenerationConfig | None, fields: dict[str, Any], streaming: bool) -> Call:
+    def _prepare(
+        self, inputs: Any, config: GenerationConfig | None, fields: dict[str, Any], streaming: bool
+    ) -> GenerateCall:
         config = self._core.config_for(config, fields)
         if not (items := split_inputs(inputs)):
             raise InputError("the list of prompts or tokens is empty; give at least one")
-        return Call(self._core, items, [config] * len(items), self._chat, streaming)
-
-
-def text_pieces(call: Call) -> Generator[str, None, None]:
-    with closing(call.outputs()) as outputs:
-        yield from (output.text for output in outputs if output.text)
-    call.raise_if_ignored()
+        return GenerateCall(self._core, items, [config] * len(items), self._chat, streaming)

@@ -1,7 +1,8 @@
 """The two kinds of streamer: a callable that takes text, and an object that takes tokens."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 from relume.text.incremental import IncrementalDecoder
 from relume.text.tokenizer import Tokenizer
@@ -10,6 +11,9 @@ from relume.types.results import GenerationOutput
 from relume.types.settings import brief, flag, require, unknown_name
 from relume.types.statuses import StreamingStatus
 from relume.types.tensor import as_array
+
+if TYPE_CHECKING:
+    from relume.runtime.generate_call import GenerateCall
 
 TextCallback = Callable[[str], StreamingStatus | bool | None]
 
@@ -49,14 +53,18 @@ class TextStreamer(StreamerBase):
         _send_text(self._callback, rest)
 
 
-def check_streamer(streamer: object) -> None:
+def run_with_streamer(call: "GenerateCall", streamer: Streamer | None) -> None:
+    if streamer is None:
+        call.run()
+        return
     require(
         isinstance(streamer, StreamerBase) or (callable(streamer) and not isinstance(streamer, type)),
         f"streamer must be a callable or a StreamerBase, not {brief(streamer)}",
     )
+    call.run(partial(_send, streamer), streamer.end if isinstance(streamer, StreamerBase) else None)
 
 
-def send(streamer: Streamer, output: GenerationOutput) -> StreamingStatus:
+def _send(streamer: Streamer, output: GenerationOutput) -> StreamingStatus:
     if type(streamer) is TextStreamer and streamer._skip_special_tokens:
         streamer = streamer._callback  # the engine's text is cut exactly at a stop string, which tokens cannot be
     if not isinstance(streamer, StreamerBase):

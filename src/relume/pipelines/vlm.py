@@ -6,12 +6,12 @@ from time import perf_counter
 from typing import Any
 
 from relume.pipelines.base import Pipeline
-from relume.pipelines.call import Call
-from relume.pipelines.core import Core
-from relume.pipelines.llm import text_pieces
-from relume.pipelines.picture_arguments import as_list, name_arguments
-from relume.pipelines.prompts import split_inputs
-from relume.pipelines.properties import Model, read_properties
+from relume.pipelines.streamers import run_with_streamer
+from relume.prompts.inputs import split_inputs
+from relume.runtime.arguments import as_list, name_arguments
+from relume.runtime.core import Core
+from relume.runtime.generate_call import GenerateCall
+from relume.runtime.properties import Model, read_properties
 from relume.text.tokenizer import Chat
 from relume.types.errors import InputError
 from relume.types.results import VLMDecodedResults
@@ -38,7 +38,7 @@ class VLMPipeline(Pipeline):
         name_arguments(arguments, fields, "streamer")
         streamer = fields.pop("streamer", None)
         call = self._prepare(prompt, fields, streaming=streamer is not None)
-        call.run(streamer)
+        run_with_streamer(call, streamer)
         return call.vlm_results()[0]
 
     __call__ = generate
@@ -46,9 +46,9 @@ class VLMPipeline(Pipeline):
     def stream(self, prompt: str | Chat | None = None, *arguments: Any, **fields: Any) -> Generator[str, None, None]:
         """The answer in pieces that join to what `generate` returns. Leaving early stops it."""
         name_arguments(arguments, fields)
-        return text_pieces(self._prepare(prompt, fields, streaming=True))
+        return self._prepare(prompt, fields, streaming=True).text_pieces()
 
-    def _prepare(self, prompt: Any, fields: dict[str, Any], streaming: bool) -> Call:
+    def _prepare(self, prompt: Any, fields: dict[str, Any], streaming: bool) -> GenerateCall:
         started = perf_counter()
         inputs = [
             item for each in (prompt, fields.pop("history", None)) if each is not None for item in split_inputs(each)
@@ -58,4 +58,4 @@ class VLMPipeline(Pipeline):
         images = as_list(fields.pop("images", None))
         config = self._core.config_for(fields.pop("generation_config", None), fields)
         bound = self._core.tower.bind(inputs[0], images, self._chat)
-        return Call(self._core, [bound], [config], self._chat, streaming, started)
+        return GenerateCall(self._core, [bound], [config], self._chat, streaming, started)

@@ -11,7 +11,7 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
 
 from relume.engine.submission import Submission
-from relume.pipelines.core import Core
+from relume.runtime.core import Core
 from relume.server.chat import chat_task
 from relume.server.completions import completion_task
 from relume.server.conversation import encode_conversation

@@ -5,7 +5,7 @@ import string
 from itertools import islice
 from typing import Any
 
-from relume.pipelines.core import Core
+from relume.runtime.core import Core
 from relume.server.conversation import encode_conversation
 from relume.server.dialect import Dialect
 from relume.server.errors import ApiError

@@ -3,8 +3,8 @@
 from itertools import accumulate, islice
 from typing import Any
 
-from relume.pipelines.core import Core
-from relume.pipelines.prompts import Prompt
+from relume.prompts.inputs import Prompt
+from relume.runtime.core import Core
 from relume.server import limits
 from relume.server.errors import ApiError
 from relume.server.grammars import answer_schema, schema_grammar

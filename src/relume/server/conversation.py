@@ -4,8 +4,8 @@ import json
 from base64 import b64decode
 from typing import Any
 
-from relume.pipelines.core import Core
-from relume.pipelines.prompts import Prompt
+from relume.prompts.inputs import Prompt
+from relume.runtime.core import Core
 from relume.server import limits
 from relume.server.dialect import Dialect
 from relume.server.errors import ApiError

@@ -10,7 +10,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from relume.engine.submission import Submission
-from relume.pipelines.core import Core
+from relume.runtime.core import Core
 from relume.server.door import client_left
 from relume.server.errors import ApiError, as_api_error
 from relume.server.stepper import Stepper, Ticket

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from relume.pipelines.core import Core
-from relume.pipelines.prompts import Prompt
+from relume.prompts.inputs import Prompt
+from relume.runtime.core import Core
 from relume.server import limits
 from relume.server.errors import ApiError
 from relume.server.schemas import Generation

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from relume.text.settings import Settings
+from relume.text.settings import TokenizerSettings
 from relume.types.errors import InputError
 from relume.types.settings import brief, flag, integer, require
 from relume.types.tensor import TokenizedInputs
@@ -17,7 +17,7 @@ OPTIONS = ("add_special_tokens", "pad_to_max_length", "max_length", "padding_sid
 
 def encode_batch(
     codec: "Codec",
-    settings: Settings,
+    settings: TokenizerSettings,
     prompts: object,
     add_special_tokens: bool = True,
     pad_to_max_length: bool = False,

@@ -6,7 +6,7 @@ import re
 from tokenizers import Encoding, Tokenizer, normalizers
 
 from relume.text.control import ControlTokens
-from relume.text.settings import Settings
+from relume.text.settings import TokenizerSettings
 from relume.types.errors import InputError, ModelError
 from relume.types.settings import brief
 
@@ -21,7 +21,7 @@ _BYTE_TOKEN = re.compile("<0x([0-9A-Fa-f]{2})>")
 class Codec:
     """The library's batch calls start a thread pool, which does not survive a fork, so they need it turned off."""
 
-    def __init__(self, definition: str, settings: Settings) -> None:
+    def __init__(self, definition: str, settings: TokenizerSettings) -> None:
         try:
             self._library = Tokenizer.from_str(definition)
         except Exception as error:  # the library has no error class of its own

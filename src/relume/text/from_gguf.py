@@ -9,7 +9,7 @@ import numpy as np
 
 from relume.formats.files import quoted
 from relume.text.pretokenizers import PRE_TOKENIZERS, PreTokenizer
-from relume.text.settings import Settings, added_token
+from relume.text.settings import TokenizerSettings, added_token
 from relume.types.errors import ModelError
 
 T = TypeVar("T")
@@ -37,7 +37,7 @@ _TURN_TEXTS = (
 # fmt: on
 
 
-def read_gguf_tokenizer(metadata: dict[str, Any], name: str) -> tuple[dict[str, Any], Settings]:
+def read_gguf_tokenizer(metadata: dict[str, Any], name: str) -> tuple[dict[str, Any], TokenizerSettings]:
     kind = metadata.get(f"{_PREFIX}model")
     if kind in (None, "none", "no_vocab"):
         raise ModelError(f"{name} holds no tokenizer; {_WAY_OUT}")
@@ -57,7 +57,7 @@ def read_gguf_tokenizer(metadata: dict[str, Any], name: str) -> tuple[dict[str, 
     definition["added_tokens"] = _added_tokens(keys, stop_ids, _is_phi3(metadata, keys))
     definition["post_processor"] = _framing(keys.tokens, bos, eos)
     special_ids = {role: found for key, role in _ROLES.items() if (found := keys.role_id(key)) is not None}
-    return definition, Settings(
+    return definition, TokenizerSettings(
         vocab_size=len(keys.tokens),
         byte_level=keys.byte_level,
         space_prefix=keys.space_prefix,

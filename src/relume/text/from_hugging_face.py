@@ -7,11 +7,11 @@ from relume.formats.files import quoted
 from relume.sources.folder import NAMED_TEMPLATES
 from relume.sources.source import Source
 from relume.text.older_files import build_definition
-from relume.text.settings import Settings, added_token, token_text
+from relume.text.settings import TokenizerSettings, added_token, token_text
 from relume.types.errors import ModelError
 
 
-def read_hugging_face_tokenizer(source: Source, config: dict[str, Any]) -> tuple[dict[str, Any], Settings]:
+def read_hugging_face_tokenizer(source: Source, config: dict[str, Any]) -> tuple[dict[str, Any], TokenizerSettings]:
     options = source.read_json("tokenizer_config.json")
     if "added_tokens_decoder" not in options:  # the older layout
         options |= source.read_json("special_tokens_map.json")
@@ -42,7 +42,7 @@ def read_hugging_face_tokenizer(source: Source, config: dict[str, Any]) -> tuple
     special_ids = {role: ids[text] for role, text in special_tokens.items()}
     declared = source.read_json("generation_config.json").get("eos_token_id")
     stop_ids = _token_ids(config.get("eos_token_id") if declared is None else declared)
-    return definition, Settings(
+    return definition, TokenizerSettings(
         vocab_size=max(ids.values()) + 1,
         byte_level=byte_level,
         space_prefix=space_prefix,

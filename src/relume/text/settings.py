@@ -5,7 +5,7 @@ from typing import Any
 
 
 @dataclass(frozen=True)
-class Settings:
+class TokenizerSettings:
     """Every field is plain JSON."""
 
     vocab_size: int

@@ -16,7 +16,7 @@ SPEC_VERSION = 1  # raise it whenever the same files would give another spec
 
 @dataclass(frozen=True)
 class TokenizerSpec:
-    """`definition` is the JSON that `tokenizers` loads. `settings` holds the fields of `settings.Settings`."""
+    """`definition` is the JSON that `tokenizers` loads. `settings` holds the fields of `settings.TokenizerSettings`."""
 
     definition: str = field(repr=False)
     settings: dict[str, Any]

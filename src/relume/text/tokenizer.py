@@ -10,7 +10,7 @@ import numpy as np
 from relume.sources.resolve import resolve
 from relume.text.batches import OPTIONS, encode_batch, pair_up
 from relume.text.incremental import IncrementalDecoder
-from relume.text.settings import Settings
+from relume.text.settings import TokenizerSettings
 from relume.text.spec import TokenizerSpec, read_tokenizer_spec
 from relume.types.chat_history import ChatHistory
 from relume.types.errors import ConfigError, InputError
@@ -42,7 +42,7 @@ class Tokenizer:
 
     def _adopt(self, spec: TokenizerSpec) -> None:
         self._definition = spec.definition
-        self._settings = Settings(**spec.settings)
+        self._settings = TokenizerSettings(**spec.settings)
         self._templates = self._settings.chat_templates
 
     @cached_property

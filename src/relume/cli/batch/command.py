@@ -49,8 +49,8 @@ def batch(
     """Answer every row of a file, in order. Run it again to go on where it stopped."""
     from relume.cli.batch.running import Answerer
     from relume.cli.batch.writing import hash_files, hash_settings, open_output
-    from relume.pipelines.core import Core
-    from relume.pipelines.properties import read_properties
+    from relume.runtime.core import Core
+    from relume.runtime.properties import read_properties
     from relume.sources.resolve import resolve
 
     require(not (raw and system), "--system needs the chat template; leave out --raw")
@@ -80,15 +80,15 @@ def batch(
             note(f"{output} already holds {earlier} of {total} rows.")
         if earlier < total:
             if ray.replicas:
-                from relume.server.cluster import on_ray
+                from relume.server.cluster.launch import on_ray
 
                 replicas = stack.enter_context(
                     on_ray(ray.ray_address, ray.replicas, model, properties, options.verbose)
                 )
-                from relume.cli.batch.spreading import spread
+                from relume.cli.batch.distributed import answer_on_replicas
 
                 options.report(replicas.try_one(lambda core: answerer(core).load_report))
-                answers = spread(replicas, answerer, rows, concurrency)
+                answers = answer_on_replicas(replicas, answerer, rows, concurrency)
             else:
                 here = answerer(Core.load(model, properties))
                 options.report(here.load_report)

@@ -35,7 +35,7 @@ _SUFFIXES = {
 
 
 @dataclass(frozen=True)
-class Row:
+class InputRow:
     number: int  # from 1; headers and blank rows do not count
     id: str | int
     prompt: str | list[dict[str, Any]] | None
@@ -72,14 +72,14 @@ class InputFile:
     encoding: str = "utf-8-sig"
     image_column: str | None = None  # "image" if there is one; "" for none
 
-    def __iter__(self) -> Iterator[Row]:
+    def __iter__(self) -> Iterator[InputRow]:
         if not self.path.is_file():
             raise InputError(f"{self.path} {'is not a regular file' if self.path.exists() else 'does not exist'}")
         kind = self.format or _SUFFIXES.get(self.path.suffix.lower(), Format.TEXT)
         read = {Format.TEXT: self._text_rows, Format.JSONL: self._json_rows, Format.CSV: self._csv_rows}[kind]
         folder = self.path.absolute().parent
         for number, (row_id, prompt, error, images) in enumerate(read(), 1):
-            yield Row(number, number if row_id is None else row_id, prompt, error, images, folder)
+            yield InputRow(number, number if row_id is None else row_id, prompt, error, images, folder)
 
     @property
     def _image_key(self) -> str | None:

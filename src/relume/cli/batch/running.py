@@ -4,12 +4,12 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from relume.cli.batch.reading import NO_PICTURES, Row
-from relume.cli.batch.writing import Answer
+from relume.cli.batch.reading import NO_PICTURES, InputRow
+from relume.cli.batch.writing import RowResult
 from relume.engine.request import Request
 from relume.engine.submission import Submission
-from relume.pipelines.core import Core
-from relume.pipelines.prompts import Input
+from relume.prompts.inputs import Input
+from relume.runtime.core import Core
 from relume.types.chat_history import ChatHistory
 from relume.types.errors import InputError
 from relume.types.statuses import GenerationStatus
@@ -25,9 +25,9 @@ class Answerer:
         self._config, self.load_report = core.config_for(None, fields), core.load_report
         core.engine.check(Submission([0], self._config))  # a bad schema fails before any row is written
 
-    def answers(self, rows: Iterable[Row], concurrency: int) -> Iterator[tuple[Row, Answer]]:
+    def answers(self, rows: Iterable[InputRow], concurrency: int) -> Iterator[tuple[InputRow, RowResult]]:
         """Reads only a bounded number of rows ahead."""
-        queue: deque[tuple[Row, Request | Answer]] = deque()
+        queue: deque[tuple[InputRow, Request | RowResult]] = deque()
         running: list[Request] = []
         for row in rows:
             queue.append((row, started := self._start(row)))
@@ -42,18 +42,18 @@ class Answerer:
             self._core.engine.step()
             yield from _finished(queue)
 
-    def _start(self, row: Row) -> Request | Answer:
+    def _start(self, row: InputRow) -> Request | RowResult:
         if row.prompt is None:
-            return Answer(error=row.error)
+            return RowResult(error=row.error)
         config = self._config.copy()
         config.rng_seed = (config.rng_seed + row.number - 1) % 2**64  # equal prompts get their own draws
         try:
             prompt = self._core.encode(self._with_pictures(self._input(row.prompt), row), templated=not self._raw)
             return self._core.engine.submit(Submission(prompt.tokens, config, pictures=prompt.pictures))
         except InputError as error:
-            return Answer(error=str(error))
+            return RowResult(error=str(error))
 
-    def _with_pictures(self, prompt: Input, row: Row) -> Input:
+    def _with_pictures(self, prompt: Input, row: InputRow) -> Input:
         try:
             return self._core.tower.bind(prompt, row.image_paths, None) if row.images else prompt
         except InputError as error:  # the column may be called "image" by chance
@@ -72,14 +72,14 @@ class Answerer:
         return chat
 
 
-def _finished(queue: deque[tuple[Row, Request | Answer]]) -> Iterator[tuple[Row, Answer]]:
-    while queue and (isinstance(queue[0][1], Answer) or queue[0][1].done):
+def _finished(queue: deque[tuple[InputRow, Request | RowResult]]) -> Iterator[tuple[InputRow, RowResult]]:
+    while queue and (isinstance(queue[0][1], RowResult) or queue[0][1].done):
         row, outcome = queue.popleft()
-        yield row, outcome if isinstance(outcome, Answer) else _answer(outcome)
+        yield row, outcome if isinstance(outcome, RowResult) else _answer(outcome)
 
 
-def _answer(request: Request) -> Answer:
+def _answer(request: Request) -> RowResult:
     output, counts = request.results()[0], (request.stats.prompt_tokens, request.stats.generated_tokens)
     if request.status == GenerationStatus.FINISHED:
-        return Answer(output.text, output.finish_reason.name.lower(), *counts)
-    return Answer(output.text or None, None, *counts, error=request.reason)
+        return RowResult(output.text, output.finish_reason.name.lower(), *counts)
+    return RowResult(output.text or None, None, *counts, error=request.reason)

@@ -16,7 +16,7 @@ from typing import Any, BinaryIO
 
 import xxhash
 
-from relume.cli.batch.reading import MAX_LINE, Row
+from relume.cli.batch.reading import MAX_LINE, InputRow
 from relume.types.errors import InputError
 
 VERSION = 1
@@ -25,7 +25,7 @@ _START_AFRESH = "choose another output file, or delete this one to start afresh"
 
 
 @dataclass(frozen=True)
-class Answer:
+class RowResult:
     text: str | None = None
     finish_reason: str | None = None  # "stop" or "length"
     prompt_tokens: int = 0
@@ -45,7 +45,7 @@ def hash_files(paths: list[Path]) -> str:
     return str(digest.hexdigest())
 
 
-def _hash_pictures(row: Row) -> str | None:
+def _hash_pictures(row: InputRow) -> str | None:
     """None unless all are here: they may lie on a cluster, or have been cleared away since they were answered."""
     paths = [Path(each) for each in row.image_paths]
     with suppress(OSError):
@@ -64,7 +64,7 @@ class OutputFile:
         self._hashes = {"model_hash": model_hash, "settings_hash": settings_hash}
         self.rows = self.errors = 0
 
-    def resume(self, rows: Iterator[Row]) -> None:
+    def resume(self, rows: Iterator[InputRow]) -> None:
         """Take from `rows` those that the file answers, and drop a torn last line. A refusal changes nothing."""
         self._file.seek(0)
         end = 0
@@ -79,7 +79,7 @@ class OutputFile:
             if not line.endswith(b"\n"):
                 self._file.write(b"\n")
 
-    def _check(self, line: bytes, row: Row | None) -> None:
+    def _check(self, line: bytes, row: InputRow | None) -> None:
         try:
             record = json.loads(line)
             version = record["relume_batch"]
@@ -90,7 +90,7 @@ class OutputFile:
             raise InputError(f"{self._path} is in format {version!r}, which this release does not know; upgrade Relume")
         if row is None:
             raise InputError(f"{self._path} has more rows than the input; {_START_AFRESH}")
-        expected = self._record(row, Answer())
+        expected = self._record(row, RowResult())
         for key, problem in (
             ("model_hash", "was written with another model"),
             ("settings_hash", "was written with other options"),
@@ -104,11 +104,11 @@ class OutputFile:
         self.rows += 1
         self.errors += record.get("error") is not None
 
-    def _record(self, row: Row, answer: Answer) -> dict[str, Any]:
+    def _record(self, row: InputRow, answer: RowResult) -> dict[str, Any]:
         opening = {"relume_batch": VERSION, "row": row.number, "id": row.id}
         return opening | asdict(answer) | {"input_hash": hash_json([row.id, row.prompt, *row.images])} | self._hashes
 
-    def write(self, row: Row, answer: Answer) -> None:
+    def write(self, row: InputRow, answer: RowResult) -> None:
         record = self._record(row, answer)
         if answer.error is None and (pictures := _hash_pictures(row)):
             record["pictures_hash"] = pictures

@@ -9,15 +9,15 @@ from relume.engine.engine import Engine
 from relume.engine.runner import REPLAY_TOKENS
 from relume.loading.loader import Loader
 from relume.loading.model import LoadedModel
-from relume.pipelines.prompts import Input
-from relume.pipelines.properties import TowerOptions
+from relume.prompts.inputs import Input
+from relume.runtime.properties import TowerOptions
 from relume.types.chat_history import ChatHistory
 from relume.types.errors import ConfigError, InputError, ModelError
 
 if TYPE_CHECKING:
     from relume.models.vision.tower import Tower
-    from relume.pipelines.picture_prompts import PicturePrompter
-    from relume.pipelines.picture_tags import PictureBinder
+    from relume.prompts.picture_prompts import PicturePrompter
+    from relume.prompts.picture_tags import PictureBinder
 
 
 class TowerSlot:
@@ -34,14 +34,14 @@ class TowerSlot:
             raise ModelError(self._no_tower())
 
     def prompter(self) -> "PicturePrompter":
-        from relume.pipelines.picture_prompts import PicturePrompter
+        from relume.prompts.picture_prompts import PicturePrompter
 
         most = self._options.max_image_tokens
         return PicturePrompter(self._tokenizer, self._require_tower(), most, self._context_length)
 
     def bind(self, prompt: Input, images: Sequence[Any], open_chat: ChatHistory | None) -> Input:
         """The prompt with these pictures at their places."""
-        from relume.pipelines.picture_tags import PictureBinder
+        from relume.prompts.picture_tags import PictureBinder
 
         if not (images or self._tower()):
             return prompt

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from relume.pipelines.prompts import Illustrated, Input
+from relume.prompts.inputs import Illustrated, Input
 from relume.prompts.picture import Picture, PictureReader
 from relume.types.chat_history import ChatHistory, Message
 from relume.types.errors import InputError

@@ -11,7 +11,7 @@ from ray import serve
 from starlette.types import Message
 
 from relume.server.app import Service
-from relume.server.cluster import Replicas
+from relume.server.cluster.launch import Replicas
 from relume.server.process import share_the_gil
 from relume.types.errors import RelumeError
 

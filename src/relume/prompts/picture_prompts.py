@@ -13,9 +13,9 @@ from PIL.Image import Image
 
 from relume.engine.pictures import Pictures, Tile
 from relume.models.vision.tower import Tiling, Tower
-from relume.pipelines.picture_tags import read_parts
-from relume.pipelines.prompts import Illustrated, Prompt, has_pictures, in_template_form
+from relume.prompts.inputs import Illustrated, Prompt, has_pictures, in_template_form
 from relume.prompts.picture import Picture, PictureReader
+from relume.prompts.picture_tags import read_parts
 from relume.text.chat_template import shows_pictures
 from relume.text.tokenizer import Tokenizer
 from relume.types.chat_history import ChatHistory

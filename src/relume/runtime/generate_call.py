@@ -1,6 +1,6 @@
 """One call of `generate` or `stream`: its requests, from their prompts to their ends."""
 
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from contextlib import closing
 from dataclasses import replace
 from time import perf_counter
@@ -8,10 +8,9 @@ from time import perf_counter
 from relume.engine.pictures import Tile
 from relume.engine.request import Request
 from relume.engine.submission import Submission
-from relume.pipelines.core import Core
-from relume.pipelines.prompts import Input
-from relume.pipelines.streamers import Streamer, StreamerBase, check_streamer, send
-from relume.pipelines.timings import perf_metrics, speculation_metrics, vlm_metrics
+from relume.prompts.inputs import Input
+from relume.runtime.core import Core
+from relume.runtime.timings import perf_metrics, speculation_metrics, vlm_metrics
 from relume.types.chat_history import ChatHistory
 from relume.types.errors import InputError, RelumeError
 from relume.types.generation_config import GenerationConfig
@@ -26,7 +25,7 @@ _STOP_REASONS = {
 }
 
 
-class Call:
+class GenerateCall:
     """The caller's thread steps the engine, so calls from several threads share a batch."""
 
     def __init__(
@@ -58,20 +57,28 @@ class Call:
         self._question, self._chat_length = {"role": "user", "content": inputs[0]}, len(self._chat)
         self._prompts = [core.encode(ChatHistory([*self._chat, self._question]), templated=True)]
 
-    def run(self, streamer: Streamer | None) -> None:
-        if streamer is not None:
-            check_streamer(streamer)
+    def run(
+        self,
+        on_output: Callable[[GenerationOutput], StreamingStatus] | None = None,
+        on_end: Callable[[], None] | None = None,
+    ) -> None:
+        """Run the requests to their ends. `on_output` is given what is new if streaming, and may end them early."""
         with closing(self.outputs()) as outputs:
             try:
                 for output in outputs:
-                    if streamer is not None:
-                        self._obey(send(streamer, output))
+                    if on_output:
+                        self._obey(on_output(output))
             except BaseException:
                 self._obey(StreamingStatus.CANCEL)
                 raise
             finally:
-                if isinstance(streamer, StreamerBase):
-                    streamer.end()
+                if on_end:
+                    on_end()
+
+    def text_pieces(self) -> Generator[str, None, None]:
+        with closing(self.outputs()) as outputs:
+            yield from (output.text for output in outputs if output.text)
+        self.raise_if_ignored()
 
     def outputs(self) -> Generator[GenerationOutput, None, None]:
         """Run the requests, yielding what is new if streaming. Closing it early stops them; an error cancels them."""
@@ -121,7 +128,7 @@ class Call:
         return results
 
     def _read_pictures_with_bar(self) -> None:
-        from relume.pipelines.progress import tile_bar
+        from relume.runtime.progress import tile_bar
 
         pairs = zip(self._prompts, self.requests, strict=True)
         tiles = [(tile, request) for prompt, request in pairs if prompt.pictures for tile in prompt.pictures.tiles]

@@ -21,10 +21,10 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from relume.server.app import PAGE
-from relume.server.cluster import Replicas
+from relume.server.cluster.launch import Replicas
+from relume.server.cluster.replica import Forwarded, Replica
 from relume.server.door import check_key, client_left, read_body
 from relume.server.errors import ApiError, as_api_error
-from relume.server.replica import Forwarded, Replica
 from relume.server.wire import END_OF_STREAM, event, json_response
 
 # Its public name, in ray.serve.llm, cannot be imported without vLLM.
@@ -35,7 +35,7 @@ _ROLL_CALL_SECONDS = 5
 
 
 @contextmanager
-def deployed(replicas: Replicas, api_key: str | None, max_queue: int, verbose: bool) -> Iterator["Front"]:
+def deployed(replicas: Replicas, api_key: str | None, max_queue: int, verbose: bool) -> Iterator["Proxy"]:
     router = RequestRouterConfig(
         request_router_class=_ROUTER, request_router_kwargs={"imbalanced_threshold": _IMBALANCE, "do_eviction": True}
     )
@@ -54,12 +54,12 @@ def deployed(replicas: Replicas, api_key: str | None, max_queue: int, verbose: b
     serve.start(proxy_location="Disabled", logging_config=log)
     try:
         application = deployment.bind(replicas, max_queue)
-        yield Front(serve.run(application, name=name, route_prefix=None, logging_config=log), api_key)
+        yield Proxy(serve.run(application, name=name, route_prefix=None, logging_config=log), api_key)
     finally:
         serve.delete(name)
 
 
-class Front:
+class Proxy:
     """An ASGI application."""
 
     def __init__(self, handle: Any, api_key: str | None) -> None:

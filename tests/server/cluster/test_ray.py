@@ -12,15 +12,15 @@ import openai
 import pytest
 
 from relume.cli.main import main
-from relume.server.cluster import share_out
+from relume.server.cluster.launch import share_out
 from relume.types.errors import ConfigError
 from tests.support.server import serving, until
 from tests.support.tiny_models import tiny_model
 
 ENDLESS = {"max_tokens": 10**5, "extra_body": {"ignore_eos": True}}
 HOLD_A_CLUSTER = """
-from relume.pipelines.properties import Properties
-from relume.server.cluster import on_ray
+from relume.runtime.properties import Properties
+from relume.server.cluster.launch import on_ray
 
 with on_ray(None, 2, "", Properties(), verbose=False):
     import ray

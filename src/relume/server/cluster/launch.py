@@ -13,8 +13,8 @@ from unittest.mock import patch
 from urllib.parse import urlsplit
 
 from relume.backends.cpu.machine import default_threads
-from relume.pipelines.core import Core
-from relume.pipelines.properties import Model, Properties
+from relume.runtime.core import Core
+from relume.runtime.properties import Model, Properties
 from relume.types.errors import ConfigError, RelumeError
 from relume.types.settings import require
 

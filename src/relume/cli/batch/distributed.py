@@ -8,11 +8,11 @@ from typing import Any
 
 import ray.data
 
-from relume.cli.batch.reading import Row
+from relume.cli.batch.reading import InputRow
 from relume.cli.batch.running import Answerer
-from relume.cli.batch.writing import Answer
-from relume.pipelines.core import Core
-from relume.server.cluster import Replicas
+from relume.cli.batch.writing import RowResult
+from relume.runtime.core import Core
+from relume.server.cluster.launch import Replicas
 
 _WAVE_ROWS = 2**15  # read ahead and given to Ray at once; the replicas start afresh for each wave
 _TURNS = 4  # how many times a task fills a replica's batch: its last rows run with little company
@@ -29,9 +29,9 @@ class _Worker:
         return {"answers": pickle.dumps([answer for _, answer in answers])}
 
 
-def spread(
-    replicas: Replicas, make_answerer: Callable[[Core], Answerer], rows: Iterable[Row], concurrency: int
-) -> Iterator[tuple[Row, Answer]]:
+def answer_on_replicas(
+    replicas: Replicas, make_answerer: Callable[[Core], Answerer], rows: Iterable[InputRow], concurrency: int
+) -> Iterator[tuple[InputRow, RowResult]]:
     """Ray Data restarts a replica that dies, and runs its tasks again."""
     context = ray.data.DataContext.get_current()
     context.execution_options.preserve_order = True

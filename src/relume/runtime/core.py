@@ -7,9 +7,9 @@ from typing import Any
 from relume.engine.engine import Engine
 from relume.engine.graph_cache import GraphCache
 from relume.loading.model import LoadedModel, load_model
-from relume.pipelines.prompts import Illustrated, Input, Prompt, encode_chat, encode_text, has_pictures
-from relume.pipelines.properties import Model, Properties
-from relume.pipelines.tower_slot import TowerSlot
+from relume.prompts.inputs import Illustrated, Input, Prompt, encode_chat, encode_text, has_pictures
+from relume.runtime.properties import Model, Properties
+from relume.runtime.tower_slot import TowerSlot
 from relume.types.chat_history import ChatHistory
 from relume.types.errors import InputError
 from relume.types.generation_config import GenerationConfig
