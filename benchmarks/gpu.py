@@ -135,7 +135,7 @@ def smoke(arguments, backend):
 
 def smoke_logits(model, capacity):
     """Prompts, then batches of changing size, in the last blocks of a pool too large for 32-bit offsets."""
-    block_bytes = model.backend.kv_block_bytes(model.decoder.kv_shape, 32)
+    block_bytes = sum(model.backend.block_bytes(group, 32) for group in model.decoder.cache_groups)
     blocks = max(64, (model.backend.free_memory() or 0) // 2 // block_bytes)
     runner = Runner(model.decoder, model.backend, GraphCache(capacity), blocks, 32)
     tables = np.arange(blocks - 64, blocks).reshape(8, 8).tolist()

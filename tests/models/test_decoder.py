@@ -15,9 +15,14 @@ TEXT_POSITIONS = np.stack([INDICES] * 3, axis=1)
 
 def logits(folder, tokens=TOKENS, positions=TEXT_POSITIONS, pictures=()):
     loaded = load_model(folder, LoadOptions(device=DEVICE, threads=1))
-    cache = loaded.backend.kv_cache(loaded.decoder.kv_shape, 1, BLOCK_SIZE)
-    inputs = tokens, positions, INDICES, INDICES, np.zeros_like(INDICES), np.zeros(1, np.int32), INDICES, *pictures
-    return loaded.backend.run(lambda ops, *rows: loaded.decoder.forward(ops, Batch(*rows), cache), inputs).copy()
+    caches = [loaded.backend.cache(group, 1, BLOCK_SIZE) for group in loaded.decoder.cache_groups]
+    tables = [np.zeros(1, np.int32)] * len(caches)
+    batch = Batch(tokens, positions, INDICES, INDICES, INDICES, np.zeros_like(INDICES), tables, *pictures)
+
+    def forward(ops, *inputs):
+        return loaded.decoder.forward(ops, Batch.unflatten(batch.present(), inputs), caches)
+
+    return loaded.backend.run(forward, batch.flatten()).copy()
 
 
 def test_picture_rows_replace_embeddings_after_their_scaling(tmp_path):

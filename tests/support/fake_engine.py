@@ -22,7 +22,7 @@ _TOKENIZER = SimpleNamespace(encode_ids=lambda text, special: [1])  # enough to 
 class FakeModel:
     """Its own decoder and back end. `script(tokens)`, if given, makes the logits that follow `tokens`."""
 
-    kv_shape = None
+    cache_groups = (None,)
 
     def __init__(self, vocab=VOCAB, context=256, noise=0.7, script=None, tokenizer=_TOKENIZER):
         self.name, self.tokenizer, self.report = "fake", tokenizer, LoadReport()
@@ -33,10 +33,10 @@ class FakeModel:
         self._bigrams = 2 * np.random.default_rng(0).standard_normal((vocab, vocab), np.float32)
         self._noise = noise * np.random.default_rng(1).standard_normal((1009, vocab), np.float32)
 
-    def kv_block_bytes(self, shape, block_size):
+    def block_bytes(self, group, block_size):
         return 2**20
 
-    def kv_cache(self, shape, blocks, block_size):
+    def cache(self, group, blocks, block_size):
         return np.full((blocks, block_size, 2), -1, np.int64)  # a token, and a hash of what it saw
 
     def copy_blocks(self, cache, copies):
@@ -46,13 +46,14 @@ class FakeModel:
     def run(self, forward, inputs):
         return forward(None, *inputs)
 
-    def forward(self, ops, batch, cache):
+    def forward(self, ops, batch, caches):
+        (cache,) = caches
         self.before_pass()
         self.batches.append(batch.cache_indices.tolist())
         size, wanted, logits = cache.shape[1], set(batch.logit_rows.tolist()), []
         for row, (token, index) in enumerate(zip(batch.tokens.tolist(), batch.cache_indices.tolist(), strict=True)):
             assert 0 <= token < self.vocab_size and index < self.context_length
-            table = batch.block_table[batch.table_starts[row] :][: index // size + 1]
+            table = batch.tables[0][batch.table_starts[row] :][: index // size + 1]
             seen = cache[table].reshape(-1, 2)[:index]
             assert (seen[:, 0] >= 0).all(), "a slot was read that was never written"
             state = hash((*seen[:, 1].tolist(), token))

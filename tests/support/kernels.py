@@ -4,6 +4,7 @@ import gguf
 import numpy as np
 
 from relume.backends.backend import PackedRows
+from relume.backends.ops import Batch, LayerCache
 from relume.formats.tensors import TensorType
 
 # Where a block's F16 factors are. All else in it may be any bits.
@@ -64,3 +65,16 @@ def replayed(backend, forward, *inputs):
 
 def integers(*values):
     return np.array(values, np.int32)
+
+
+def store_and_attend(ops, qkv, attention, cache, layer, indices, last_visible, logit_rows, table_starts, table):
+    batch = Batch(indices, indices, indices, last_visible, logit_rows, table_starts, [table])
+    ops.store_kv(*qkv[1:], batch, LayerCache(cache, layer, table))
+    return ops.attend(qkv[0], attention, batch, LayerCache(cache, layer, table))
+
+
+def mixture(ops, x, router_logits, stacks, activation, used, renormalise):
+    """Gated experts, whose `stacks` are gate, up and down."""
+    (gate, up, down), (choices, weights) = stacks, ops.route(router_logits, used, renormalise)
+    inner = ops.activate(ops.routed_linear(x, gate, choices), activation, ops.routed_linear(x, up, choices))
+    return ops.mix(ops.routed_linear(inner, down, choices), weights)

@@ -135,7 +135,7 @@ class Actor(FakeModel):
     def learn(self, line):
         self._line, self.prompt = self.tokenizer.encode_ids(line), None
 
-    def kv_block_bytes(self, shape, block_size):
+    def block_bytes(self, group, block_size):
         return 1024
 
     def _logits(self, tokens):

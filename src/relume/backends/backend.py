@@ -7,7 +7,8 @@ from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar, runtime_checka
 import numpy as np
 from numpy.typing import NDArray
 
-from relume.backends.ops import KVCache, Matrix, Rows, Vector
+from relume.backends.caches import CacheGroup
+from relume.backends.ops import Cache, Matrix, Rows, Vector
 from relume.formats.tensors import TensorType
 
 # Rows may be packed in pieces of any multiple of this; the pieces, end to end, are the packed whole.
@@ -30,14 +31,11 @@ class PackedRows:
     data: NDArray[np.uint8]
 
 
-@dataclass(frozen=True, slots=True)
-class KVShape:
-    layers: int
-    kv_heads: int
-    head_size: int
-
-
 class Graph(Protocol[Result]):
+    @property
+    def bytes(self) -> int:
+        """The memory of its own buffers, which dropping it frees."""
+
     def replay(self, inputs: Inputs) -> Result:
         """Run on inputs no longer than those captured. The result is valid until the next replay."""
 
@@ -68,14 +66,17 @@ class Backend(Executor[NDArray[np.float32]], Protocol):
     def vector(self, values: NDArray[np.float32]) -> Vector:
         """Weights for a norm, a bias or a rope."""
 
-    def kv_block_bytes(self, shape: KVShape, block_size: int) -> int:
-        """The memory of one block, over all layers."""
+    def block_bytes(self, group: CacheGroup, block_size: int) -> int:
+        """The memory of one block, over all the group's layers."""
 
-    def kv_cache(self, shape: KVShape, blocks: int, block_size: int) -> KVCache:
-        """A pool that never moves."""
+    def cache(self, group: CacheGroup, blocks: int, block_size: int) -> Cache:
+        """One group's storage, which never moves."""
 
-    def copy_blocks(self, cache: KVCache, copies: Sequence[tuple[int, int]]) -> None:
-        """Copy each (source, target) pair of blocks, in order."""
+    def copy_blocks(self, cache: Cache, copies: Sequence[tuple[int, int]]) -> None:
+        """Copy each (source, target) pair of a KV group's blocks, in order."""
+
+    def release_blocks(self, cache: Cache, blocks: range) -> None:
+        """Give consecutive blocks' memory back to the system, and lose their content. A device keeps its own memory."""
 
 
 class Draw(NamedTuple):
@@ -97,7 +98,7 @@ class Drawn(NamedTuple):
 class Accelerator(Protocol):
     """What a back end adds if its graphs have fixed shapes and its results are costly to fetch."""
 
-    steps: Executor[Rows]  # leaves results on the device; of a graph's inputs, only a flat block table may be shorter
+    steps: Executor[Rows]  # leaves results on the device; of a graph's inputs, only flat block tables may be shorter
     rectangular_tables: bool  # whether a graph needs a block table with a row for each token
 
     def free_memory(self) -> int | None:

@@ -12,7 +12,8 @@ from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 Rows: TypeAlias = Any  # two-dimensional, a row a token: activations, or int32 inputs
 Matrix: TypeAlias = Any  # weights of shape (outputs, inputs), from `Backend.matrix`
 Vector: TypeAlias = Any  # float32 weights, from `Backend.vector`
-KVCache: TypeAlias = Any  # from `Backend.kv_cache`
+Cache: TypeAlias = Any  # one group's storage, from `Backend.cache`
+Choices: TypeAlias = Any  # the experts that each row goes to, from `Ops.route`
 
 Activation: TypeAlias = Literal["silu", "gelu", "gelu_tanh", "quick_gelu"]
 
@@ -24,11 +25,34 @@ class Batch(NamedTuple):
     positions: Rows  # three rope positions a token; text has the same number three times
     cache_indices: Rows  # each token's index in its own sequence
     last_visible: Rows  # the last cache index that it attends to
-    table_starts: Rows  # where its sequence's blocks start in `block_table`
-    block_table: Rows  # the block ids of all the batch's sequences, end to end
     logit_rows: Rows  # the rows that need logits
+    table_starts: Rows  # where its sequence's blocks start, in the table of every KV group
+    # One for each cache group. Of a KV group: the block ids of all the batch's sequences, end to end; a block that is
+    # wholly behind the window may be -1. Of a state group: for each token, the slot that it reads and the slot that
+    # it writes. Reading -1 gives a fresh state of zeros.
+    tables: Sequence[Rows]
     picture_rows: Rows | None = None  # the rows whose embeddings are replaced...
     pictures: Rows | None = None  # ...by these
+
+    def present(self) -> tuple[str, ...]:
+        """The names of the fields that hold one array each. Batches that differ in these need different graphs."""
+        return tuple(name for name in self._fields if name != "tables" and getattr(self, name) is not None)
+
+    def flatten(self) -> list[Rows]:
+        """As a graph's inputs: the fields that are present, and then the tables."""
+        return [*(getattr(self, name) for name in self.present()), *self.tables]
+
+    @classmethod
+    def unflatten(cls, present: Sequence[str], inputs: Sequence[Rows]) -> "Batch":
+        return cls(**dict(zip(present, inputs, strict=False)), tables=inputs[len(present) :])
+
+
+class LayerCache(NamedTuple):
+    """Where one layer keeps what it remembers."""
+
+    storage: Cache
+    layer: int  # counted within its group
+    table: Rows  # its group's, from `Batch.tables`
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,16 +65,14 @@ class Attention:
     softcap: float = 0.0  # scores become softcap * tanh(score / softcap); 0 is off
 
 
-@dataclass(frozen=True, slots=True)
-class Experts:
-    """Gated feed-forward networks. Each matrix holds the rows of all experts, one after another."""
+class DeltaRule(NamedTuple):
+    """A Gated DeltaNet layer's constants. Head counts follow from the widths of the keys and values."""
 
-    gate: Matrix
-    up: Matrix
-    down: Matrix
-    activation: Activation
-    used: int  # experts a token
-    renormalise: bool  # whether the chosen experts' probabilities are scaled to sum to one
+    key_size: int
+    value_size: int
+    rates: Vector  # -exp(A_log), one for each value head
+    dt_bias: Vector  # one for each value head
+    tiled: bool  # value head h uses key head h % key_heads, as in GGUF; otherwise h // (value_heads // key_heads)
 
 
 class Ops(Protocol):
@@ -87,16 +109,29 @@ class Ops(Protocol):
     def rope(self, x: Rows, table: Rows, head_size: int) -> Rows:
         """In each head, turn columns (i, i + pairs) by `table`. Columns past `2 * pairs` stay as they are."""
 
-    def paged_attention(
-        self, q: Rows, k: Rows, v: Rows, attention: Attention, batch: Batch, cache: KVCache, layer: int
-    ) -> Rows:
-        """Store the batch's keys and values, then attend to each token's own sequence."""
+    def store_kv(self, k: Rows, v: Rows, batch: Batch, cache: LayerCache) -> None:
+        """Put each token's key and value at its cache index."""
+
+    def attend(self, q: Rows, attention: Attention, batch: Batch, cache: LayerCache) -> Rows:
+        """Each token attends to what is stored of its own sequence."""
 
     def full_attention(self, q: Rows, k: Rows, v: Rows, attention: Attention, first: Rows, last: Rows) -> Rows:
         """Attention with no cache: row i sees rows `first[i]` to `last[i]`, both included."""
 
-    def experts(self, x: Rows, router_logits: Rows, experts: Experts) -> Rows:
-        """The best experts' outputs, weighted by the softmax of `router_logits`."""
+    def route(self, logits: Rows, used: int, renormalise: bool) -> tuple[Choices, Rows]:
+        """Each row's `used` best experts, the lowest id first on a tie, and their weights.
+
+        The weights are the softmax of `logits`; with `renormalise`, those of the chosen are scaled to sum to one.
+        """
+
+    def routed_linear(self, x: Rows, stack: Matrix, choices: Choices) -> Rows:
+        """Each row times each of its experts' matrices, which `stack` holds one after another.
+
+        `x` has one input a row, or one a choice, side by side. The results lie side by side.
+        """
+
+    def mix(self, outputs: Rows, weights: Rows) -> Rows:
+        """The sum of side-by-side outputs times their weights, in rank order. One column of weights scales each row."""
 
     def take_rows(self, x: Rows, indices: Rows) -> Rows:
         """A row for each row of `indices`: the rows of `x` that it names, side by side."""

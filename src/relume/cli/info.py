@@ -48,7 +48,7 @@ def _facts(model: str, options: LoadOptions) -> dict[str, str]:
     if mixture := config.layers[-1].mixture:
         shape += f", {mixture.used} of {mixture.experts} experts a token"
     context = context_length(config, options.max_context)
-    token_bytes = backend.kv_block_bytes(config.kv_shape, _BLOCK) // _BLOCK
+    token_bytes = sum(backend.block_bytes(group, _BLOCK) for group in config.cache_groups) // _BLOCK
     needed = placement.size + context * token_bytes
     facts = {
         "Model": f"{source.name} ({source.kind})",

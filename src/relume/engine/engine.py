@@ -64,7 +64,9 @@ class Engine:
         if draft and prompt_lookup:
             raise ConfigError("draft_model and prompt_lookup cannot be used together; choose one")
         models = [model, draft] if draft else [model]
-        block_bytes = sum(each.backend.kv_block_bytes(each.decoder.kv_shape, config.block_size) for each in models)
+        block_bytes = sum(
+            each.backend.block_bytes(group, config.block_size) for each in models for group in each.decoder.cache_groups
+        )
         blocks, retained = min(_pool_size(each, config, block_bytes) for each in models)
         runners = [Runner(each.decoder, each.backend, graphs, blocks, config.block_size) for each in models]
         self._runner: Runner | None = runners[0]

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from relume.backends.backend import Accelerator, Backend, Draw, Drawn, Inputs
-from relume.backends.ops import Batch, KVCache, Ops, Rows
+from relume.backends.ops import Batch, Cache, Ops, Rows
 from relume.engine.device_steps import PADDED_SIZES, DeviceSteps
 from relume.engine.graph_cache import GraphCache
 from relume.engine.pictures import Pictures
@@ -69,16 +69,25 @@ class _Replay:
             self.block_table += chunk.blocks[: -(-(chunk.start + end) // block_size)]
         return end
 
-    def inputs(self) -> Inputs:
+    def batch(self, groups: int) -> Batch:
         column = partial(np.array, dtype=np.int32)
         indices = column(self.cache_indices)
         positions = indices.repeat(3).reshape(-1, 3)
-        tables = column(self.table_starts), column(self.block_table)
         last_visible = indices.copy() if self.illustrated else indices
-        pictures = self._place_pictures(positions, last_visible) if self.illustrated else ()
-        return column(self.tokens), positions, indices, last_visible, *tables, column(self.logit_rows), *pictures
+        picture_rows, pictures = self._place_pictures(positions, last_visible)
+        return Batch(
+            tokens=column(self.tokens),
+            positions=positions,
+            cache_indices=indices,
+            last_visible=last_visible,
+            logit_rows=column(self.logit_rows),
+            table_starts=column(self.table_starts),
+            tables=[column(self.block_table)] * groups,
+            picture_rows=picture_rows,
+            pictures=pictures,
+        )
 
-    def _place_pictures(self, positions: NDArray[np.int32], last_visible: NDArray[np.int32]) -> Inputs:
+    def _place_pictures(self, positions: NDArray[np.int32], last_visible: NDArray[np.int32]) -> tuple[Rows, Rows]:
         """Amend both arrays. Returns the rows that tiles replace and their embeddings, if there are any."""
         rows: list[int] = []
         embeddings = []
@@ -92,11 +101,11 @@ class _Replay:
                 embeddings.append(tile.rows[first - tile.start : last - tile.start])
                 if pictures.mutual:
                     last_visible[first + shift : last + shift] = tile.end - 1
-        return (np.array(rows, np.int32), np.concatenate(embeddings)) if rows else ()
+        return (np.array(rows, np.int32), np.concatenate(embeddings)) if rows else (None, None)
 
 
-def _forward(decoder: Decoder, cache: KVCache, ops: Ops, *inputs: Rows) -> Rows:
-    return decoder.forward(ops, Batch(*inputs), cache)
+def _forward(decoder: Decoder, caches: Sequence[Cache], present: Sequence[str], ops: Ops, *inputs: Rows) -> Rows:
+    return decoder.forward(ops, Batch.unflatten(present, inputs), caches)
 
 
 class Runner:
@@ -105,15 +114,17 @@ class Runner:
     def __init__(self, decoder: Decoder, backend: Backend, graphs: GraphCache, blocks: int, block_size: int) -> None:
         self._backend, self._graphs, self._block_size = backend, graphs, block_size
         device = backend if isinstance(backend, Accelerator) else None
-        self._cache = backend.kv_cache(decoder.kv_shape, blocks + 1 if device else blocks, block_size)
-        self._forward = partial(_forward, decoder, self._cache)
+        stored = blocks + 1 if device else blocks
+        self._caches = [backend.cache(group, stored, block_size) for group in decoder.cache_groups]
+        self._forward = partial(_forward, decoder, self._caches)
         self._longest_table = min(blocks, -(-decoder.context_length // block_size))
         self._device = device and DeviceSteps(device, graphs, self._forward, blocks, block_size, self._longest_table)
         self._limits = (STEP_TOKENS, PADDED_SIZES[-1]) if device else (REPLAY_TOKENS, REPLAY_LOGIT_ROWS)
         self.can_draw = device is not None
 
     def copy_blocks(self, copies: Sequence[tuple[int, int]]) -> None:
-        self._backend.copy_blocks(self._cache, copies)
+        for cache in self._caches:
+            self._backend.copy_blocks(cache, copies)
 
     @overload
     def run(self, chunks: Sequence[Chunk]) -> Iterator[Row]: ...
@@ -135,18 +146,27 @@ class Runner:
             yield from self._replay(replay, pending)
 
     def _replay(self, replay: _Replay, draws: Iterator[Draw | None]) -> Iterable[Row | Drawn]:
-        inputs = replay.inputs()
+        batch = replay.batch(len(self._caches))
         if self._device:
-            return self._device.run(inputs, [next(draws) for _ in replay.logit_rows])
-        if len(inputs) < len(Batch._fields):
-            return self._graphs.run(self._backend, self._forward, self._forward, inputs, self._largest)
-        largest = partial(self._largest_with_pictures, inputs[-1].shape[1])
-        return self._graphs.run(self._backend, (self._forward, "pictures"), self._forward, inputs, largest)
+            return self._device.run(batch, [next(draws) for _ in replay.logit_rows])
+        present = batch.present()
+        key, forward = (self._forward, present), partial(self._forward, present)
+        return self._graphs.run(self._backend, key, forward, batch.flatten(), partial(self._largest, batch))
 
-    def _largest_with_pictures(self, width: int) -> Inputs:
-        return *self._largest(), np.empty(REPLAY_TOKENS, np.int32), np.empty((REPLAY_TOKENS, width), np.float32)
-
-    def _largest(self) -> Inputs:
+    def _largest(self, like: Batch) -> Inputs:
+        """The inputs of the largest batch that has the same fields."""
         empty = partial(np.empty, dtype=np.int32)
-        column, table = empty(REPLAY_TOKENS), empty(REPLAY_TOKENS * self._longest_table)
-        return column, empty((REPLAY_TOKENS, 3)), column, column, column, table, empty(REPLAY_LOGIT_ROWS)
+        column = empty(REPLAY_TOKENS)
+        largest = Batch(
+            tokens=column,
+            positions=empty((REPLAY_TOKENS, 3)),
+            cache_indices=column,
+            last_visible=column,
+            logit_rows=empty(REPLAY_LOGIT_ROWS),
+            table_starts=column,
+            tables=[empty(REPLAY_TOKENS * self._longest_table)] * len(like.tables),
+        )
+        if like.pictures is not None:
+            pictures = np.empty((REPLAY_TOKENS, like.pictures.shape[1]), np.float32)
+            largest = largest._replace(picture_rows=column, pictures=pictures)
+        return largest.flatten()

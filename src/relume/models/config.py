@@ -3,7 +3,7 @@
 from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal, Self
 
-from relume.backends.backend import KVShape
+from relume.backends.caches import KVGroup
 from relume.backends.ops import Activation
 
 
@@ -61,8 +61,8 @@ class DecoderConfig:
     logit_softcap: float = 0.0
 
     @property
-    def kv_shape(self) -> KVShape:
-        return KVShape(len(self.layers), self.kv_heads, self.head_size)
+    def cache_groups(self) -> list[KVGroup]:
+        return [KVGroup(len(self.layers), self.kv_heads, self.head_size)]
 
     @property
     def qkv_widths(self) -> tuple[int, int, int]:

@@ -1,8 +1,8 @@
 """The forward pass of every text model."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
-from relume.backends.ops import Attention, Batch, Experts, KVCache, Matrix, Ops, Rows, Vector
+from relume.backends.ops import Attention, Batch, Cache, LayerCache, Matrix, Ops, Rows, Vector
 from relume.models.config import DecoderConfig, Layer
 from relume.types.errors import ConfigError
 
@@ -17,16 +17,17 @@ class Decoder:
             )
         self.config = config
         self.context_length = context_length
-        self.kv_shape = config.kv_shape
+        self.cache_groups = config.cache_groups
         self.weights = weights
 
-    def forward(self, ops: Ops, batch: Batch, cache: KVCache) -> Rows:
+    def forward(self, ops: Ops, batch: Batch, caches: Sequence[Cache]) -> Rows:
         """The logits of `batch.logit_rows`."""
         config = self.config
         x = self._embed(ops, batch)
         tables = [self._rope_table(ops, batch, index) for index in range(len(config.ropes))]
         for index, layer in enumerate(config.layers):
             at = f"layers.{index}."
+            cache = LayerCache(caches[0], index, batch.tables[0])
             attended = self._attend(ops, self._norm(ops, x, at + "attention_norm"), tables, batch, cache, index)
             if index == len(config.layers) - 1:
                 # All keys and values are stored now, so only the rows that need logits go on.
@@ -53,7 +54,7 @@ class Decoder:
         frequencies = self.weights[at + ("long_frequencies" if long else "frequencies")]
         return ops.rope_table(batch.positions, frequencies, self.weights[at + "axes"], rope.scale)
 
-    def _attend(self, ops: Ops, x: Rows, tables: list[Rows], batch: Batch, cache: KVCache, index: int) -> Rows:
+    def _attend(self, ops: Ops, x: Rows, tables: list[Rows], batch: Batch, cache: LayerCache, index: int) -> Rows:
         config, layer, at = self.config, self.config.layers[index], f"layers.{index}."
         q, k, v = ops.split(self._linear(ops, x, at + "qkv"), config.qkv_widths)
         if config.head_norms:
@@ -61,14 +62,17 @@ class Decoder:
         if layer.rope is not None:
             q, k = ops.rope(q, tables[layer.rope], config.head_size), ops.rope(k, tables[layer.rope], config.head_size)
         attention = Attention(config.head_size, config.attention_scale, layer.window, config.attention_softcap)
-        return ops.paged_attention(q, k, v, attention, batch, cache, index)
+        ops.store_kv(k, v, batch, cache)
+        return ops.attend(q, attention, batch, cache)
 
     def _feed_forward(self, ops: Ops, x: Rows, layer: Layer, at: str) -> Rows:
         activation = self.config.activation
         if layer.mixture:
             gate, up, down = (self.weights[f"{at}experts.{name}"] for name in ("gate", "up", "down"))
-            experts = Experts(gate, up, down, activation, layer.mixture.used, layer.mixture.renormalise)
-            return ops.experts(x, self._linear(ops, x, at + "router"), experts)
+            router = self._linear(ops, x, at + "router")
+            choices, shares = ops.route(router, layer.mixture.used, layer.mixture.renormalise)
+            inner = ops.activate(ops.routed_linear(x, gate, choices), activation, ops.routed_linear(x, up, choices))
+            return ops.mix(ops.routed_linear(inner, down, choices), shares)
         if self.config.gated:
             gate, up = ops.split(self._linear(ops, x, at + "gate_up"), (layer.inner_width, layer.inner_width))
             inner = ops.activate(gate, activation, up)

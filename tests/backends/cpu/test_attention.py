@@ -3,8 +3,9 @@ from itertools import pairwise
 import numpy as np
 import pytest
 
-from relume.backends.backend import KVShape
-from relume.backends.ops import Attention, Batch
+from relume.backends.caches import KVGroup
+from relume.backends.ops import Attention
+from tests.support.kernels import store_and_attend
 
 
 def reference(q, k, v, attention, first, last):
@@ -33,11 +34,10 @@ def attend(backend, sequences, attention, block_size, steps):
     needed = [-(-len(q) // block_size) for q, _, _ in sequences]
     tables = np.split(np.random.default_rng(1).permutation(sum(needed)).astype(np.int32), np.cumsum(needed)[:-1])
     kv_heads = sequences[0][1].shape[1] // attention.head_size
-    cache = backend.kv_cache(KVShape(2, kv_heads, attention.head_size), sum(needed), block_size)
+    cache = backend.cache(KVGroup(2, kv_heads, attention.head_size), sum(needed), block_size)
 
     def forward(ops, q, k, v, indices, starts, table):
-        batch = Batch(None, None, indices, indices, starts, table, None)
-        return ops.paged_attention(q, k, v, attention, batch, cache, 1)
+        return store_and_attend(ops, (q, k, v), attention, cache, 1, indices, indices, None, starts, table)
 
     results = [np.full_like(q, np.nan) for q, _, _ in sequences]
     for step in steps:

@@ -2,10 +2,9 @@ import numpy as np
 import pytest
 
 from relume.backends.backend import PackedRows
-from relume.backends.ops import Experts
 from relume.formats.tensors import TensorType
 from relume.types.errors import ModelError
-from tests.support.kernels import integers, pack_matrix, random_rows, replayed
+from tests.support.kernels import integers, mixture, pack_matrix, random_rows, replayed
 
 every_type = pytest.mark.parametrize("stored_as", TensorType, ids=lambda kind: kind.name)
 quantised = [kind for kind in TensorType if not kind.is_float]
@@ -102,8 +101,12 @@ def test_parts_of_several_types_with_a_bias(backend, rng):
 
 def make_experts(backend, rng, stored_as, used, renormalise):
     stacks = [random_rows(rng, stored_as, 6 * rows, columns) for rows, columns in [(32, 64), (32, 64), (64, 32)]]
-    experts = Experts(*[pack_matrix(backend, (stored_as, data)) for data, _ in stacks], "silu", used, renormalise)
-    return lambda ops, x, logits: ops.experts(x, logits, experts), [w.reshape(6, -1, w.shape[1]) for _, w in stacks]
+    matrices = [pack_matrix(backend, (stored_as, data)) for data, _ in stacks]
+
+    def forward(ops, x, logits):
+        return mixture(ops, x, logits, matrices, "silu", used, renormalise)
+
+    return forward, [w.reshape(6, -1, w.shape[1]) for _, w in stacks]
 
 
 @pytest.mark.parametrize(("used", "renormalise"), [(1, False), (3, False), (3, True), (6, True)])

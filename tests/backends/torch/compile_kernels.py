@@ -11,10 +11,11 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from relume.backends.backend import KVShape, PackedRows
-from relume.backends.ops import Attention, Batch, Experts
-from relume.backends.torch.attention import TorchKVCache
+from relume.backends.backend import PackedRows
+from relume.backends.caches import KVGroup
+from relume.backends.ops import Attention, Batch, LayerCache
 from relume.backends.torch.kernels.ops import TritonOps
+from relume.backends.torch.storage import TorchKVCache
 from relume.backends.torch.weights import Planes, Quantised, quantised_matrix
 from relume.formats.tensors import TensorType
 
@@ -59,7 +60,9 @@ def launch_all():
     ops.embed(matrix(TensorType.Q5_K, 128256, 4096), integers(8))
     for kind, count in ((TensorType.Q5_1, 1), (TensorType.Q4_0, 64), (TensorType.BF16, 64)):
         stack = matrix(kind, 128 * 768, 768)
-        ops.experts(floats(count, 768), floats(count, 128), Experts(stack, stack, stack, "silu", 8, True))
+        choices, _ = ops.route(floats(count, 128), 8, True)
+        outputs = ops.routed_linear(floats(count, 768), stack, choices)
+        ops.routed_linear(ops.activate(outputs, "silu", outputs), stack, choices)
 
     x = floats(8, 4096)
     for size in (4096, 128):
@@ -69,11 +72,12 @@ def launch_all():
         ops.activate(x, activation, x)
 
     for attention, count, wanted in ((Attention(128, 0.1), 1, 1), (Attention(256, 0.1, 4096, 50.0), 512, 1)):
-        cache = TorchKVCache(KVShape(1, 8, attention.head_size), 64, 32, META)
+        cache = TorchKVCache(KVGroup(1, 8, attention.head_size), 64, 32, META)
         column = integers(count)
-        batch = Batch(column, integers(count, 3), column, column, column, integers(64), integers(wanted))
+        batch = Batch(column, integers(count, 3), column, column, integers(wanted), column, [integers(64)])
         kv = floats(count, 8 * attention.head_size)
-        ops.paged_attention(floats(count, 32 * attention.head_size), kv, kv, attention, batch, cache, 0)
+        ops.store_kv(kv, kv, batch, LayerCache(cache, 0, *batch.tables))
+        ops.attend(floats(count, 32 * attention.head_size), attention, batch, LayerCache(cache, 0, *batch.tables))
     x = floats(1024, 16 * 72)
     ops.full_attention(x, x, x, Attention(72, 0.1), integers(1024), integers(1024))
 

@@ -6,7 +6,7 @@ import torch
 
 import relume
 from relume import ConfigError, RelumeError
-from relume.backends.backend import KVShape
+from relume.backends.caches import KVGroup
 from relume.backends.devices import open_backend
 from relume.engine.pool_size import GIB, choose_device_pool_size
 
@@ -77,7 +77,7 @@ def test_too_many_threads():
 
 def test_running_out_of_memory(plain):
     with pytest.raises(RelumeError, match=r"too little free memory for a KV cache .* cache_size"):
-        plain.kv_cache(KVShape(1024, 1024, 1024), 2**24, 32)
+        plain.cache(KVGroup(1024, 1024, 1024), 2**24, 32)
 
     def failing(error):
         def forward(ops):

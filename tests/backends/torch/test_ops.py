@@ -5,10 +5,10 @@ import logging
 import numpy as np
 import pytest
 
-from relume.backends.backend import KVShape
-from relume.backends.ops import Attention, Batch, Experts
+from relume.backends.caches import KVGroup
+from relume.backends.ops import Attention
 from relume.formats.tensors import TensorType
-from tests.support.kernels import integers, pack_matrix, random_rows
+from tests.support.kernels import integers, mixture, pack_matrix, random_rows, store_and_attend
 
 TYPES = pytest.mark.parametrize("kind", TensorType, ids=lambda kind: kind.name)
 FLOAT32, F16, BF16 = 1e-5, 2**-10, 2**-7  # what rounding both factors of a product may cost, at most
@@ -150,8 +150,8 @@ def test_experts(agree, tokens, renormalise, rng):
     inputs = [normal(rng, tokens, 32), router]
 
     def compute(backend):
-        experts = Experts(*(pack_matrix(backend, (TensorType.F32, data)) for data in stacks), "silu", 2, renormalise)
-        return backend.run(lambda ops, x, router: ops.experts(x, router, experts), inputs)
+        experts = [pack_matrix(backend, (TensorType.F32, data)) for data in stacks]
+        return backend.run(lambda ops, x, router: mixture(ops, x, router, experts, "silu", 2, renormalise), inputs)
 
     agree(compute)
 
@@ -162,8 +162,8 @@ def test_quantised_experts(kernels, plain, tokens, rng):
     inputs = [normal(rng, tokens, 32), normal(rng, tokens, 4)]
 
     def compute(backend):
-        experts = Experts(*(pack_matrix(backend, (TensorType.Q5_1, data)) for data in stacks), "gelu", 2, True)
-        return backend.run(lambda ops, x, router: ops.experts(x, router, experts), inputs)
+        experts = [pack_matrix(backend, (TensorType.Q5_1, data)) for data in stacks]
+        return backend.run(lambda ops, x, router: mixture(ops, x, router, experts, "gelu", 2, True), inputs)
 
     expected = compute(plain)
     atol = (FLOAT32 if tokens == 1 else BF16) * np.abs(expected).max()
@@ -176,7 +176,7 @@ def batch_of(spans, tables, wanted, mutual=False):
     counts = [end - first for first, end in spans]
     last = np.repeat([end - 1 for _, end in spans], counts).astype(np.int32) if mutual else indices
     starts = np.repeat(np.arange(len(spans), dtype=np.int32) * tables.shape[1], counts)
-    return [indices, indices, indices, last, starts, tables.ravel(), np.arange(wanted, dtype=np.int32)]
+    return [indices, last, np.arange(wanted, dtype=np.int32), starts, tables.ravel()]
 
 
 @pytest.mark.parametrize(
@@ -196,12 +196,12 @@ def test_paged_attention(agree, heads, kv_heads, attention, mutual, rng, monkeyp
     steps = [[normal(rng, len(batch[0]), sum(widths)), *batch] for batch in batches]
 
     def compute(backend):
-        cache = backend.kv_cache(KVShape(2, kv_heads, attention.head_size), 30, 16)
+        cache = backend.cache(KVGroup(2, kv_heads, attention.head_size), 30, 16)
         if hasattr(cache, "slots"):
             cache.slots.fill_(np.nan)
 
         def forward(ops, x, *batch):
-            return ops.paged_attention(*ops.split(x, widths), attention, Batch(*batch), cache, 1)
+            return store_and_attend(ops, ops.split(x, widths), attention, cache, 1, *batch)
 
         return np.concatenate([backend.run(forward, step) for step in steps])
 
@@ -223,10 +223,10 @@ def test_values_past_f16_are_stored_as_its_largest(agree):
     step = [np.full((1, 48), 1e6, np.float32), *batch_of([(0, 1)], integers([0]), 1)]
 
     def compute(backend):
-        cache = backend.kv_cache(KVShape(1, 1, 16), 1, 16)
+        cache = backend.cache(KVGroup(1, 1, 16), 1, 16)
 
         def forward(ops, x, *batch):
-            return ops.paged_attention(*ops.split(x, [16] * 3), Attention(16, 1.0), Batch(*batch), cache, 0)
+            return store_and_attend(ops, ops.split(x, [16] * 3), Attention(16, 1.0), cache, 0, *batch)
 
         return backend.run(forward, step)
 

@@ -35,8 +35,9 @@ def logits(model, lengths, graphs, steps=2):
     """Prompts of these lengths in one pass, then decoding steps. The first pass of all wants no logits."""
     tables = np.random.default_rng(1).permutation(16 * len(lengths)).reshape(len(lengths), -1).tolist()
     runner = Runner(model.decoder, model.backend, graphs, 16 * len(lengths), BLOCK)
-    if hasattr(runner._cache, "slots"):
-        runner._cache.slots.fill_(np.nan)
+    for cache in runner._caches:
+        if hasattr(cache, "slots"):
+            cache.slots.fill_(np.nan)
     passes = [[Chunk(TOKENS[:1], 0, table, 0) for table in tables]]
     passes += [[Chunk(TOKENS[1:length], 1, table, 1) for length, table in zip(lengths, tables, strict=True)]]
     for step in range(steps):
@@ -71,7 +72,7 @@ def test_padded_steps_equal_unpadded_ones(family, lengths, backend, tmp_path):
 def test_padding_writes_only_to_the_null_block(backend, tiny_llama):
     model = load(tiny_llama, backend)
     runner = Runner(model.decoder, backend, GraphCache(), 4, BLOCK)
-    slots = runner._cache.slots.fill_(np.nan)
+    slots = runner._caches[0].slots.fill_(np.nan)
     assert len(list(runner.run([Chunk([7], 0, [block], 1) for block in (1, 2, 3)]))) == 3
     assert slots[0, 0, :, 0, 0].isfinite().nonzero().flatten().tolist() == [block * BLOCK for block in (1, 2, 3, 4)]
 

@@ -6,10 +6,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from relume.backends.backend import Forward, Inputs
-from relume.backends.cpu import machine, operands, packing
-from relume.backends.cpu.operands import CpuKVCache, CpuRows
+from relume.backends.caches import CacheGroup, KVGroup
+from relume.backends.cpu import machine, operands, packing, storage
+from relume.backends.cpu.operands import CpuRows
 from relume.backends.cpu.ops import CpuOps
 from relume.backends.cpu.recording import Immediate, Processor, Recording
+from relume.backends.cpu.storage import CpuCache, CpuKVCache, CpuStateCache
 
 
 class CpuGraph:
@@ -21,6 +23,7 @@ class CpuGraph:
         self._inputs = [(_view(rows, like), rows.count.live) for rows, like in zip(inputs, largest, strict=True)]
         output: CpuRows = forward(CpuOps(self._recording), *inputs)
         self._output, self._output_rows = output.array(np.float32), output.count.live
+        self.bytes = self._recording.bytes
 
     def replay(self, inputs: Inputs) -> NDArray[np.float32]:
         for (buffer, live), values in zip(self._inputs, inputs, strict=True):
@@ -38,10 +41,9 @@ class CpuBackend:
     layout = packing.LAYOUT
     packed_size = staticmethod(packing.packed_size)
     pack = staticmethod(packing.pack)
-    kv_block_bytes = staticmethod(operands.block_bytes)
+    block_bytes = staticmethod(storage.block_bytes)
     matrix = staticmethod(operands.CpuMatrix)
     vector = staticmethod(operands.CpuVector)
-    kv_cache = staticmethod(CpuKVCache)
 
     def __init__(self, threads: int | None = None) -> None:
         self.processor = Processor(machine.choose_instruction_set(), machine.choose_threads(threads))
@@ -50,9 +52,15 @@ class CpuBackend:
         threads = self.processor.threads
         return f"CPU ({self.processor.instruction_set}, {threads} thread{'s' * (threads > 1)})"
 
+    def cache(self, group: CacheGroup, blocks: int, block_size: int) -> CpuCache:
+        return CpuKVCache(group, blocks, block_size) if isinstance(group, KVGroup) else CpuStateCache(group, blocks)
+
     def copy_blocks(self, cache: CpuKVCache, copies: Sequence[tuple[int, int]]) -> None:
         for source, target in copies:
             cache.blocks[target] = cache.blocks[source]
+
+    def release_blocks(self, cache: CpuCache, blocks: range) -> None:
+        cache.release(blocks)
 
     def capture(self, forward: Forward, largest: Inputs) -> CpuGraph:
         return CpuGraph(self.processor, forward, largest)

@@ -2,18 +2,16 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from relume.backends import memory
-from relume.backends.backend import KVShape, PackedRows
-from relume.backends.cpu.packing import PANEL_ROWS, packed_size, round_up
+from relume.backends.backend import PackedRows
+from relume.backends.cpu.packing import PANEL_ROWS, packed_size
 from relume.formats.tensors import TensorType
 from relume.types.errors import ModelError
 
-SHEET_TOKENS = 16
 VALUE_BYTES = 4
 
 
@@ -79,7 +77,7 @@ class CpuVector:
 
 
 @dataclass(slots=True)
-class Run:
+class PanelRun:
     """Rows of a matrix that one kernel call multiplies."""
 
     type: TensorType
@@ -102,7 +100,7 @@ class CpuMatrix:
         self._parts = parts  # they own the memory
         self.rows, self.columns = 0, parts[0].columns
         self.bytes = sum(part.data.size for part in parts)
-        self.runs: list[Run] = []
+        self.runs: list[PanelRun] = []
         for part in parts:
             whole_blocks = part.columns == self.columns > 0 and part.columns % part.type.block_values == 0
             if not whole_blocks or part.data.size != packed_size(part.type, part.rows, part.columns):
@@ -111,29 +109,10 @@ class CpuMatrix:
             if last and (last.type, last.end, last.rows % PANEL_ROWS) == (part.type, address, 0):
                 last.rows += part.rows
             else:
-                self.runs.append(Run(part.type, address, self.rows, part.rows, part.columns))
+                self.runs.append(PanelRun(part.type, address, self.rows, part.rows, part.columns))
             self.rows += part.rows
 
 
-def layer_bytes(heads: int, head_size: int, block_size: int) -> int:
-    """The F16 keys and values of one block in one layer."""
-    return heads * round_up(block_size, SHEET_TOKENS) * round_up(head_size, SHEET_TOKENS) * 2 * 2
-
-
-def block_bytes(shape: KVShape, block_size: int) -> int:
-    # An odd number of 4 KiB pages keeps a sequence's blocks out of each other's cache sets.
-    pages = -(-shape.layers * layer_bytes(shape.kv_heads, shape.head_size, block_size) // 4096)
-    return (pages | 1) * 4096
-
-
-class CpuKVCache:
-    """Each block holds all layers, so the memory in use is one piece."""
-
-    def __init__(self, shape: KVShape, blocks: int, block_size: int) -> None:
-        self.shape, self.block_size = shape, block_size
-        self.blocks = memory.reserve(blocks * block_bytes(shape, block_size)).reshape(blocks, -1)
-
-    def layer_words(self, layer: int) -> tuple[int, ...]:
-        heads, head_size = self.shape.kv_heads, self.shape.head_size
-        address = address_of(self.blocks) + layer * layer_bytes(heads, head_size, self.block_size)
-        return address, self.blocks.shape[1] // 2, self.block_size, heads, head_size
+class CpuChoices(NamedTuple):
+    ids: CpuRows  # each row's experts, the best first
+    experts: int  # how many there are to choose from

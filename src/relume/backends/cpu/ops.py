@@ -5,10 +5,11 @@ from itertools import accumulate
 
 import numpy as np
 
-from relume.backends.cpu.operands import VALUE_BYTES, CpuKVCache, CpuMatrix, CpuRows, CpuVector, layer_bytes
+from relume.backends.cpu.operands import VALUE_BYTES, CpuChoices, CpuMatrix, CpuRows, CpuVector
 from relume.backends.cpu.packing import PANEL_ROWS
 from relume.backends.cpu.recording import Recording
-from relume.backends.ops import Activation, Attention, Batch, Experts
+from relume.backends.cpu.storage import CpuKVCache, kv_layer_bytes
+from relume.backends.ops import Activation, Attention, Batch, LayerCache
 from relume.types.errors import ModelError
 
 NO_ROWS = (0, 0, 0, 0)
@@ -19,13 +20,12 @@ def _require(fits: bool, op: str) -> None:
         raise ModelError(f"the model's shapes do not fit together in {op}")
 
 
-def _alike(x: CpuRows, y: CpuRows) -> bool:
-    return (x.width, x.count.capacity) == (y.width, y.count.capacity)
-
-
 class CpuOps:
     def __init__(self, recording: Recording) -> None:
-        self._recording, self._call = recording, recording.call
+        self._recording, self._call, self._same_rows = recording, recording.call, recording.same_rows
+
+    def _alike(self, x: CpuRows, y: CpuRows) -> bool:
+        return x.width == y.width and self._same_rows(x, y)
 
     def _map(self, kernel: str, x: CpuRows, *arguments: int | float | CpuRows) -> CpuRows:
         """Call a kernel whose output has the shape of `x`."""
@@ -64,11 +64,11 @@ class CpuOps:
         return self._map("layer_norm", x, weight.address, bias.address, float(epsilon))
 
     def activate(self, x: CpuRows, activation: Activation, times: CpuRows | None = None) -> CpuRows:
-        _require(times is None or _alike(x, times), activation)
+        _require(times is None or self._alike(x, times), activation)
         return self._map(activation, x, *(times.words if times else NO_ROWS))
 
     def add(self, x: CpuRows, y: CpuRows, scale: float = 1.0) -> CpuRows:
-        _require(_alike(x, y), "add")
+        _require(self._alike(x, y), "add")
         return self._map("add", x, y, float(scale))
 
     def scale(self, x: CpuRows, factor: float) -> CpuRows:
@@ -86,67 +86,77 @@ class CpuOps:
         return out
 
     def rope(self, x: CpuRows, table: CpuRows, head_size: int) -> CpuRows:
-        same_rows = x.count.capacity == table.count.capacity
-        _require(same_rows and table.width <= head_size and x.width % head_size == 0, "rope")
+        _require(self._same_rows(x, table) and table.width <= head_size and x.width % head_size == 0, "rope")
         return self._map("rope", x, table, head_size)
 
-    def paged_attention(
-        self, q: CpuRows, k: CpuRows, v: CpuRows, attention: Attention, batch: Batch, cache: CpuKVCache, layer: int
-    ) -> CpuRows:
-        shape = cache.shape
-        heads_fit = attention.head_size == shape.head_size and k.width == shape.kv_heads * shape.head_size
-        _require(heads_fit and 0 <= layer < shape.layers, "attention")
-        self._recording.keep(cache)
-        pages = (*cache.layer_words(layer), batch.table_starts, batch.block_table)
-        return self._attend(q, k, v, attention, pages, batch.cache_indices, self._recording.zeros, batch.last_visible)
+    def store_kv(self, k: CpuRows, v: CpuRows, batch: Batch, cache: LayerCache) -> None:
+        group = cache.storage.group
+        same_rows = self._same_rows(k, batch.cache_indices, batch.table_starts)
+        _require(same_rows and self._alike(k, v) and k.width == group.kv_heads * group.head_size, "store_kv")
+        self._call("store_kv", *self._pages(batch, cache), k, v, batch.cache_indices)
+
+    def attend(self, q: CpuRows, attention: Attention, batch: Batch, cache: LayerCache) -> CpuRows:
+        group = cache.storage.group
+        heads_fit = attention.head_size == group.head_size and q.width % (group.kv_heads * group.head_size) == 0
+        within_reach = not group.window or 0 < attention.window <= group.window
+        same_rows = self._same_rows(q, batch.cache_indices, batch.last_visible, batch.table_starts)
+        _require(heads_fit and within_reach and same_rows, "attention")
+        return self._attend(q, attention, self._pages(batch, cache), batch.cache_indices, batch.last_visible)
+
+    def _pages(self, batch: Batch, cache: LayerCache) -> Sequence[int | CpuRows]:
+        storage: CpuKVCache = cache.storage
+        _require(0 <= cache.layer < storage.group.layers, "attention")
+        self._recording.keep(storage)
+        return *storage.layer_words(cache.layer), batch.table_starts, cache.table
 
     def full_attention(
         self, q: CpuRows, k: CpuRows, v: CpuRows, attention: Attention, first: CpuRows, last: CpuRows
     ) -> CpuRows:
         """The rows are one sequence in a cache of one block."""
         rows, size, zeros = q.count.capacity, attention.head_size, self._recording.zeros
-        _require(k.width % size == 0 and first.count.capacity == last.count.capacity == rows, "attention")
-        block = self._recording.allocate(layer_bytes(k.width // size, size, rows))
+        heads_fit = k.width % size == 0 and q.width % k.width == 0
+        _require(heads_fit and self._alike(k, v) and self._same_rows(q, k, first, last), "attention")
+        block = self._recording.allocate(kv_layer_bytes(k.width // size, size, rows))
         pages = (block.address, 0, rows, k.width // size, size, zeros, zeros)
         indices = self._recording.constant(np.arange(rows, dtype=np.int32))
-        return self._attend(q, k, v, attention, pages, indices, first, last)
+        self._call("store_kv", *pages, k, v, indices)
+        return self._attend(q, attention, pages, indices, last, first)
 
     def _attend(
         self,
         q: CpuRows,
-        k: CpuRows,
-        v: CpuRows,
         attention: Attention,
         pages: Sequence[int | CpuRows],
         indices: CpuRows,
-        first: CpuRows,
         last: CpuRows,
+        first: CpuRows | None = None,
     ) -> CpuRows:
-        _require(_alike(k, v) and q.width % k.width == 0 and 0 <= attention.window < 2**31, "attention")
-        self._call("store_kv", *pages, k, v, indices)
+        _require(0 <= attention.window < 2**31, "attention")
         out = self._recording.rows(q.count, q.width)
         settings = attention.window, float(attention.scale), float(attention.softcap)
-        self._call("attention", *pages, out, q, indices, first, last, *settings)
+        self._call("attention", *pages, out, q, indices, first or self._recording.zeros, last, *settings)
         return out
 
-    def experts(self, x: CpuRows, router_logits: CpuRows, experts: Experts) -> CpuRows:
-        count, used = router_logits.width, experts.used
-        chained = x.width == experts.gate.columns == experts.up.columns and 0 < used <= count
-        _require(chained and experts.gate.rows == experts.up.rows == count * experts.down.columns, "experts")
-        choices, weights = self._recording.rows(x.count, used), self._recording.rows(x.count, used)
-        self._call("route", choices, weights, router_logits, int(experts.renormalise))
-        gate, up = (self._routed(x, matrix, count, choices) for matrix in (experts.gate, experts.up))
-        outputs = self._routed(self.activate(gate, experts.activation, up), experts.down, count, choices)
-        out = self._recording.rows(x.count, outputs.width // used)
-        self._call("mix", out, outputs, weights)
-        return out
+    def route(self, logits: CpuRows, used: int, renormalise: bool) -> tuple[CpuChoices, CpuRows]:
+        _require(0 < used <= logits.width, "route")
+        ids, weights = self._recording.rows(logits.count, used), self._recording.rows(logits.count, used)
+        self._call("route", ids, weights, logits, int(renormalise))
+        return CpuChoices(ids, logits.width), weights
 
-    def _routed(self, x: CpuRows, stack: CpuMatrix, count: int, choices: CpuRows) -> CpuRows:
-        _require(len(stack.runs) == 1 and stack.rows % (count * PANEL_ROWS) == 0, "experts")
+    def routed_linear(self, x: CpuRows, stack: CpuMatrix, choices: CpuChoices) -> CpuRows:
+        ids, experts = choices
+        inputs_fit = x.width in (stack.columns, ids.width * stack.columns) and self._same_rows(x, ids)
+        _require(inputs_fit and len(stack.runs) == 1 and stack.rows % (experts * PANEL_ROWS) == 0, "experts")
         self._recording.keep(stack)
-        run, rows = stack.runs[0], stack.rows // count
-        out = self._recording.rows(x.count, choices.width * rows)
-        self._call(f"experts {run.type.name}", out, x, run.address, rows, run.columns, count, choices)
+        run, rows = stack.runs[0], stack.rows // experts
+        out = self._recording.rows(x.count, ids.width * rows)
+        self._call(f"experts {run.type.name}", out, x, run.address, rows, run.columns, experts, ids)
+        return out
+
+    def mix(self, outputs: CpuRows, weights: CpuRows) -> CpuRows:
+        _require(outputs.width % weights.width == 0 and self._same_rows(outputs, weights), "mix")
+        out = self._recording.rows(outputs.count, outputs.width // weights.width)
+        self._call("mix", out, outputs, weights)
         return out
 
     def take_rows(self, x: CpuRows, indices: CpuRows) -> CpuRows:
@@ -155,7 +165,7 @@ class CpuOps:
         return out
 
     def put_rows(self, x: CpuRows, indices: CpuRows, rows: CpuRows) -> CpuRows:
-        _require(rows.width == x.width and rows.count.capacity == indices.count.capacity, "put_rows")
+        _require(rows.width == x.width and self._same_rows(rows, indices), "put_rows")
         out = self.scale(x, 1.0)
         self._call("put_rows", out, rows, indices)
         return out

@@ -12,6 +12,7 @@ from relume.backends import memory
 from relume.backends.cpu import _native
 from relume.backends.cpu.operands import VALUE_BYTES, Buffer, CpuRows, RowCount
 from relume.backends.cpu.packing import round_up
+from relume.types.errors import ModelError
 
 
 @dataclass(slots=True)
@@ -28,6 +29,8 @@ class Recording:
         self._processor = processor
         self._spare: defaultdict[int, list[NDArray[np.uint8]]] = defaultdict(list)
         self._kept: list[object] = []
+        self._equal_counts: set[tuple[RowCount, RowCount]] = set()
+        self.bytes = 0  # of all its buffers
         self.zeros = CpuRows(Buffer(np.zeros(VALUE_BYTES, np.uint8), []), RowCount(1), 0, 1)  # any number of rows
         self._clear()
 
@@ -37,11 +40,19 @@ class Recording:
 
     def allocate(self, size: int) -> Buffer:
         spare = self._spare[size]
-        return Buffer(spare.pop() if spare else memory.reserve(size), spare)
+        if not spare:
+            spare.append(memory.reserve(size))
+            self.bytes += size
+        return Buffer(spare.pop(), spare)
 
     def keep(self, *owners: object) -> None:
         """Hold on to what owns memory that the calls point to."""
         self._kept += owners
+
+    def same_rows(self, first: CpuRows, *others: CpuRows) -> bool:
+        """Whether all have room for as many rows. That they have as many is checked at each replay."""
+        self._equal_counts.update((first.count, each.count) for each in others if each.count is not first.count)
+        return all(each.count.capacity == first.count.capacity for each in others)
 
     def rows(self, count: RowCount, width: int) -> CpuRows:
         # An odd number of cache lines a row spreads a column over all cache sets.
@@ -53,6 +64,7 @@ class Recording:
         width = like.shape[1] if like.ndim == 2 else 1
         rows = CpuRows(Buffer(np.empty(like.size * VALUE_BYTES, np.uint8), []), RowCount(len(like)), width, width)
         self.keep(rows)
+        self.bytes += rows.buffer.data.size
         return rows
 
     def constant(self, values: NDArray[np.int32]) -> CpuRows:
@@ -72,6 +84,9 @@ class Recording:
         self._kernels.append(kernel)
 
     def replay(self) -> None:
+        for one, other in self._equal_counts:
+            if one.live[0] != other.live[0]:
+                raise ModelError(f"the model combines {one.live[0]} rows with {other.live[0]}")
         processor = self._processor
         if processor.kernel_seconds is None:
             self._program.replay(processor.threads)

@@ -1,30 +1,12 @@
-"""The KV pool, and attention in plain PyTorch."""
+"""Attention in plain PyTorch."""
 
 import torch
 from torch import Tensor
 
-from relume.backends.backend import KVShape
-from relume.backends.ops import Attention, Batch
+from relume.backends.ops import Attention, Batch, LayerCache
 
 F16_MAX = 65504.0
 _PIECE_VALUES = 1 << 26  # of scores or gathered keys, held at once
-
-
-class TorchKVCache:
-    """F16, as (layers, keys or values, slots, heads, head size). Never cleared: no unwritten slot is ever used."""
-
-    def __init__(self, shape: KVShape, blocks: int, block_size: int, device: torch.device) -> None:
-        self.block_size = block_size
-        size = shape.layers, 2, blocks * block_size, shape.kv_heads, shape.head_size
-        self.slots = torch.empty(size, dtype=torch.float16, device=device)
-
-    def block(self, index: int) -> Tensor:
-        return self.slots[:, :, index * self.block_size : (index + 1) * self.block_size]
-
-    def locate(self, block_table: Tensor, table_starts: Tensor, indices: Tensor) -> Tensor:
-        """The slots of cache indices."""
-        blocks = block_table.flatten()[table_starts + indices // self.block_size]
-        return blocks.long() * self.block_size + indices % self.block_size
 
 
 def to_stored(x: Tensor, head_size: int) -> Tensor:
@@ -36,14 +18,19 @@ def first_visible(batch: Batch, attention: Attention) -> Tensor:
     return (indices - (attention.window - 1)).clamp(min=0) if attention.window else torch.zeros_like(indices)
 
 
-def attend_by_row(q: Tensor, attention: Attention, batch: Batch, cache: TorchKVCache, layer: int) -> Tensor:
-    """Each token gathers its own keys, as many as its row of a rectangular block table has room for."""
-    keys, values = cache.slots[layer]
+def attend_by_row(q: Tensor, attention: Attention, batch: Batch, cache: LayerCache) -> Tensor:
+    """Each token gathers its own keys, as many as its window or its row of a rectangular block table has room for.
+
+    It is for decoding steps, in which no token sees a later one.
+    """
+    keys, values = cache.storage.slots[cache.layer]
     first, last = first_visible(batch, attention)[:, None], batch.last_visible[:, None]
-    length = batch.block_table.shape[1] * cache.block_size
+    length = cache.table.shape[1] * cache.storage.block_size
+    if attention.window:
+        length = min(length, attention.window)
     indices = first + torch.arange(length, dtype=torch.int32, device=q.device)
     # An unwritten slot may hold NaN, which no weight of 0 would remove, so the last key stands in for those.
-    slots = cache.locate(batch.block_table, batch.table_starts[:, None], torch.minimum(indices, last))
+    slots = cache.storage.locate(cache.table, batch.table_starts[:, None], torch.minimum(indices, last))
     visible = indices <= last
     pieces = [
         _attend(q[rows, None], keys[slots[rows]], values[slots[rows]], visible[rows, None], attention)
@@ -52,9 +39,9 @@ def attend_by_row(q: Tensor, attention: Attention, batch: Batch, cache: TorchKVC
     return torch.cat(pieces).flatten(0, 1)
 
 
-def attend_by_sequence(q: Tensor, attention: Attention, batch: Batch, cache: TorchKVCache, layer: int) -> Tensor:
+def attend_by_sequence(q: Tensor, attention: Attention, batch: Batch, cache: LayerCache) -> Tensor:
     """The tokens of a sequence share one gathering of its keys. Reads the batch, so it cannot be captured."""
-    keys, values = cache.slots[layer]
+    keys, values = cache.storage.slots[cache.layer]
     first, last = first_visible(batch, attention), batch.last_visible
     starts, firsts, lasts = torch.stack([batch.table_starts, first, last]).tolist()
     edges = [row for row in range(len(q)) if not row or starts[row] != starts[row - 1]]
@@ -62,7 +49,7 @@ def attend_by_sequence(q: Tensor, attention: Attention, batch: Batch, cache: Tor
     for rows in map(slice, edges, [*edges[1:], len(q)]):
         least = min(firsts[rows])
         indices = torch.arange(least, max(lasts[rows]) + 1, device=q.device)
-        slots = cache.locate(batch.block_table, batch.table_starts[rows.start], indices)
+        slots = cache.storage.locate(cache.table, batch.table_starts[rows.start], indices)
         pieces.append(attend(q[rows], keys[slots], values[slots], attention, first[rows] - least, last[rows] - least))
     return torch.cat(pieces)
 

@@ -11,13 +11,14 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from relume.backends.backend import Draw, Drawn, Forward, Graph, Inputs, KVShape, PackedRows
-from relume.backends.torch import sampling
-from relume.backends.torch.attention import TorchKVCache
+from relume.backends.backend import Draw, Drawn, Forward, Graph, Inputs, PackedRows
+from relume.backends.caches import CacheGroup, KVGroup
+from relume.backends.torch import sampling, storage
 from relume.backends.torch.blocks import WIDENED
 from relume.backends.torch.device import describe, free_memory, release_unused, require_triton, using
 from relume.backends.torch.graphs import StaticInputs, Step, recorder_for
 from relume.backends.torch.ops import TorchOps
+from relume.backends.torch.storage import TorchKVCache, TorchStateCache
 from relume.backends.torch.weights import TorchMatrix, float_matrix, quantised_matrix
 from relume.formats.tensors import TensorType
 from relume.types.errors import ConfigError
@@ -61,6 +62,7 @@ class TorchGraph:
         self._inputs = StaticInputs(largest, steps.device)
         self._step = partial(forward, steps.ops(True), *self._inputs.tensors)
         self._replay: Step | None = None
+        self.bytes = self._inputs.bytes  # its activations lie in a pool that all graphs share
 
     def replay(self, inputs: Inputs) -> Tensor:
         with _computing(self._device):
@@ -117,21 +119,26 @@ class TorchBackend:
         with _loading(self._device):
             return torch.tensor(values.ravel(), dtype=torch.float32, device=self._device)
 
-    def kv_block_bytes(self, shape: KVShape, block_size: int) -> int:
-        return shape.layers * 2 * block_size * shape.kv_heads * shape.head_size * torch.float16.itemsize
+    def block_bytes(self, group: CacheGroup, block_size: int) -> int:
+        return storage.block_bytes(group, block_size)
 
-    def kv_cache(self, shape: KVShape, blocks: int, block_size: int) -> TorchKVCache:
-        gib = blocks * self.kv_block_bytes(shape, block_size) / 2**30
+    def cache(self, group: CacheGroup, blocks: int, block_size: int) -> TorchKVCache | TorchStateCache:
+        gib = blocks * self.block_bytes(group, block_size) / 2**30
         with using(self._device, f"a KV cache of {gib:.1f} GiB", "set a smaller cache_size or num_kv_blocks"):
-            return TorchKVCache(shape, blocks, block_size, self._device)
+            if isinstance(group, KVGroup):
+                return TorchKVCache(group, blocks, block_size, self._device)
+            return TorchStateCache(group, blocks, self._device)
 
     def copy_blocks(self, cache: TorchKVCache, copies: Sequence[tuple[int, int]]) -> None:
         for source, target in copies:
             cache.block(target).copy_(cache.block(source))
 
+    def release_blocks(self, cache: TorchKVCache | TorchStateCache, blocks: range) -> None:
+        cache.release(blocks)
+
     def capture(self, forward: Forward, largest: Inputs) -> Graph[NDArray[np.float32]]:
         """Runs op by op. Launches matter only in decoding steps, and those are captured through `steps`."""
-        return SimpleNamespace(replay=partial(self.run, forward))
+        return SimpleNamespace(replay=partial(self.run, forward), bytes=0)
 
     def run(self, forward: Forward, inputs: Inputs) -> NDArray[np.float32]:
         return self.steps.run(forward, inputs).cpu().numpy()

@@ -88,6 +88,7 @@ class StaticInputs:
             (slice(start, start + like.size), like.shape) for start, like in zip(self._starts, largest, strict=True)
         ]
         self._arrays = [self._staged[place].reshape(shape) for place, shape in places]
+        self.bytes = self._buffer.nbytes
         self.tensors = [self._buffer[place].view(shape) for place, shape in places]
 
     def fill(self, inputs: Inputs) -> None:

@@ -2,14 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from relume.backends.ops import Activation, Attention, Batch, Experts
-from relume.backends.torch.attention import TorchKVCache, attend, attend_by_row, attend_by_sequence, to_stored
+from relume.backends.ops import Activation, Attention, Batch, LayerCache
+from relume.backends.torch.attention import attend, attend_by_row, attend_by_sequence, to_stored
 
 _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
@@ -24,6 +24,11 @@ def multiply(x: Tensor, weights: Tensor) -> Tensor:
     if x.is_cuda and len(x) and weights.dtype != torch.float32:
         return torch.mm(x.to(weights.dtype), weights.T, out_dtype=torch.float32)
     return torch.mm(x.to(weights.dtype), weights.T).float()
+
+
+class TorchChoices(NamedTuple):
+    used: int  # experts a row
+    multiply: Callable[[Tensor, Sequence[Any]], Tensor]  # takes a row for each choice, and a stack of experts
 
 
 class TorchOps:
@@ -75,29 +80,33 @@ class TorchOps:
         a, b, rest = torch.split(heads, [pairs, pairs, head_size - 2 * pairs], dim=2)
         return torch.cat([a * cos - b * sin, b * cos + a * sin, rest], dim=2).flatten(1)
 
-    def paged_attention(
-        self, q: Tensor, k: Tensor, v: Tensor, attention: Attention, batch: Batch, cache: TorchKVCache, layer: int
-    ) -> Tensor:
-        slots = cache.locate(batch.block_table, batch.table_starts, batch.cache_indices)
-        for stored, new in zip(cache.slots[layer], (k, v), strict=True):
-            stored.index_copy_(0, slots, to_stored(new, attention.head_size))
-        return (attend_by_row if self._capturable else attend_by_sequence)(q, attention, batch, cache, layer)
+    def store_kv(self, k: Tensor, v: Tensor, batch: Batch, cache: LayerCache) -> None:
+        slots = cache.storage.locate(cache.table, batch.table_starts, batch.cache_indices)
+        for stored, new in zip(cache.storage.slots[cache.layer], (k, v), strict=True):
+            stored.index_copy_(0, slots, to_stored(new, stored.shape[2]))
+
+    def attend(self, q: Tensor, attention: Attention, batch: Batch, cache: LayerCache) -> Tensor:
+        return (attend_by_row if self._capturable else attend_by_sequence)(q, attention, batch, cache)
 
     def full_attention(
         self, q: Tensor, k: Tensor, v: Tensor, attention: Attention, first: Tensor, last: Tensor
     ) -> Tensor:
         return attend(q, to_stored(k, attention.head_size), to_stored(v, attention.head_size), attention, first, last)
 
-    def experts(self, x: Tensor, router_logits: Tensor, experts: Experts) -> Tensor:
-        count, used = router_logits.shape[1], experts.used
-        ranked = router_logits.softmax(1).sort(dim=1, descending=True, stable=True)  # ties go to the lowest id
+    def route(self, logits: Tensor, used: int, renormalise: bool) -> tuple[TorchChoices, Tensor]:
+        ranked = logits.softmax(1).sort(dim=1, descending=True, stable=True)  # ties go to the lowest id
         weights = ranked.values[:, :used]
-        if experts.renormalise:
+        if renormalise:
             weights = weights / weights.sum(1, keepdim=True)
-        routed = self._route(ranked.indices[:, :used].flatten(), count)
-        x = x[:, None].expand(-1, used, -1).flatten(0, 1)
-        inner = self.activate(routed(x, experts.gate), experts.activation, routed(x, experts.up))
-        return (torch.unflatten(routed(inner, experts.down), 0, (-1, used)) * weights[:, :, None]).sum(1)
+        return TorchChoices(used, self._route(ranked.indices[:, :used].flatten(), logits.shape[1])), weights
+
+    def routed_linear(self, x: Tensor, stack: Sequence[Any], choices: TorchChoices) -> Tensor:
+        inputs = torch.unflatten(x, 1, (-1, stack[0].shape[1])).expand(-1, choices.used, -1)
+        out = choices.multiply(inputs.flatten(0, 1), stack)
+        return out.reshape(len(x), choices.used * out.shape[1])
+
+    def mix(self, outputs: Tensor, weights: Tensor) -> Tensor:
+        return (torch.unflatten(outputs, 1, (weights.shape[1], -1)) * weights[:, :, None]).sum(1)
 
     def _route(self, choices: Tensor, count: int) -> Callable[[Tensor, Sequence[Any]], Tensor]:
         """Gives a function that multiplies row i by the part of a matrix that belongs to expert `choices[i]`."""

@@ -35,8 +35,8 @@ class Quantised(NamedTuple):
     shape: tuple[int, int]
 
 
-Run: TypeAlias = Tensor | Quantised  # rows of one type
-TorchMatrix: TypeAlias = Sequence[Run]
+DeviceRun: TypeAlias = Tensor | Quantised  # rows of one type
+TorchMatrix: TypeAlias = Sequence[DeviceRun]
 
 
 def float_matrix(parts: Sequence[PackedRows], device: torch.device) -> TorchMatrix:
@@ -55,7 +55,7 @@ def float_matrix(parts: Sequence[PackedRows], device: torch.device) -> TorchMatr
 
 def quantised_matrix(parts: Sequence[PackedRows], device: torch.device) -> TorchMatrix:
     """Runs that keep their codes."""
-    runs: list[Run] = []
+    runs: list[DeviceRun] = []
     for is_float, group in groupby(parts, lambda part: part.type.is_float):
         alike = list(group)
         runs += float_matrix(alike, device) if is_float else [_quantised(part, device) for part in alike]

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from relume.backends.torch.kernels import matmul
 from relume.backends.torch.kernels.grids import PROGRAMS, ceil_div, power_of_two
-from relume.backends.torch.weights import PANEL_ROWS, WORD_CODES, Quantised, Run
+from relume.backends.torch.weights import PANEL_ROWS, WORD_CODES, DeviceRun, Quantised
 
 _EMBED_WORDS = 128
 _LEAST_SPAN = 256  # columns; a shorter one would spend more on its partial sums than on its weights
@@ -19,7 +19,7 @@ def embed(table: Quantised, ids: Tensor) -> Tensor:
     return out
 
 
-def gemv(out: Tensor, x: Tensor, run: Run, bias: Tensor | None = None, choices: Tensor | None = None) -> None:
+def gemv(out: Tensor, x: Tensor, run: DeviceRun, bias: Tensor | None = None, choices: Tensor | None = None) -> None:
     """Each row of `x` reads the weights by itself: all of them, or those of expert `choices[row]`."""
     outputs, form = out.shape[1], _format(run)
     tile_n = PANEL_ROWS if isinstance(run, Quantised) else 8
@@ -33,7 +33,7 @@ def gemv(out: Tensor, x: Tensor, run: Run, bias: Tensor | None = None, choices: 
 
 
 def gemm(
-    out: Tensor, x: Tensor, run: Run, bias: Tensor | None = None, routes: tuple[Tensor, Tensor] | None = None
+    out: Tensor, x: Tensor, run: DeviceRun, bias: Tensor | None = None, routes: tuple[Tensor, Tensor] | None = None
 ) -> None:
     """With `routes`, which is (order, bounds), expert e multiplies the rows `order[bounds[e] : bounds[e + 1]]`."""
     (count, outputs), columns = out.shape, run.shape[1]
@@ -57,11 +57,11 @@ def gemm(
         torch.sum(sums.view(spans, count, outputs), 0, out=out)
 
 
-def _planes(run: Run) -> tuple[Tensor | None, ...]:
+def _planes(run: DeviceRun) -> tuple[Tensor | None, ...]:
     return run.planes if isinstance(run, Quantised) else (run, None, None, None, None, None)
 
 
-def _format(run: Run) -> tuple[int, int, int, int, int]:
+def _format(run: DeviceRun) -> tuple[int, int, int, int, int]:
     if not isinstance(run, Quantised):
         return 0, 0, run.shape[1], 0, 0
     low, high, scales, _, group_scales, _ = run.planes

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from relume.backends.ops import Activation, Attention, Batch
-from relume.backends.torch.attention import TorchKVCache, to_stored
+from relume.backends.ops import Activation, Attention, Batch, LayerCache
+from relume.backends.torch.attention import to_stored
 from relume.backends.torch.kernels import flash, linear, rowwise
 from relume.backends.torch.kernels.grids import PROGRAMS, ceil_div, power_of_two
 from relume.backends.torch.ops import TorchOps
@@ -64,26 +64,17 @@ class TritonOps(TorchOps):
         rowwise.rope[_along_rows(x)](out, x, table.contiguous(), x.stride(0), x.shape[1], head_size, pairs, _TILE)
         return out
 
-    def paged_attention(
-        self, q: Tensor, k: Tensor, v: Tensor, attention: Attention, batch: Batch, cache: TorchKVCache, layer: int
-    ) -> Tensor:
-        keys, values = cache.slots[layer]
-        tables = batch.table_starts, batch.block_table
+    def store_kv(self, k: Tensor, v: Tensor, batch: Batch, cache: LayerCache) -> None:
         flash.store[_along_rows(k)](
-            keys,
-            values,
-            k,
-            v,
-            batch.cache_indices,
-            *tables,
-            k.stride(0),
-            v.stride(0),
-            k.shape[1],
-            cache.block_size,
-            _TILE,
+            *(*cache.storage.slots[cache.layer], k, v, batch.cache_indices, batch.table_starts, cache.table),
+            *(k.stride(0), v.stride(0), k.shape[1], cache.storage.block_size, _TILE),
         )
+
+    def attend(self, q: Tensor, attention: Attention, batch: Batch, cache: LayerCache) -> Tensor:
+        keys, values = cache.storage.slots[cache.layer]
         reach = batch.cache_indices, batch.last_visible, attention.window or _NO_WINDOW
-        return _attend(q, keys, values, attention, reach, (*tables, cache.block_size), len(batch.logit_rows) == len(q))
+        pages = batch.table_starts, cache.table, cache.storage.block_size
+        return _attend(q, keys, values, attention, reach, pages, decoding=len(batch.logit_rows) == len(q))
 
     def full_attention(
         self, q: Tensor, k: Tensor, v: Tensor, attention: Attention, first: Tensor, last: Tensor
