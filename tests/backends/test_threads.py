@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from relume.backends.cpu.machine import default_threads
+from relume.backends.cores import default_threads
 from relume.backends.devices import open_backend
 from relume.types.errors import ConfigError
 

@@ -1,12 +1,15 @@
+import threading
+
 import gguf
 import numpy as np
 import pytest
 
 from relume.formats.tensors import TensorType
-from relume.loading import convert
+from relume.loading import convert, pieces
 from relume.loading.loader import Loader
 from relume.loading.options import LoadOptions
 from relume.loading.recipe import Recipe
+from relume.loading.stages import Stages
 from relume.loading.store import writer
 from relume.models.families import plan_model
 from relume.sources.resolve import resolve
@@ -25,7 +28,7 @@ def plain_weights(model, **options):
 
 @pytest.mark.parametrize("cached", [False, True])
 def test_weights_arrive_whole_aligned_and_end_to_end(tmp_path, monkeypatch, cached):
-    monkeypatch.setattr(convert, "PIECE_BYTES", 1)
+    monkeypatch.setattr(pieces, "PIECE_BYTES", 1)
     monkeypatch.setattr(writer, "HUGE_PAGE", 1000)
     model = tiny_model("llama").save_gguf(tmp_path / "m.gguf", lambda name: "Q8_0" if "attn_v" in name else "Q4_0")
     plan = plan_model(resolve(model).open())
@@ -45,12 +48,12 @@ def test_weights_arrive_whole_aligned_and_end_to_end(tmp_path, monkeypatch, cach
 def test_logits_do_not_depend_on_pieces_or_threads(tmp_path, monkeypatch):
     model = tiny_model("llama", head_dim=20, vocab_size=1001).save(tmp_path, np.float16)
     expected = logit_bits(load(model, quantize="q8_0"))
-    monkeypatch.setattr(convert, "PIECE_BYTES", 1)
+    monkeypatch.setattr(pieces, "PIECE_BYTES", 1)
     assert logit_bits(load(model, quantize="q8_0", threads=2)) == expected
 
 
 def test_every_byte_of_a_matrix_is_released_and_a_large_one_in_pieces(tiny_llama, monkeypatch):
-    monkeypatch.setattr(convert, "PIECE_BYTES", 1)
+    monkeypatch.setattr(pieces, "PIECE_BYTES", 1)
     released, plans = [], []
 
     def recording_recipe(checkpoint):
@@ -62,6 +65,33 @@ def test_every_byte_of_a_matrix_is_released_and_a_large_one_in_pieces(tiny_llama
     origins = [part.origin for parts in plans[0].matrices.values() for part in parts]
     assert {(origin.ctypes.data, len(origin)) for origin in origins} <= set(released)
     assert released[0] == (origins[0].ctypes.data, 16 * 64 * 4)
+
+
+@pytest.mark.parametrize(("family", "kind"), [("gpt2", "safetensors"), ("llama", "gguf")])
+def test_transposed_and_reordered_rows_are_read_a_piece_at_a_time(tmp_path, monkeypatch, family, kind):
+    model = tiny_model(family, **({"head_dim": 20} if kind == "gguf" else {}))  # heads that straddle pieces
+    path = model.save_gguf(tmp_path / "model.gguf") if kind == "gguf" else model.save(tmp_path)
+    whole = plain_weights(path)
+    monkeypatch.setattr(pieces, "PIECE_BYTES", 1)
+    heights, pack = set(), PlainBackend.pack
+    monkeypatch.setattr(PlainBackend, "pack", lambda *arguments: heights.add(len(arguments[2])) or pack(*arguments))
+    in_pieces = plain_weights(path)
+    assert max(heights) == 16
+    for name in plan_model(resolve(path).open()).matrices:
+        assert [run.data.tobytes() for run in in_pieces[name]] == [run.data.tobytes() for run in whole[name]]
+
+
+def test_conversion_reads_only_a_few_pieces_ahead_and_its_threads_end_with_it(tiny_llama, monkeypatch):
+    monkeypatch.setattr(pieces, "PIECE_BYTES", 1)
+    monkeypatch.setattr(convert, "default_threads", lambda: 3)
+    packed, pack = [], pieces.Piece.pack
+    monkeypatch.setattr(pieces.Piece, "pack", lambda piece, backend: packed.append(piece) or pack(piece, backend))
+    before = set(threading.enumerate())
+    stream = convert.Conversion(resolve(tiny_llama), read_recipe, PlainBackend(), LoadOptions(), Stages()).converted()
+    next(stream)
+    stream.close()
+    assert len(packed) == 3 + 1
+    assert set(threading.enumerate()) <= before
 
 
 @pytest.mark.parametrize("quantize", ["q8_0", "q4_0"])

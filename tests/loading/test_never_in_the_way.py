@@ -11,7 +11,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from relume.loading import convert, loader
+from relume.loading import loader, pieces
 from relume.loading.store.cache import ModelCache
 from tests.support.loading import entry_folders, flip_byte, load, logit_bits, warnings_in
 from tests.support.tiny_models import tiny_model
@@ -74,12 +74,12 @@ def test_an_entry_under_anothers_name_is_not_served(tmp_path, model, expected):
 # Loads into folders 0, 1, 2..., each time dying at the next call that changes a file, until a load gets through.
 DYING_WRITERS = """
 import itertools, os, sys
-from relume.loading.store import entry
+from relume.loading.store import writer
 from tests.support.loading import load
 
 CHANGES = {"mkdir", "flock", "BufferedRandom.write", "BufferedWriter.write", "utime", "fsync", "replace"}
 model, folder = sys.argv[1:]
-entry.HUGE_PAGE = 200_000
+writer.HUGE_PAGE = 200_000
 load(model, folder + "/imports")
 for last in itertools.count():
     if os.fork() == 0:
@@ -110,7 +110,7 @@ def test_an_interrupted_load_leaves_nothing(tmp_path, model, monkeypatch):
     def interrupt(*_):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(convert.Conversion, "_pack", interrupt)
+    monkeypatch.setattr(pieces.Piece, "pack", interrupt)
     with pytest.raises(KeyboardInterrupt):
         load(model, tmp_path)
     assert not entry_folders(tmp_path)

@@ -102,8 +102,8 @@ def test_each_option_and_version_has_its_own_entry(tmp_path, model, monkeypatch)
 
 
 def change_while_converting(monkeypatch, change):
-    pieces = convert.Conversion._pieces
-    monkeypatch.setattr(convert.Conversion, "_pieces", lambda self: change() or pieces(self))
+    cut = convert.cut
+    monkeypatch.setattr(convert, "cut", lambda *arguments: change() or cut(*arguments))
 
 
 @pytest.mark.parametrize("cached", [False, True])

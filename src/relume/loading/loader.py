@@ -3,7 +3,7 @@
 import errno
 import logging
 from collections.abc import Callable, Mapping
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -19,7 +19,7 @@ from relume.loading.placement import CONVERTER_VERSION
 from relume.loading.recipe import Recipe
 from relume.loading.stages import Stages
 from relume.loading.store.cache import ModelCache
-from relume.loading.store.entry import Contents, Entry, Write
+from relume.loading.store.entry import Contents, Entry
 from relume.sources.resolve import Source
 from relume.text.spec import TokenizerSpec
 from relume.types.metrics import LoadReport
@@ -100,25 +100,23 @@ class Loader:
                 reason = getattr(error, "strerror", None) or str(error).rstrip(".")
                 log.warning("Loading without the model cache, as %s cannot be written: %s.", self._cache.folder, reason)
                 self._cache = None
-        return conversion.contents, conversion.run_in_memory()
+        return conversion.contents, conversion.in_memory()
 
     def _write(
         self, cache: ModelCache, entry: Entry, conversion: "Conversion", settings: Mapping[str, Any]
     ) -> Converted:
         source, contents = conversion.source, conversion.contents
-
-        def convert(write: Write) -> None:
-            conversion.run(write)
-            # A file that was too young for the index may have changed without a trace in its times.
-            with self.stages.timing("read"):
-                if cache.entry_for(source.files, settings).folder != entry.folder:
-                    raise conversion.source_changed()
-
         self._all_hit = False
         try:
             entry.clear()
             self._make_room(cache, contents.placement.size)
-            data = entry.write({"model": source.name, "settings": settings}, contents, convert, self.stages)
+            with closing(conversion.converted()) as pieces:
+                data, digest = entry.write_weights(pieces)
+            # A file that was too young for the index may have changed without a trace in its times.
+            with self.stages.timing("read"):
+                if cache.entry_for(source.files, settings).folder != entry.folder:
+                    raise conversion.source_changed()
+            entry.finish({"model": source.name, "settings": settings}, contents, digest)
         except BaseException:
             with suppress(OSError):
                 entry.remove()

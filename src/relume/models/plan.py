@@ -21,13 +21,21 @@ class SourceRows:
     interleaved_head: int = 0  # the size of heads whose rows are in GGUF's rope order; see `deinterleave`
     transposed: bool = False  # stored as (columns, rows); float types only
 
-    def read(self) -> NDArray[np.uint8]:
-        """The bytes, of shape (rows, bytes a row): a view of the file, unless they must be rearranged."""
+    def read(self, start: int = 0, stop: int | None = None) -> NDArray[np.uint8]:
+        """Rows as (rows, bytes a row): a view of the file, unless they must be rearranged."""
         if self.transposed:
             values = self.origin.view(f"u{self.type.block_bytes}").reshape(self.columns, self.rows)
-            return np.ascontiguousarray(values.T).view(np.uint8)
+            return np.ascontiguousarray(values[:, start:stop].T).view(np.uint8)
         rows = self.origin.reshape(self.rows, -1)
-        return rows[deinterleave(self.rows, self.interleaved_head)] if self.interleaved_head else rows
+        if self.interleaved_head:
+            return rows[deinterleave(self.rows, self.interleaved_head)[start:stop]]
+        return rows[start:stop]
+
+    def spent(self, start: int, stop: int) -> list[NDArray[np.uint8]]:
+        """The file's bytes that a reader who goes in order is done with, once it has read these rows."""
+        if stop == self.rows:
+            return [self.origin]
+        return [] if self.transposed or self.interleaved_head else [self.read(start, stop).ravel()]
 
     def section(self, start: int, rows: int) -> Self:
         """Some of the rows of a matrix that is not transposed."""

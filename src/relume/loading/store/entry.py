@@ -6,7 +6,7 @@ rewritten in place. So a reader needs no lock, and keeps what it has mapped even
 
 import os
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -26,8 +26,6 @@ from relume.text.spec import TokenizerSpec
 MANIFEST, NEW_MANIFEST, WEIGHTS, TOKENIZER = "manifest.json", "manifest.new", "weights.bin", "tokenizer.json"
 LOCK = "lock"
 _CONTENTS = (MANIFEST, NEW_MANIFEST, WEIGHTS, TOKENIZER)
-
-Write = Callable[[NDArray[np.uint8]], None]
 
 
 @dataclass(frozen=True, slots=True)
@@ -100,19 +98,21 @@ class Entry:
             self.folder.mkdir(exist_ok=True)  # the lock's last holder may have removed it
             yield
 
-    def write(
-        self, label: dict[str, Any], contents: Contents, convert: Callable[[Write], None], stages: Stages
-    ) -> NDArray[np.uint8]:
-        """Write the entry and map its weights. The caller holds the lock and has cleared the entry."""
-        from relume.loading.store.writer import write_weights
+    def write_weights(self, pieces: Iterable[NDArray[np.uint8]]) -> tuple[NDArray[np.uint8], str]:
+        """Return the weights mapped, and their hash. The caller holds the lock and has cleared the entry."""
+        from relume.loading.store.writer import write_pieces
 
         with (self.folder / WEIGHTS).open("xb+") as file:
-            digests = {WEIGHTS: write_weights(file, convert, stages)}
+            digest = write_pieces(file, pieces)
             # Dated back, so that even a write within the same tick of the clock shows.
             os.utime(file.fileno(), ns=(time.time_ns(), time.time_ns() - 2 * TIME_STEP_NS))
             os.fsync(file.fileno())
-            self._index.remember(self.folder / WEIGHTS, Identity.of(file.fileno()), digests[WEIGHTS])
-            data = map_file(file)
+            self._index.remember(self.folder / WEIGHTS, Identity.of(file.fileno()), digest)
+            return map_file(file), digest
+
+    def finish(self, label: dict[str, Any], contents: Contents, weights_digest: str) -> None:
+        """Write the rest, after the weights. Only now can the entry be opened."""
+        digests = {WEIGHTS: weights_digest}
         manifest = {"entry": self.folder.name, **label, "digests": digests, "details": contents.details}
         if contents.tokenizer:
             definition = contents.tokenizer.definition.encode()
@@ -121,7 +121,6 @@ class Entry:
             manifest["tokenizer"] = contents.tokenizer.settings
         self._write_file(NEW_MANIFEST, encode_record(manifest | {"layout": contents.placement._asdict()}))
         (self.folder / NEW_MANIFEST).replace(self.folder / MANIFEST)
-        return data
 
     def clear(self) -> None:
         for name in _CONTENTS:

@@ -1,8 +1,8 @@
 """Writes a cache entry's weights."""
 
 import os
-from collections.abc import Callable
-from concurrent.futures import Executor, ThreadPoolExecutor
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import BinaryIO
 
 import numpy as np
@@ -10,54 +10,36 @@ from numpy.typing import NDArray
 from xxhash import xxh3_128
 
 from relume.backends.memory import HUGE_PAGE
-from relume.loading.stages import Stages
 
 
-def write_weights(
-    file: BinaryIO, convert: Callable[[Callable[[NDArray[np.uint8]], None]], None], stages: Stages
-) -> str:
-    """Write all that `convert` gives, and return its hash."""
+def write_pieces(file: BinaryIO, pieces: Iterable[NDArray[np.uint8]]) -> str:
+    """Write the pieces end to end, and return the hash of it all."""
+    digest = xxh3_128()
     with ThreadPoolExecutor(1) as background:
-        writer = _HugePageWriter(file, stages, background)
-        convert(writer.write)
-        return writer.finish()
+        syncing = background.submit(lambda: None)
+        for page in _huge_pages(pieces):
+            digest.update(page.data)
+            file.write(page.data)
+            file.flush()
+            if syncing.done():  # the disk works beside the conversion, and the final sync finds little to do
+                syncing.result()
+                syncing = background.submit(os.fsync, file.fileno())
+        syncing.result()
+    return digest.hexdigest()
 
 
-class _HugePageWriter:
-    """Writes whole, aligned huge pages: only then does Linux cache the file in huge pages, ready to be mapped."""
+def _huge_pages(pieces: Iterable[NDArray[np.uint8]]) -> Iterator[NDArray[np.uint8]]:
+    """The same bytes, cut anew. Each page is valid until the next is asked for.
 
-    def __init__(self, file: BinaryIO, stages: Stages, background: Executor) -> None:
-        self._file = file
-        self._stages = stages
-        self._page = np.empty(HUGE_PAGE, np.uint8)
-        self._filled = 0
-        self._digest = xxh3_128()
-        self._background = background
-        self._syncing = background.submit(lambda: None)
-
-    def write(self, data: NDArray[np.uint8]) -> None:
-        while len(data):
-            count = min(len(data), HUGE_PAGE - self._filled)
-            self._page[self._filled : self._filled + count] = data[:count]
-            self._filled += count
-            data = data[count:]
-            if self._filled == HUGE_PAGE:
-                self._flush()
-
-    def finish(self) -> str:
-        """Write what is left, and return the hash of it all."""
-        self._flush()
-        with self._stages.timing("write"):
-            self._syncing.result()
-        return self._digest.hexdigest()
-
-    def _flush(self) -> None:
-        with self._stages.timing("write"):
-            page = self._page[: self._filled].data
-            self._digest.update(page)
-            self._file.write(page)
-            self._file.flush()
-            if self._syncing.done():  # the disk works beside the conversion, and the final sync finds little to do
-                self._syncing.result()
-                self._syncing = self._background.submit(os.fsync, self._file.fileno())
-        self._filled = 0
+    Only a file that is written in whole, aligned huge pages does Linux cache in huge pages, ready to be mapped.
+    """
+    page, filled = np.empty(HUGE_PAGE, np.uint8), 0
+    for piece in pieces:
+        while len(piece):
+            count = min(len(piece), HUGE_PAGE - filled)
+            page[filled : filled + count] = piece[:count]
+            piece, filled = piece[count:], filled + count
+            if filled == HUGE_PAGE:
+                yield page
+                filled = 0
+    yield page[:filled]

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 from unittest.mock import patch
 from urllib.parse import urlsplit
 
-from relume.backends.cpu.machine import default_threads
+from relume.backends.cores import default_threads
 from relume.runtime.core import Core
 from relume.runtime.properties import Model, Properties
 from relume.types.errors import ConfigError, RelumeError

@@ -1,0 +1,50 @@
+"""Cuts a plan's matrices into pieces of a few megabytes, each of which is read and packed on its own."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from relume.backends.backend import PACK_ROWS, Backend
+from relume.formats.tensors import TensorType, to_float32
+from relume.loading.placement import Placement, target_type
+from relume.loading.quantize import quantize
+from relume.loading.recipe import PlannedWeights
+from relume.models.plan import SourceRows
+
+PIECE_BYTES = 2 << 20
+
+
+@dataclass(frozen=True, slots=True)
+class Piece:
+    """Rows `start` to `stop` of `source`, not read yet, and the bytes that they will take."""
+
+    source: SourceRows
+    start: int
+    stop: int
+    target: TensorType
+    offset: int
+    size: int
+
+    def pack(self, backend: Backend) -> NDArray[np.uint8]:
+        rows = np.ascontiguousarray(self.source.read(self.start, self.stop))
+        if self.target is not self.source.type:
+            rows = quantize(to_float32(rows, self.source.type), self.target)
+        packed = np.zeros(self.size, np.uint8)
+        backend.pack(self.target, rows, packed)
+        return packed
+
+
+def cut(plan: PlannedWeights, placement: Placement, backend: Backend, quantization: str | None) -> Iterator[Piece]:
+    """In the order of their offsets."""
+    for name, parts in plan.matrices.items():
+        offset = placement.matrices[name][0].start
+        for part in parts:
+            target = target_type(name, part, quantization)
+            step = max(1, PIECE_BYTES // (part.type.row_bytes(part.columns) * PACK_ROWS)) * PACK_ROWS
+            for start in range(0, part.rows, step):
+                stop = min(start + step, part.rows)
+                size = backend.packed_size(target, stop - start, part.columns)
+                yield Piece(part, start, stop, target, offset, size)
+                offset += size
