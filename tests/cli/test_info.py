@@ -39,6 +39,15 @@ def test_the_memory_is_what_a_load_with_these_options_takes(tmp_path, info):
     assert facts["Memory"].startswith(format_size(size + 100 * 384))
 
 
+def test_a_window_bounds_what_its_layers_keep(tmp_path, info):
+    model = tiny_model("gemma3_text", num_hidden_layers=6).save(tmp_path)
+    facts = info(model)
+    assert facts["Architecture"].endswith("5 with 4 heads (2 for KV) over 24 tokens, 1 with 4 heads (2 for KV)")
+    assert facts["KV cache"].count("a token") == 2
+    assert "a token for the last 24 tokens" in facts["KV cache"]
+    assert "last" not in info(model, "--max-context", 24)["KV cache"]
+
+
 def test_a_file_that_is_no_model_gets_one_line(tmp_path, capsys):
     (tmp_path / "model.gguf").touch()
     assert main(["info", str(tmp_path / "model.gguf")]) == 1

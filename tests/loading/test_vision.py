@@ -151,6 +151,6 @@ def test_the_tower_on_another_device(family, decoder, tower, tmp_path):
 def test_text_alone_loads_neither_the_tower_nor_pillow(files):
     code = (
         f"import relume, sys; relume.ContinuousBatchingPipeline({str(files[0])!r}).generate('Hm?', max_new_tokens=2)\n"
-        "assert not {'PIL', 'relume.loading.vision', 'relume.models.vision'} & sys.modules.keys()"
+        "assert not {'PIL', 'relume.loading.vision', 'relume.models.towers'} & sys.modules.keys()"
     )
     subprocess.run([sys.executable, "-c", code], check=True)

@@ -162,6 +162,15 @@ def test_other_gguf_spellings(case, change, reference, tmp_path):
     assert distance(relume_logits(model.save(tmp_path / "model.gguf"), TOKENS), reference(case)[1]) < TOLERANCE
 
 
+def test_head_counts_may_vary_by_layer(reference, tmp_path):
+    """A layer that stores each KV head twice computes the same."""
+    model = to_gguf(build("llama"))
+    model.keys["attention.head_count_kv"] = [2, 4]
+    for name in ("blk.1.attn_k.weight", "blk.1.attn_v.weight"):
+        model.tensors[name] = model.tensors[name].reshape(2, 16, -1).repeat(2, axis=0).reshape(64, -1)
+    assert distance(relume_logits(model.save(tmp_path / "model.gguf"), TOKENS), reference("llama")[1]) < TOLERANCE
+
+
 @pytest.mark.parametrize("case", ["llama", "qwen3_moe"])
 def test_the_parts_of_a_matrix_may_differ_in_type(case, reference, tmp_path):
     """Q8_0 rounds weights and activations by about 1%, and a token may change experts: so, the typical logit."""

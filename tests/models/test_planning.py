@@ -9,9 +9,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from relume.backends.caches import KVGroup
 from relume.formats.checkpoint import Checkpoint
 from relume.formats.tensors import StoredTensor, TensorType
-from relume.models.config import DecoderConfig
+from relume.models.blocks.attention import SelfAttention
+from relume.models.config_json import from_json, to_json
 from relume.models.families import plan_model
 from relume.types.errors import ModelError
 from tests.support.tiny_gguf import to_gguf
@@ -63,7 +65,7 @@ every_family = pytest.mark.parametrize(("model_type", "kind"), [(name, kind) for
 @every_family
 def test_a_config_survives_json(model_type, kind):
     config = plan_model(checkpoint(model_type, kind)).config
-    assert DecoderConfig.from_json(json.loads(json.dumps(config.to_json()))) == config
+    assert from_json(json.loads(json.dumps(to_json(config)))) == config
 
 
 @every_family
@@ -133,7 +135,7 @@ def test_a_bad_config_json_names_its_cause(model_type, keys, cause):
         ({"general.type": "adapter"}, "LoRA adapter"),
         ({"llama.block_count": 2**32 - 1}, "llama.block_count to 4294967295"),
         ({"llama.attention.head_count": 0}, "llama.attention.head_count to 0"),
-        ({"llama.attention.head_count_kv": [2, 1]}, "the same number in every layer"),
+        ({"llama.attention.head_count_kv": [2, 3]}, "a divisor of the 4 attention heads"),
         ({"llama.feed_forward_length": [96]}, "one for each of 2 layers"),
         ({"llama.attention.value_length": 8}, "llama.attention.value_length to 8"),
         ({"llama.attention.causal": False}, "llama.attention.causal"),
@@ -209,15 +211,22 @@ def test_gguf_counts_may_be_lists_with_one_entry_a_layer():
 @pytest.mark.parametrize("pattern", [3, [True, True, False, True, True, False, True]])
 def test_a_gguf_may_give_gemmas_sliding_layers(pattern):
     config = plan_model(checkpoint("gemma3_text", "gguf", {"gemma3.attention.sliding_window_pattern": pattern})).config
-    assert [(layer.window, layer.rope) for layer in config.layers] == [(WINDOW, 1), (WINDOW, 1), (0, 0)] * 2 + [
-        (WINDOW, 1)
-    ]
+    local, whole = config.stack.ropes
+    mixers = [(layer.mixer.window, layer.mixer.rope) for layer in config.stack.layers]
+    assert mixers == [(WINDOW, local), (WINDOW, local), (0, whole)] * 2 + [(WINDOW, local)]
+    assert (local.frequencies[0], whole.frequencies[0]) == (1, 1 / 8)
+
+
+def test_layers_that_remember_alike_form_a_cache_group():
+    stack = plan_model(checkpoint("gemma3_text", "gguf")).config.stack
+    assert stack.within(WINDOW + 1).cache_groups == [KVGroup(6, 2, 32, WINDOW), KVGroup(1, 2, 32)]
+    assert stack.within(WINDOW).cache_groups == [KVGroup(7, 2, 32)]
 
 
 @pytest.mark.parametrize(("model_type", "layers"), [("gemma2", 46), ("gemma3_text", 62)])
 def test_gemma_27b_scales_attention_by_width_over_heads(model_type, layers):
     config = plan_model(checkpoint_of(tiny_model(model_type, num_hidden_layers=layers), "gguf")).config
-    assert (config.head_size, config.attention_scale) == (32, 1 / 4)
+    assert {(layer.mixer.head_size, layer.mixer.scale) for layer in config.stack.layers} == {(32, 1 / 4)}
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -233,7 +242,8 @@ def test_both_formats_agree_on_yarns_scale(key, value, scale):
     model = tiny_model("qwen3", rope_scaling={**YARN, key: value})
     folder, file = (checkpoint_of(model, kind) for kind in KINDS)
     file.metadata["qwen3.rope.scaling.yarn_attn_factor"] = value
-    assert [plan_model(source).config.ropes[0].scale for source in (folder, file)] == pytest.approx([scale, scale])
+    scales = [plan_model(source).config.stack.ropes[0].scale for source in (folder, file)]
+    assert scales == pytest.approx([scale, scale])
 
 
 @pytest.mark.parametrize("model_type", ["qwen2", "phi3"])
@@ -315,9 +325,12 @@ def test_any_config_gives_a_sound_plan_or_a_model_error(model_type, kind, data):
     except ModelError:
         refusal(changed)
         return
-    config = plan.config
-    json.dumps(config.to_json(), allow_nan=False)
-    assert config.heads % config.kv_heads == 0
-    assert sum(part.rows for part in plan.matrices["layers.0.qkv"]) == sum(config.qkv_widths)
-    assert all(2 * len(rope.frequencies) == 2 * len(rope.axes) <= config.head_size for rope in config.ropes)
-    assert all(set(rope.axes) <= {0, 1, 2} for rope in config.ropes)
+    json.dumps(to_json(plan.config), allow_nan=False)
+    for index, layer in enumerate(plan.config.stack.layers):
+        if isinstance(mixer := layer.mixer, SelfAttention):
+            assert mixer.heads % mixer.kv_heads == 0
+            heads = mixer.heads * (1 + mixer.gated) + 2 * mixer.kv_heads
+            assert sum(part.rows for part in plan.matrices[f"layers.{index}.qkv"]) == heads * mixer.head_size
+        if rope := mixer.rope:
+            assert 2 * len(rope.frequencies) == 2 * len(rope.axes) <= mixer.head_size
+            assert set(rope.axes) <= {0, 1, 2}

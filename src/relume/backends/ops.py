@@ -15,7 +15,7 @@ Vector: TypeAlias = Any  # float32 weights, from `Backend.vector`
 Cache: TypeAlias = Any  # one group's storage, from `Backend.cache`
 Choices: TypeAlias = Any  # the experts that each row goes to, from `Ops.route`
 
-Activation: TypeAlias = Literal["silu", "gelu", "gelu_tanh", "quick_gelu"]
+Activation: TypeAlias = Literal["silu", "gelu", "gelu_tanh", "quick_gelu", "sigmoid"]
 
 
 class Batch(NamedTuple):

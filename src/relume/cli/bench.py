@@ -113,11 +113,13 @@ def _run(
 def _bytes_a_token(model: "LoadedModel") -> float:
     """The matrices that one token is multiplied with."""
     from relume.backends.cpu.operands import CpuMatrix
+    from relume.models.blocks.experts import Experts
 
-    weights, mixture = model.decoder.weights, model.decoder.config.layers[-1].mixture
+    weights, last = model.decoder.weights, model.decoder.config.stack.layers[-1].feed_forward
+    share_of_experts = last.used / last.count if isinstance(last, Experts) else 1
     looked_up = {"positions", "embedding" if "output" in weights else None}
     return sum(
-        matrix.bytes * (mixture.used / mixture.experts if mixture and ".experts." in name else 1)
+        matrix.bytes * (share_of_experts if ".experts." in name else 1)
         for name, matrix in weights.items()
         if isinstance(matrix, CpuMatrix) and name not in looked_up
     )

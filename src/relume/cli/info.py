@@ -1,13 +1,17 @@
 """`relume info`: what a model is and what it needs, from its headers alone."""
 
 from collections import Counter
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
 from relume.cli.options import ModelArgument
 from relume.cli.terminal import is_terminal, show_answer, show_log
 from relume.loading.options import LoadOptions, format_size
+
+if TYPE_CHECKING:
+    from relume.backends.backend import Backend
+    from relume.models.stack import Stack
 
 _BLOCK = 32  # tokens; a back end gives the KV cache's size by the block
 
@@ -44,32 +48,62 @@ def _facts(model: str, options: LoadOptions) -> dict[str, str]:
         for run in runs:
             values[run.type] += run.rows * run.columns
     values["F32"] += sum(vector.size for name, vector in plan.vectors.items() if not name.startswith("ropes."))
-    shape = f"{len(config.layers)} layers, width {config.width}, {config.heads} heads ({config.kv_heads} for KV)"
-    if mixture := config.layers[-1].mixture:
-        shape += f", {mixture.used} of {mixture.experts} experts a token"
     context = context_length(config, options.max_context)
-    token_bytes = sum(backend.block_bytes(group, _BLOCK) for group in config.cache_groups) // _BLOCK
-    needed = placement.size + context * token_bytes
+    stack = config.stack.within(context)
+    cache_facts, context_bytes = _cache_facts(stack, backend, context)
+    needed = placement.size + context_bytes
     facts = {
         "Model": f"{source.name} ({source.kind})",
-        "Architecture": f"{config.architecture}: {shape}",
+        "Architecture": f"{config.architecture}: {_shape(stack, config.width)}",
         "Parameters": f"{values.total():,}",
         "Vocabulary": f"{config.vocab_size:,} tokens",
         "Context": f"{context:,} tokens",
         "Tensor types": ", ".join(f"{kind} {_share(count / values.total())}" for kind, count in values.most_common()),
         "Weights": format_size(placement.size),
-        "KV cache": f"{format_size(token_bytes)} a token, taken as it is used",
+        **cache_facts,
         "Memory": f"{format_size(needed)} for weights and one full context, of {format_size(total_memory())}",
         "Device": backend.describe(),
     }
     if has_tower(checkpoint.metadata):
         from relume.loading.vision import image_settings
-        from relume.models.vision.families import plan_tower
+        from relume.models.towers.families import plan_tower
 
         tower = plan_tower(checkpoint, image_settings(source))
         size = format_size(place(tower, backend, options.quantize and "q8_0").size)
-        facts["Vision tower"] = f"{tower.config.layers} layers, width {tower.config.width}; {size} more with pictures"
+        layers = len(tower.config.stack.layers)
+        facts["Vision tower"] = f"{layers} layers, width {tower.config.width}; {size} more with pictures"
     return facts
+
+
+def _shape(stack: "Stack", width: int) -> str:
+    from relume.models.blocks.experts import Experts
+
+    mixers = Counter(layer.mixer.describe() for layer in stack.layers)
+    parts = [f"{len(stack.layers)} layers", f"width {width}"]
+    parts += [mixer if len(mixers) == 1 else f"{layers} with {mixer}" for mixer, layers in mixers.items()]
+    if isinstance(last := stack.layers[-1].feed_forward, Experts):
+        parts.append(f"{last.used} of {last.count} experts a token" + (" and a shared one" if last.shared else ""))
+    return ", ".join(parts)
+
+
+def _cache_facts(stack: "Stack", backend: "Backend", context: int) -> tuple[dict[str, str], int]:
+    """What a sequence keeps, and how many bytes that is at `context` tokens."""
+    from relume.backends.caches import KVGroup
+
+    state_bytes, token_bytes = 0, Counter[int]()  # the latter by window
+    for group in stack.cache_groups:
+        if isinstance(group, KVGroup):
+            token_bytes[group.window] += backend.block_bytes(group, _BLOCK) // _BLOCK
+        else:
+            state_bytes += backend.block_bytes(group, _BLOCK)
+    rates = [
+        f"{format_size(size)} a token" + (f" for the last {window:,} tokens" if window else "")
+        for window, size in sorted(token_bytes.items())
+    ]
+    facts = {"KV cache": " and ".join(rates) + ", taken as it is used"} if rates else {}
+    if state_bytes:
+        facts["State"] = f"{format_size(state_bytes)} a sequence, and as much for each snapshot of one"
+    return facts, state_bytes + sum(size * (window or context) for window, size in token_bytes.items())
 
 
 def _share(fraction: float) -> str:

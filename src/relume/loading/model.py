@@ -12,8 +12,8 @@ from relume.loading.loader import Loader
 from relume.loading.options import LoadOptions
 from relume.loading.placement import is_quantized
 from relume.loading.recipe import Recipe
-from relume.models.config import DecoderConfig
-from relume.models.decoder import Decoder
+from relume.models.config_json import from_json, to_json
+from relume.models.decoder import Decoder, DecoderConfig
 from relume.sources.resolve import Source, resolve
 from relume.text.spec import SPEC_VERSION, read_tokenizer_spec
 from relume.text.tokenizer import Tokenizer
@@ -70,7 +70,7 @@ def load_decoder(
 
         plan = plan_model(checkpoint)
         context_length(plan.config, loader.options.max_context)  # refused before converting, not after
-        details = {"config": plan.config.to_json(), "generation": read_generation_defaults(source, checkpoint.metadata)}
+        details = {"config": to_json(plan.config), "generation": read_generation_defaults(source, checkpoint.metadata)}
         with loader.stages.timing("tokenizer"):
             spec = read_tokenizer_spec(source, checkpoint) if tokenizer is None else None
         return Recipe(plan, details, spec, keep_types=with_tower and is_quantized(plan))
@@ -79,7 +79,7 @@ def load_decoder(
     if with_tower and loader.options.quantize and source.kind == "gguf":
         settings["with_tower"] = True
     part = loader.load(source, "decoder", read_recipe, backend, settings)
-    config = DecoderConfig.from_json(part.details["config"])
+    config: DecoderConfig = from_json(part.details["config"])
     decoder = Decoder(config, part.weights, context_length(config, loader.options.max_context))
     if tokenizer is None:
         assert part.tokenizer is not None

@@ -2,7 +2,7 @@
 
 import logging
 import os
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -10,11 +10,12 @@ from relume.backends.backend import Backend
 from relume.formats.checkpoint import Checkpoint
 from relume.loading.loader import Loader
 from relume.loading.recipe import Recipe
-from relume.models.config import DecoderConfig
+from relume.models.config_json import from_json, to_json
+from relume.models.decoder import DecoderConfig
 from relume.models.multimodal import has_tower
-from relume.models.vision.config import TowerConfig
-from relume.models.vision.families import TOWERS, plan_tower
-from relume.models.vision.tower import Tower
+from relume.models.towers.config import TowerConfig
+from relume.models.towers.families import TOWERS, plan_tower
+from relume.models.towers.tower import Tower
 from relume.sources.hub import HUB_NAME
 from relume.sources.resolve import Source, resolve
 from relume.text.tokenizer import Tokenizer
@@ -45,7 +46,7 @@ class TextPart:
             return f"it makes embeddings of {config.output_width} values, and the model takes {self.config.width}"
         if family.marker and len(self.tokenizer.encode_ids(family.marker, add_special_tokens=False)) != 1:
             return f"the model has no {family.marker} token"
-        if family.grid_positions != any(any(rope.axes) for rope in self.config.ropes):
+        if family.grid_positions != any(any(rope.axes) for rope in self.config.stack.ropes):
             return "they place a picture's tokens in different ways"
         return None
 
@@ -66,10 +67,10 @@ def load_tower(
     def read_recipe(checkpoint: Checkpoint) -> Recipe:
         plan = plan_tower(checkpoint, image_settings(source))
         check(plan.config)  # refused before converting, not after
-        return Recipe(plan, asdict(plan.config))
+        return Recipe(plan, {"config": to_json(plan.config)})
 
     part = loader.load(source, "tower", read_recipe, backend)
-    check(config := TowerConfig(**part.details))
+    check(config := from_json(part.details["config"]))
     return LoadedTower(TOWERS[config.family](config, part.weights), backend, part.weight_bytes)
 
 

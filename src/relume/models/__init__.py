@@ -1,1 +1,1 @@
-"""Model definitions: one decoder, and the families that map model files onto it."""
+"""Model definitions: blocks, the stack of them, and the families that list them for a model file."""

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from relume.formats.checkpoint import Checkpoint
-from relume.models.settings import Settings
+from relume.models.metadata import Metadata
 from relume.types.errors import ModelError
 
 _QWEN = {"model_type": "qwen2", "rope_theta": 1e6, "rms_norm_eps": 1e-5}
@@ -30,7 +30,7 @@ def has_tower(config: dict[str, Any]) -> bool:
 
 def decoder_part(checkpoint: Checkpoint) -> Checkpoint:
     """The checkpoint of a text model."""
-    whole, settings = checkpoint.metadata, Settings(checkpoint.metadata)
+    whole, settings = checkpoint.metadata, Metadata(checkpoint.metadata)
     settings.section("text_config")
     settings.refuse("quantization_config")
     defaults = DECODERS[whole["model_type"]]

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from relume.formats.tensors import TensorType
-from relume.models.config import DecoderConfig
+from relume.models.decoder import DecoderConfig
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,6 +1,7 @@
 """Takes tensors from a checkpoint, checking each against the shape that the kernels will assume."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -42,6 +43,11 @@ class Weights:
         """Drop the weights of modules that are never run."""
         self._left = {name: tensor for name, tensor in self._left.items() if not name.startswith(prefixes)}
 
+    def squeeze(self, name: str) -> None:
+        """Drop a tensor's dimensions of one."""
+        tensor = self._find(name)
+        self._left[name] = replace(tensor, shape=tuple(size for size in tensor.shape if size != 1))
+
     def height(self, name: str, most: int, axis: int = 0) -> int:
         """A dimension, by default the first, of a tensor whose size no key gives."""
         tensor = self._find(name)
@@ -63,6 +69,11 @@ class Weights:
         """A matrix, or a stack of matrices as one: the last dimension is the columns."""
         tensor = self.take(name, *shape)
         return SourceRows(tensor.type, math.prod(shape[:-1]), shape[-1], tensor.data)
+
+    def take_flattened(self, name: str, rows: int, *shape: int) -> SourceRows:
+        """A float tensor of any `shape` as a matrix of `rows` rows."""
+        tensor = self.take(name, *shape, floats=True)
+        return SourceRows(tensor.type, rows, math.prod(shape) // rows, tensor.data)
 
     def take_transposed(self, name: str, rows: int, columns: int) -> SourceRows:
         """A matrix stored as (inputs, outputs)."""

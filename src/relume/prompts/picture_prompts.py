@@ -12,7 +12,7 @@ from typing import Any
 from PIL.Image import Image
 
 from relume.engine.pictures import Pictures, Tile
-from relume.models.vision.tower import Tiling, Tower
+from relume.models.towers.tower import Tiling, Tower
 from relume.prompts.inputs import Illustrated, Prompt, has_pictures, in_template_form
 from relume.prompts.picture import Picture, PictureReader
 from relume.prompts.picture_tags import read_parts

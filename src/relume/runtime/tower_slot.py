@@ -15,7 +15,7 @@ from relume.types.chat_history import ChatHistory
 from relume.types.errors import ConfigError, InputError, ModelError
 
 if TYPE_CHECKING:
-    from relume.models.vision.tower import Tower
+    from relume.models.towers.tower import Tower
     from relume.prompts.picture_prompts import PicturePrompter
     from relume.prompts.picture_tags import PictureBinder
 

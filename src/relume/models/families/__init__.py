@@ -5,20 +5,20 @@ from collections.abc import Callable
 from typing import Any, TypeAlias
 
 from relume.formats.checkpoint import Checkpoint
-from relume.models.config import DecoderConfig
-from relume.models.families import gemma, gpt2, granite, llama, mistral, phi3, qwen, smollm3
+from relume.models.decoder import DecoderConfig
+from relume.models.families import gemma2, gemma3, gpt2, granite, llama, mistral, phi3, qwen, smollm3
+from relume.models.metadata import Metadata
 from relume.models.multimodal import decoder_part, has_tower
 from relume.models.plan import ModelPlan
-from relume.models.settings import Settings
 from relume.models.weights import Weights
 from relume.types.errors import ModelError
 
-Family: TypeAlias = Callable[[Settings, Weights], DecoderConfig]
+Family: TypeAlias = Callable[[Metadata, Weights], DecoderConfig]
 
 # By config.json's model_type.
 HF_FAMILIES: dict[str, Family] = {
-    "gemma2": gemma.gemma2_from_hf,
-    "gemma3_text": gemma.gemma3_from_hf,
+    "gemma2": gemma2.from_hf,
+    "gemma3_text": gemma3.from_hf,
     "gpt2": gpt2.from_hf,
     "granite": granite.from_hf,
     "llama": llama.from_hf,
@@ -34,8 +34,8 @@ HF_FAMILIES: dict[str, Family] = {
 
 # By general.architecture.
 GGUF_FAMILIES: dict[str, Family] = {
-    "gemma2": gemma.gemma2_from_gguf,
-    "gemma3": gemma.gemma3_from_gguf,
+    "gemma2": gemma2.from_gguf,
+    "gemma3": gemma3.from_gguf,
     "gpt2": gpt2.from_gguf,
     "granite": granite.from_gguf,
     "llama": llama.from_gguf,
@@ -52,7 +52,7 @@ def plan_model(checkpoint: Checkpoint) -> ModelPlan:
     """Check the whole config and every tensor's shape. No matrix is read."""
     if checkpoint.kind == "safetensors" and has_tower(checkpoint.metadata):
         checkpoint = decoder_part(checkpoint)
-    settings, weights = Settings(checkpoint.metadata), Weights(checkpoint)
+    settings, weights = Metadata(checkpoint.metadata), Weights(checkpoint)
     config = (plan_gguf if checkpoint.kind == "gguf" else plan_hf)(settings, weights)
     weights.finish()
     return ModelPlan(config, weights.matrices, weights.vectors)
@@ -61,10 +61,10 @@ def plan_model(checkpoint: Checkpoint) -> ModelPlan:
 def check_architecture(config: dict[str, Any]) -> None:
     """Refuse a config.json of no known family."""
     if not has_tower(config):
-        _find(HF_FAMILIES, Settings(config), "model_type")
+        _find(HF_FAMILIES, Metadata(config), "model_type")
 
 
-def plan_hf(settings: Settings, weights: Weights) -> DecoderConfig:
+def plan_hf(settings: Metadata, weights: Weights) -> DecoderConfig:
     """Take the decoder that a config.json, or its `text_config`, describes."""
     family = _find(HF_FAMILIES, settings, "model_type")
     settings.refuse("quantization_config")
@@ -75,7 +75,7 @@ def plan_hf(settings: Settings, weights: Weights) -> DecoderConfig:
     return family(settings, weights)
 
 
-def plan_gguf(settings: Settings, weights: Weights) -> DecoderConfig:
+def plan_gguf(settings: Metadata, weights: Weights) -> DecoderConfig:
     architecture = settings.get("general.architecture")
     if architecture == "clip":
         raise ModelError("This is an mmproj file, the vision part of a model; give the text model's GGUF as the model.")
@@ -84,7 +84,7 @@ def plan_gguf(settings: Settings, weights: Weights) -> DecoderConfig:
     return _find(GGUF_FAMILIES, settings, "general.architecture")(settings.under(f"{architecture}."), weights)
 
 
-def _find(families: dict[str, Family], settings: Settings, key: str) -> Family:
+def _find(families: dict[str, Family], settings: Metadata, key: str) -> Family:
     name = settings.get(key)
     if not isinstance(name, str):
         raise settings.invalid(key, "the name of an architecture")

@@ -1,9 +1,9 @@
 """Llama 2 and 3, and all that is published in their shape, such as SmolLM2."""
 
 from relume.models import gguf_config, hf_config
-from relume.models.config import DecoderConfig
-from relume.models.layout import INTERLEAVED_GGUF, hf_layout, take_decoder
-from relume.models.settings import Settings
+from relume.models.conventions import INTERLEAVED_GGUF, hf_convention, take_decoder
+from relume.models.decoder import DecoderConfig
+from relume.models.metadata import Metadata
 from relume.models.weights import Weights
 
 # transformers' defaults: a `text_config` leaves out the keys that equal them.
@@ -17,11 +17,15 @@ DEFAULTS = {
 }
 
 
-def from_hf(settings: Settings, weights: Weights) -> DecoderConfig:
+def from_hf(settings: Metadata, weights: Weights) -> DecoderConfig:
     settings = settings.with_defaults(DEFAULTS)
-    return take_decoder(hf_config.read_config(settings, "llama"), weights, hf_layout(settings))
+    attention = hf_config.read_attention(settings)
+    config = hf_config.read_decoder(settings, "llama", attention, hf_config.read_dense(settings))
+    return take_decoder(config, weights, hf_convention(settings))
 
 
-def from_gguf(keys: Settings, weights: Weights) -> DecoderConfig:
+def from_gguf(keys: Metadata, weights: Weights) -> DecoderConfig:
     """Also Mistral and Mixtral, which GGUF files call llama."""
-    return take_decoder(gguf_config.read_config(keys, weights, "llama"), weights, INTERLEAVED_GGUF)
+    attention = gguf_config.read_attention(keys, weights)
+    config = gguf_config.read_decoder(keys, weights, "llama", attention, gguf_config.read_feed_forwards(keys))
+    return take_decoder(config, weights, INTERLEAVED_GGUF)

@@ -1,11 +1,10 @@
 """Mistral: Llama with a sliding window. Mixtral: that with experts. As GGUF files, both are llama."""
 
-from dataclasses import replace
-
 from relume.models import hf_config
-from relume.models.config import DecoderConfig
-from relume.models.layout import hf_layout, take_decoder
-from relume.models.settings import Settings
+from relume.models.blocks.attention import SelfAttention
+from relume.models.conventions import hf_convention, take_decoder
+from relume.models.decoder import DecoderConfig
+from relume.models.metadata import Metadata
 from relume.models.weights import Weights
 
 DEFAULTS = {
@@ -18,24 +17,28 @@ DEFAULTS = {
     "max_position_embeddings": 131072,
 }
 MIXTRAL_DEFAULTS = {"rope_theta": 1e6, "rms_norm_eps": 1e-5, "num_experts": 8, "num_experts_per_tok": 2}
+_OLDER_EXPERTS = {
+    "ffn_gate_inp": "block_sparse_moe.gate",
+    "ffn_gate.{}": "block_sparse_moe.experts.{}.w1",
+    "ffn_up.{}": "block_sparse_moe.experts.{}.w3",
+    "ffn_down.{}": "block_sparse_moe.experts.{}.w2",
+}
 
 
-def mistral_from_hf(settings: Settings, weights: Weights) -> DecoderConfig:
+def mistral_from_hf(settings: Metadata, weights: Weights) -> DecoderConfig:
     settings = settings.with_defaults({**DEFAULTS, "sliding_window": 4096})
-    return take_decoder(_read_config(settings, "mistral"), weights, hf_layout(settings))
+    config = hf_config.read_decoder(settings, "mistral", _attention(settings), hf_config.read_dense(settings))
+    return take_decoder(config, weights, hf_convention(settings))
 
 
-def mixtral_from_hf(settings: Settings, weights: Weights) -> DecoderConfig:
+def mixtral_from_hf(settings: Metadata, weights: Weights) -> DecoderConfig:
     settings = settings.with_defaults(DEFAULTS | MIXTRAL_DEFAULTS)
-    config = _read_config(settings, "mixtral")
-    config = config.with_layers(mixture=[hf_config.read_mixture(settings, renormalise=True)] * len(config.layers))
-    layout = hf_layout(settings)
-    if "model.layers.0.block_sparse_moe.gate.weight" in weights:
-        gate, up, down = (f"block_sparse_moe.experts.{{}}.{name}.weight" for name in ("w1", "w3", "w2"))
-        layout = replace(layout, router="block_sparse_moe.gate", each_expert=(gate, up, down))
-    return take_decoder(config, weights, layout)
+    experts = hf_config.read_experts(settings, "intermediate_size", renormalise=True)
+    config = hf_config.read_decoder(settings, "mixtral", _attention(settings), experts)
+    names = _OLDER_EXPERTS if "model.layers.0.block_sparse_moe.gate.weight" in weights else {}
+    return take_decoder(config, weights, hf_convention(settings).with_names(names))
 
 
-def _read_config(settings: Settings, architecture: str) -> DecoderConfig:
-    config = hf_config.read_config(settings, architecture)
-    return config.with_layers(window=hf_config.read_windows(settings, [True] * len(config.layers)))
+def _attention(settings: Metadata) -> list[SelfAttention]:
+    attention = hf_config.read_attention(settings)
+    return hf_config.with_windows(settings, attention, [True] * len(attention))

@@ -1,9 +1,9 @@
 """Phi-3 and Phi-4: fused matrices, LongRoPE, and a rope that may cover only part of a head."""
 
 from relume.models import gguf_config, hf_config
-from relume.models.config import DecoderConfig
-from relume.models.layout import GGUF, hf_layout, take_decoder
-from relume.models.settings import Settings
+from relume.models.conventions import GGUF, hf_convention, take_decoder
+from relume.models.decoder import DecoderConfig
+from relume.models.metadata import Metadata
 from relume.models.weights import Weights
 
 DEFAULTS = {
@@ -18,12 +18,15 @@ DEFAULTS = {
 }
 
 
-def from_hf(settings: Settings, weights: Weights) -> DecoderConfig:
+def from_hf(settings: Metadata, weights: Weights) -> DecoderConfig:
     settings = settings.with_defaults(DEFAULTS)
-    config = hf_config.read_config(settings, "phi3", partial_rope=True)
-    config = config.with_layers(window=hf_config.read_windows(settings, [True] * len(config.layers)))
-    return take_decoder(config, weights, hf_layout(settings))
+    attention = hf_config.read_attention(settings, partial_rope=True)
+    attention = hf_config.with_windows(settings, attention, [True] * len(attention))
+    config = hf_config.read_decoder(settings, "phi3", attention, hf_config.read_dense(settings))
+    return take_decoder(config, weights, hf_convention(settings))
 
 
-def from_gguf(keys: Settings, weights: Weights) -> DecoderConfig:
-    return take_decoder(gguf_config.read_config(keys, weights, "phi3"), weights, GGUF)
+def from_gguf(keys: Metadata, weights: Weights) -> DecoderConfig:
+    attention = gguf_config.read_attention(keys, weights)
+    config = gguf_config.read_decoder(keys, weights, "phi3", attention, gguf_config.read_feed_forwards(keys))
+    return take_decoder(config, weights, GGUF)

@@ -1,9 +1,13 @@
 """SmolLM3: Llama with no rope in every fourth layer."""
 
+from dataclasses import replace
+
 from relume.models import gguf_config, hf_config
-from relume.models.config import DecoderConfig
-from relume.models.layout import INTERLEAVED_GGUF, hf_layout, take_decoder
-from relume.models.settings import MAX_LAYERS, Settings
+from relume.models.blocks.attention import SelfAttention
+from relume.models.conventions import INTERLEAVED_GGUF, hf_convention, take_decoder
+from relume.models.decoder import DecoderConfig
+from relume.models.metadata import MAX_LAYERS, Metadata
+from relume.models.stack import all_but_every
 from relume.models.weights import Weights
 
 DEFAULTS = {
@@ -20,26 +24,25 @@ DEFAULTS = {
 _PERIOD = 4
 
 
-def from_hf(settings: Settings, weights: Weights) -> DecoderConfig:
+def from_hf(settings: Metadata, weights: Weights) -> DecoderConfig:
     settings = settings.with_defaults(DEFAULTS)
-    config = hf_config.read_config(settings, "smollm3")
+    attention = hf_config.read_attention(settings)
     if "no_rope_layers" in settings:
-        roped = settings.flags("no_rope_layers", len(config.layers), off=0, on=1)  # despite its name, 1 means rope
+        roped = settings.flags("no_rope_layers", len(attention), off=0, on=1)  # despite its name, 1 means rope
     else:
-        roped = _roped(config, settings.count("no_rope_layer_interval", MAX_LAYERS, _PERIOD))
+        roped = all_but_every(settings.count("no_rope_layer_interval", MAX_LAYERS, _PERIOD), len(attention))
     if settings.flag("use_sliding_window", False):
-        config = config.with_layers(window=hf_config.read_windows(settings, [not rope for rope in roped]))
-    return take_decoder(_with_ropes(config, roped), weights, hf_layout(settings))
+        attention = hf_config.with_windows(settings, attention, [not rope for rope in roped])
+    config = hf_config.read_decoder(settings, "smollm3", _with_ropes(attention, roped), hf_config.read_dense(settings))
+    return take_decoder(config, weights, hf_convention(settings))
 
 
-def from_gguf(keys: Settings, weights: Weights) -> DecoderConfig:
-    config = gguf_config.read_config(keys, weights, "smollm3")
-    return take_decoder(_with_ropes(config, _roped(config, _PERIOD)), weights, INTERLEAVED_GGUF)
+def from_gguf(keys: Metadata, weights: Weights) -> DecoderConfig:
+    attention = gguf_config.read_attention(keys, weights)
+    attention = _with_ropes(attention, all_but_every(_PERIOD, len(attention)))
+    config = gguf_config.read_decoder(keys, weights, "smollm3", attention, gguf_config.read_feed_forwards(keys))
+    return take_decoder(config, weights, INTERLEAVED_GGUF)
 
 
-def _roped(config: DecoderConfig, period: int) -> list[bool]:
-    return [(index + 1) % period != 0 for index in range(len(config.layers))]
-
-
-def _with_ropes(config: DecoderConfig, roped: list[bool]) -> DecoderConfig:
-    return config.with_layers(rope=[0 if rope else None for rope in roped])
+def _with_ropes(attention: list[SelfAttention], roped: list[bool]) -> list[SelfAttention]:
+    return [each if keeps else replace(each, rope=None) for each, keeps in zip(attention, roped, strict=True)]

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from relume.models.config import Rope
-from relume.models.settings import MAX_CONTEXT, MAX_NUMBER, Settings
+from relume.models.blocks.rope import Rope
+from relume.models.metadata import MAX_CONTEXT, MAX_NUMBER, Metadata
 from relume.models.weights import Weights
 from relume.types.errors import ModelError
 
@@ -20,27 +20,29 @@ _HF_KINDS = {
     "dynamic": "default",  # it changes nothing until past max_position_embeddings, where the context ends
 }
 _HF_KEYS = (
-    *("type", "rope_type", "rope_theta", "partial_rotary_factor", "mrope_section", "finetuned", "attn_factor"),
+    *("type", "rope_type", "rope_theta", "partial_rotary_factor", "mrope_section", "mrope_interleaved"),
+    *("finetuned", "attn_factor"),
     *("factor", "attention_factor", "original_max_position_embeddings", "low_freq_factor", "high_freq_factor"),
     *("beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate", "short_factor", "long_factor"),
 )
 _GGUF_KINDS = {kind: kind for kind in ("none", "linear", "yarn", "longrope")}
 
 
-def plain_rope(settings: Settings, base_key: str, width: int) -> Rope:
+def plain_rope(settings: Metadata, base_key: str, width: int) -> Rope:
     return Rope(_stored(_frequencies(_base(settings, base_key), width)), (0,) * (width // 2))
 
 
-def rope_from_hf(rope: Settings, width: int, context: int) -> tuple[Rope, int]:
-    """The rope that turns `width` columns of a head, and the model's context with that rope."""
+def rope_from_hf(rope: Metadata, width: int, context: int, interleaved_axes: bool = False) -> Rope:
+    """The rope that turns `width` columns of a head. `context` is the one that the config states."""
     rope.refuse_all_but(_HF_KEYS)
+    rope.refuse("mrope_interleaved", unless=interleaved_axes)
     kind = rope.choice("rope_type" if "rope_type" in rope else "type", _HF_KINDS, "default")
     if kind == "yarn" and "long_factor" in rope:
         kind = "longrope"  # as early Phi-3 configs spell it
     base = _base(rope, "rope_theta", default=None)
-    frequencies, axes = _frequencies(base, width), _axes(rope, "mrope_section", width)
+    frequencies, axes = _frequencies(base, width), _axes(rope, "mrope_section", width, interleaved_axes)
     original = rope.count("original_max_position_embeddings", MAX_CONTEXT, context, least=2)
-    scale = 1.0
+    scale, stretched = 1.0, 0
     if kind == "linear":
         frequencies /= rope.number("factor")
     elif kind == "llama3":
@@ -55,28 +57,28 @@ def rope_from_hf(rope: Settings, width: int, context: int) -> tuple[Rope, int]:
         above, below = rope.number("mscale", 0, zero=True), rope.number("mscale_all_dim", 0, zero=True)
         scale = _yarn_scale(factor, above) / _yarn_scale(factor, below) if above and below else _yarn_scale(factor)
         scale = rope.number("attention_factor", scale * rope.number("attn_factor", 1))
-        context = _stretched(context, original, factor)
+        stretched = _stretched(original, factor)
     elif kind == "longrope":
         factor = max(rope.number("factor", context / original), 1)
         scale = rope.number("attention_factor", math.sqrt(1 + math.log(factor) / math.log(original)))
         short, long = (frequencies / rope.numbers(key, width // 2) for key in ("short_factor", "long_factor"))
-        return Rope(_stored(short), axes, scale, _stored(long), original), context
-    return Rope(_stored(frequencies), axes, scale), context
+        return Rope(_stored(short), axes, scale, _stored(long), original)
+    return Rope(_stored(frequencies), axes, scale, stretched_context=stretched)
 
 
-def rope_from_gguf(keys: Settings, weights: Weights, width: int, context: int) -> tuple[Rope, int]:
+def rope_from_gguf(keys: Metadata, weights: Weights, width: int, context: int, interleaved_axes: bool) -> Rope:
     """As `rope_from_hf`. Llama 3's scaling and LongRoPE come as tensors of divisors."""
     keys.refuse("rope.scaling.yarn_ext_factor", unless=1)
     keys.refuse("rope.scaling.yarn_log_multiplier", unless=0)
     kind = keys.choice("rope.scaling.type", _GGUF_KINDS, "linear")
     base = _base(keys, "rope.freq_base")
-    frequencies, axes = _frequencies(base, width), _axes(keys, "rope.dimension_sections", width)
+    frequencies, axes = _frequencies(base, width), _axes(keys, "rope.dimension_sections", width, interleaved_axes)
     original = keys.count("rope.scaling.original_context_length", MAX_CONTEXT, 0, least=0) or context
     factor = keys.number("rope.scaling.factor", keys.number("rope.scale_linear", 0, zero=True), zero=True) or 1
-    scale = keys.number("rope.scaling.attn_factor", 1)
+    scale, stretched = keys.number("rope.scaling.attn_factor", 1), 0
     if kind == "longrope" or "rope_factors_long.weight" in weights:
         short, long = (frequencies / _divisors(weights, f"rope_factors_{n}.weight", width) for n in ("short", "long"))
-        return Rope(_stored(short), axes, scale, _stored(long), original), context
+        return Rope(_stored(short), axes, scale, _stored(long), original)
     if kind == "linear":
         frequencies /= factor
     elif kind == "yarn":
@@ -85,13 +87,13 @@ def rope_from_gguf(keys: Settings, weights: Weights, width: int, context: int) -
         # One key holds either `attention_factor`, a whole scale, or `attn_factor`, which damps the usual one.
         stored = keys.number("rope.scaling.yarn_attn_factor", 1)
         scale *= stored if stored > 1 else stored * _yarn_scale(factor)
-        context = _stretched(context, original, factor)
+        stretched = _stretched(original, factor)
     if "rope_freqs.weight" in weights:
         frequencies /= _divisors(weights, "rope_freqs.weight", width)
-    return Rope(_stored(frequencies), axes, scale), context
+    return Rope(_stored(frequencies), axes, scale, stretched_context=stretched)
 
 
-def _base(settings: Settings, key: str, default: float | None = 10000) -> float:
+def _base(settings: Metadata, key: str, default: float | None = 10000) -> float:
     if (base := settings.number(key, default)) <= 1:
         raise settings.invalid(key, "a number above 1")
     return base
@@ -105,11 +107,14 @@ def _stored(frequencies: Floats) -> tuple[float, ...]:
     return tuple(frequencies.astype(np.float32).tolist())
 
 
-def _axes(settings: Settings, key: str, width: int) -> tuple[int, ...]:
-    """M-RoPE gives consecutive runs of pairs to time, height and width."""
+def _axes(settings: Metadata, key: str, width: int, interleaved: bool) -> tuple[int, ...]:
+    """M-RoPE gives time, height and width a section of the pairs each: in one run, or dealt out in turn."""
     sections = settings.counts(key, width // 2) if key in settings else [width // 2]
     if sum(sections[:3]) != width // 2 or any(sections[3:]):
         raise settings.invalid(key, f"three counts that sum to {width // 2}")
+    if interleaved:
+        counts = [*sections, 0, 0]
+        return tuple(pair % 3 if pair // 3 < counts[pair % 3] else 0 for pair in range(width // 2))
     return tuple(axis for axis, pairs in enumerate(sections) for _ in range(pairs))
 
 
@@ -135,6 +140,6 @@ def _yarn_scale(factor: float, weight: float = 1.0) -> float:
     return 1 + 0.1 * weight * math.log(max(factor, 1))
 
 
-def _stretched(context: int, original: int, factor: float) -> int:
+def _stretched(original: int, factor: float) -> int:
     """Qwen's instructions for YaRN add the scaling and leave the stated context as it was."""
-    return min(max(context, int(original * factor)), MAX_CONTEXT)
+    return min(int(original * factor), MAX_CONTEXT)

@@ -8,11 +8,13 @@ from PIL.Image import Image
 
 from relume.backends.backend import Inputs
 from relume.backends.ops import Ops, Rows
-from relume.models.settings import Settings
-from relume.models.vision import config as configs
-from relume.models.vision.config import HALVES, LANCZOS, MAX_MERGE, MAX_SIDE, TowerConfig, read_tile_size
-from relume.models.vision.layout import HF, MMPROJ, Layout, Taker
-from relume.models.vision.tower import Size, Tiling, Tower, squares, whole_span
+from relume.models.blocks.block import Scope
+from relume.models.conventions import Taker
+from relume.models.metadata import Metadata
+from relume.models.towers import config as configs
+from relume.models.towers.config import HALVES, LANCZOS, MAX_MERGE, MAX_SIDE, TowerConfig, read_tile_size
+from relume.models.towers.tensors import HF, MMPROJ, take_projector, take_siglip
+from relume.models.towers.tower import Size, Tiling, Tower, squares, whole_span
 from relume.models.weights import Weights
 
 _DEFAULTS = {"hidden_size": 1152, "num_hidden_layers": 12, "num_attention_heads": 16, "image_size": 224}
@@ -68,33 +70,33 @@ class Idefics3(Tower):
 
     def forward(self, ops: Ops, *inputs: Rows) -> Rows:
         patches, places, first, last, merged = inputs
-        x = self._transform(ops, self._embed_tile(ops, patches, places), (first, last))
-        return self._linear(ops, ops.take_rows(self._norm(ops, x, "output_norm"), merged), "projector")
+        scope = Scope(ops, self._weights)
+        x = self._siglip(scope, patches, places, (first, last))
+        return scope.linear(ops.take_rows(x, merged), "projector.0")
 
 
-def from_hf(settings: Settings, images: Settings, weights: Weights) -> TowerConfig:
+def from_hf(settings: Metadata, images: Metadata, weights: Weights) -> TowerConfig:
     vision = settings.section("vision_config").with_defaults({**_DEFAULTS, "hidden_act": "gelu_pytorch_tanh"})
-    config = configs.from_hf("idefics3", vision, images.with_defaults({**HALVES, "resample": LANCZOS}))
+    images = images.with_defaults({**HALVES, "resample": LANCZOS})
+    config, take = configs.from_hf("idefics3", vision, images, weights, HF)
     merge = settings.count("scale_factor", MAX_MERGE, 2)
     tile = read_tile_size(vision, config, merge)
     images.refuse("do_image_splitting", unless=True)
     images.section("max_image_size").refuse("longest_edge", unless=tile)
     longest = images.section("size").count("longest_edge", MAX_SIDE, 4 * tile)
     config = replace(config, tile_size=tile, merge=merge, scaled_side=longest)
-    return _take(config, weights, HF, "connector.modality_projection.proj")
+    return _take(config, take, "connector.modality_projection.proj")
 
 
-def from_gguf(clip: Settings, weights: Weights) -> TowerConfig:
-    config, keys = configs.from_gguf("idefics3", clip, LANCZOS), clip.under("vision.")
+def from_gguf(clip: Metadata, weights: Weights) -> TowerConfig:
+    config, take = configs.from_gguf("idefics3", clip, weights, MMPROJ, LANCZOS)
+    keys = clip.under("vision.")
     merge = keys.count("projector.scale_factor", MAX_MERGE)
     tile = read_tile_size(keys, config, merge)
     longest = keys.count("preproc_image_size", MAX_SIDE, 4 * tile)
-    return _take(replace(config, tile_size=tile, merge=merge, scaled_side=longest), weights, MMPROJ, "mm.model.fc")
+    return _take(replace(config, tile_size=tile, merge=merge, scaled_side=longest), take, "mm.model.fc")
 
 
-def _take(config: TowerConfig, weights: Weights, layout: Layout, projector: str) -> TowerConfig:
-    take = Taker(config, weights, layout)
-    take.tile_embedding()
-    take.layers()
-    take.norm("output_norm", layout.output_norm)
-    return replace(config, output_width=take.linear("projector", [projector], config.width * config.merge**2))
+def _take(config: TowerConfig, take: Taker, projector: str) -> TowerConfig:
+    take_siglip(config, take)
+    return replace(config, output_width=take_projector(take, config.width * config.merge**2, projector))

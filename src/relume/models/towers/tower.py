@@ -1,4 +1,4 @@
-"""What all towers share: cutting a tile into patches, and the transformer that reads them."""
+"""What all towers share: cutting a tile into patches, and how its tokens enter a prompt."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
@@ -9,11 +9,11 @@ from numpy.typing import NDArray
 from PIL.Image import Image
 
 from relume.backends.backend import Inputs
-from relume.backends.ops import Attention, Matrix, Ops, Rows, Vector
-from relume.models.vision.config import TowerConfig
+from relume.backends.ops import Matrix, Ops, Rows, Vector
+from relume.models.blocks.block import Scope, Span
+from relume.models.towers.config import TowerConfig
 
 Size = tuple[int, int]  # width and height, as in Pillow
-Span = tuple[Rows, Rows]  # the first and the last patch that each patch attends to
 
 
 class Tiling(NamedTuple):
@@ -29,7 +29,7 @@ class Tiling(NamedTuple):
 
 
 class Tower(ABC):
-    """Turns a tile into the embeddings of its tokens. A bias among `weights` is used if it is there."""
+    """Turns a tile into the embeddings of its tokens."""
 
     tag: str  # stands for a picture in the family's prompts and chat template
     after_tag = ""  # where a chat template leaves the placing of pictures to us
@@ -74,41 +74,12 @@ class Tower(ABC):
         values /= np.array(config.std, np.float32)[:, None]
         return np.tile(values, config.frames).reshape(rows * columns, -1)
 
-    def _embed_tile(self, ops: Ops, patches: Rows, places: Rows) -> Rows:
-        return ops.add(self._linear(ops, patches, "patches"), ops.embed(self._weights["positions"], places))
+    def _siglip(self, scope: Scope, patches: Rows, places: Rows, whole: Span) -> Rows:
+        x = scope.ops.add(scope.linear(patches, "patches"), scope.ops.embed(scope.weight("positions"), places))
+        return self.config.norm.forward(scope, self.config.stack.encode(scope, x, places, {0: whole}), "output_norm")
 
-    def _transform(self, ops: Ops, x: Rows, whole: Span, window: Span | None = None, rope: Rows | None = None) -> Rows:
-        config, size = self.config, self.config.width // self.config.heads
-        for index in range(config.layers):
-            at = f"layers.{index}."
-            qkv = self._linear(ops, self._norm(ops, x, at + "attention_norm"), at + "qkv")
-            q, k, v = ops.split(qkv, [config.width] * 3)
-            if rope is not None:
-                q, k = ops.rope(q, rope, size), ops.rope(k, rope, size)
-            span = whole if window is None or index in config.full_layers else window
-            attended = ops.full_attention(q, k, v, Attention(size, size**-0.5), *span)
-            x = ops.add(x, self._linear(ops, attended, at + "attention_output"))
-            x = ops.add(x, self._feed_forward(ops, self._norm(ops, x, at + "feed_forward_norm"), at))
-        return x
-
-    def _feed_forward(self, ops: Ops, x: Rows, at: str) -> Rows:
-        up = self._linear(ops, x, at + "up")
-        if at + "gate" in self._weights:
-            inner = ops.activate(self._linear(ops, x, at + "gate"), self.config.activation, up)
-        else:
-            inner = ops.activate(up, self.config.activation)
-        return self._linear(ops, inner, at + "down")
-
-    def _project_twice(self, ops: Ops, x: Rows) -> Rows:
-        return self._linear(ops, ops.activate(self._linear(ops, x, "projector.0"), "gelu"), "projector.1")
-
-    def _linear(self, ops: Ops, x: Rows, name: str) -> Rows:
-        return ops.linear(x, self._weights[name], self._weights.get(name + ".bias"))
-
-    def _norm(self, ops: Ops, x: Rows, name: str) -> Rows:
-        if name + ".bias" in self._weights:
-            return ops.layer_norm(x, self._weights[name], self._weights[name + ".bias"], self.config.norm_epsilon)
-        return ops.rms_norm(x, self._weights[name], self.config.norm_epsilon)
+    def _project_twice(self, scope: Scope, x: Rows) -> Rows:
+        return scope.linear(scope.ops.activate(scope.linear(x, "projector.0"), "gelu"), "projector.1")
 
 
 def whole_span(count: int) -> tuple[NDArray[np.int32], NDArray[np.int32]]:

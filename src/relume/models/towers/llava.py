@@ -7,12 +7,14 @@ from PIL.Image import Image
 
 from relume.backends.backend import Inputs
 from relume.backends.ops import Ops, Rows
-from relume.models.plan import SourceRows
-from relume.models.settings import Settings
-from relume.models.vision import config as configs
-from relume.models.vision.config import BICUBIC, CLIP_COLOURS, MAX_SIDE, TowerConfig, read_tile_size
-from relume.models.vision.layout import HF, MMPROJ, Layout, Taker
-from relume.models.vision.tower import Size, Tiling, Tower, whole_span
+from relume.models.blocks.block import Scope
+from relume.models.conventions import Taker
+from relume.models.metadata import Metadata
+from relume.models.stack import Stack
+from relume.models.towers import config as configs
+from relume.models.towers.config import BICUBIC, CLIP_COLOURS, MAX_SIDE, TowerConfig, read_tile_size
+from relume.models.towers.tensors import HF, MMPROJ, take_patches, take_positions, take_projector
+from relume.models.towers.tower import Size, Tiling, Tower, whole_span
 from relume.models.weights import Weights
 
 _DEFAULTS = {"hidden_size": 768, "num_hidden_layers": 12, "num_attention_heads": 12, "image_size": 224}
@@ -50,13 +52,15 @@ class Llava(Tower):
 
     def forward(self, ops: Ops, *inputs: Rows) -> Rows:
         patches, places, first, last, class_row, patch_rows = inputs
-        class_token = ops.embed(self._weights["class"], class_row)
-        x = ops.put_rows(self._linear(ops, patches, "patches"), class_row, class_token)
-        x = self._norm(ops, ops.add(x, ops.embed(self._weights["positions"], places)), "input_norm")
-        return self._project_twice(ops, ops.take_rows(self._transform(ops, x, (first, last)), patch_rows))
+        scope = Scope(ops, self._weights)
+        class_token = ops.embed(scope.weight("class"), class_row)
+        x = ops.put_rows(scope.linear(patches, "patches"), class_row, class_token)
+        x = self.config.norm.forward(scope, ops.add(x, ops.embed(scope.weight("positions"), places)), "input_norm")
+        x = self.config.stack.encode(scope, x, places, {0: (first, last)})
+        return self._project_twice(scope, ops.take_rows(x, patch_rows))
 
 
-def from_hf(settings: Settings, images: Settings, weights: Weights) -> TowerConfig:
+def from_hf(settings: Metadata, images: Metadata, weights: Weights) -> TowerConfig:
     vision = settings.section("vision_config")
     vision.refuse("model_type", unless="clip_vision_model")
     settings.refuse("vision_feature_select_strategy", unless="default")
@@ -64,39 +68,32 @@ def from_hf(settings: Settings, images: Settings, weights: Weights) -> TowerConf
     images.refuse("do_center_crop", unless=True)
     images.refuse("do_pad", unless=False)
     vision = vision.with_defaults({**_DEFAULTS, "hidden_act": "quick_gelu", "layer_norm_eps": 1e-5})
-    config = configs.from_hf("llava", vision, images.with_defaults({**CLIP_COLOURS, "resample": BICUBIC}))
+    images = images.with_defaults({**CLIP_COLOURS, "resample": BICUBIC})
+    config, take = configs.from_hf("llava", vision, images, weights, HF)
     tile = read_tile_size(vision, config)
     shortest = images.section("size").count("shortest_edge", MAX_SIDE, tile, least=tile)
     # The features are those of an inner layer, so what follows it is left out.
-    used = settings.count("vision_feature_layer", config.layers, -2, least=-config.layers) % (config.layers + 1)
-    weights.discard_under(HF.output_norm, *(HF.layer.format(index) for index in range(used, config.layers)))
-    config = replace(config, tile_size=tile, scaled_side=shortest, layers=used)
-    names = (
-        "embeddings.class_embedding",
-        "pre_layrnorm",
-        "multi_modal_projector.linear_1",
-        "multi_modal_projector.linear_2",
-    )
-    return _take(config, weights, HF, *names)
+    layers = len(config.stack.layers)
+    used = settings.count("vision_feature_layer", layers, -2, least=-layers) % (layers + 1)
+    weights.discard_under(HF.spell("output_norm"), *(HF.layer.format(index) for index in range(used, layers)))
+    config = replace(config, tile_size=tile, scaled_side=shortest, stack=Stack(config.stack.layers[:used]))
+    return _take(config, take, "multi_modal_projector.linear_1", "multi_modal_projector.linear_2")
 
 
-def from_gguf(clip: Settings, weights: Weights) -> TowerConfig:
+def from_gguf(clip: Metadata, weights: Weights) -> TowerConfig:
     """The file holds only the layers that are used."""
-    config, keys = configs.from_gguf("llava", clip, BICUBIC), clip.under("vision.")
+    config, take = configs.from_gguf("llava", clip, weights, MMPROJ, BICUBIC)
+    keys = clip.under("vision.")
     keys.refuse("image_grid_pinpoints", unless=[])
-    keys.refuse("feature_layer", unless=[config.layers])
+    keys.refuse("feature_layer", unless=[len(config.stack.layers)])
     tile = read_tile_size(keys, config)
-    config = replace(config, tile_size=tile, scaled_side=tile)
-    return _take(config, weights, MMPROJ, "v.class_embd", "v.pre_ln", "mm.0", "mm.2")
+    return _take(replace(config, tile_size=tile, scaled_side=tile), take, "mm.0", "mm.2")
 
 
-def _take(
-    config: TowerConfig, weights: Weights, layout: Layout, class_token: str, norm: str, first: str, second: str
-) -> TowerConfig:
-    take, token = Taker(config, weights, layout), weights.take(class_token, config.width, floats=True)
-    weights.matrices["class"] = [SourceRows(token.type, 1, config.width, token.data)]
-    take.tile_embedding(extra_positions=1)
-    take.norm("input_norm", norm)
-    take.layers()
-    inner = take.linear("projector.0", [first], config.width)
-    return replace(config, output_width=take.linear("projector.1", [second], inner))
+def _take(config: TowerConfig, take: Taker, *projector: str) -> TowerConfig:
+    take.keep_matrix("class", [take.weights.take_flattened(take.spell("class_embd"), 1, config.width)])
+    take_patches(config, take, "patches", "patch_embd.weight")
+    take_positions(config, take, extra=1)
+    config.norm.take(take, "input_norm", "input_norm")
+    config.stack.take(take)
+    return replace(config, output_width=take_projector(take, config.width, *projector))

@@ -9,6 +9,7 @@ import pytest
 from PIL import Image
 
 import relume
+from relume.models.stack import Stack
 from tests.support.logits import distance
 from tests.support.tiny_tokenizer import VOCAB_SIZE
 from tests.support.tiny_vlms import FAMILIES, TILE, picture, tiny_vlm
@@ -61,27 +62,27 @@ def test_two_turns_agree_with_transformers(family, kind, saved, tmp_path):
     assert second.stats.cached_tokens >= first.stats.prompt_tokens
 
 
+def with_window(config, window):
+    layers = [replace(layer, mixer=replace(layer.mixer, window=window)) for layer in config.stack.layers]
+    return replace(config, stack=Stack(tuple(layers)))
+
+
 @pytest.mark.parametrize(
-    ("family", "mistake"),
+    ("family", "name", "mistake"),
     [
-        ("qwen2_vl", {"grid_positions": False}),
-        ("qwen2_5_vl", {"window": 0}),
-        ("qwen2_5_vl", {"full_layers": []}),
-        ("gemma3", {"mutual": False}),
-        ("llava", {"layers": 2}),
-        ("idefics3", {"resample": 2}),
+        ("qwen2_vl", "grid_positions", lambda _: False),
+        ("qwen2_5_vl", "config", lambda config: with_window(config, 0)),
+        ("qwen2_5_vl", "config", lambda config: with_window(config, config.window)),
+        ("gemma3", "mutual", lambda _: False),
+        ("llava", "config", lambda config: replace(config, stack=Stack(config.stack.layers[:2]))),
+        ("idefics3", "config", lambda config: replace(config, resample=2)),
     ],
-    ids=str,
 )
-def test_a_planted_mistake_shows(family, mistake, saved):
+def test_a_planted_mistake_shows(family, name, mistake, saved):
     folder, reference = saved(family)
     core = load_core(folder)
     tower = core.tower.prompter().tower
-    for name, value in mistake.items():
-        if hasattr(tower, name):
-            setattr(tower, name, value)
-        else:
-            tower.config = replace(tower.config, **mistake)
+    setattr(tower, name, mistake(getattr(tower, name)))
     assert compare(core, reference, [question("What is this?", PICTURES[0])])[1] > 5 * TOLERANCE
 
 

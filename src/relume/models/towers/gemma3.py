@@ -9,11 +9,14 @@ from PIL.Image import Image
 
 from relume.backends.backend import Inputs
 from relume.backends.ops import Ops, Rows
-from relume.models.settings import MAX_WIDTH, Settings
-from relume.models.vision import config as configs
-from relume.models.vision.config import BILINEAR, HALVES, MAX_MERGE, TowerConfig, read_tile_size
-from relume.models.vision.layout import HF, MMPROJ, Layout, Taker
-from relume.models.vision.tower import Size, Tiling, Tower, squares, whole_span
+from relume.models.blocks.block import Scope
+from relume.models.blocks.norm import Norm
+from relume.models.conventions import Taker
+from relume.models.metadata import MAX_WIDTH, Metadata
+from relume.models.towers import config as configs
+from relume.models.towers.config import BILINEAR, HALVES, MAX_MERGE, TowerConfig, read_tile_size
+from relume.models.towers.tensors import HF, MMPROJ, take_siglip
+from relume.models.towers.tower import Size, Tiling, Tower, squares, whole_span
 from relume.models.weights import Weights
 
 _DEFAULTS = {"hidden_size": 768, "num_hidden_layers": 12, "num_attention_heads": 12, "image_size": 224}
@@ -35,16 +38,17 @@ class Gemma3(Tower):
 
     def forward(self, ops: Ops, *inputs: Rows) -> Rows:
         patches, places, first, last, merged = inputs
-        x = self._transform(ops, self._embed_tile(ops, patches, places), (first, last))
-        count = self.config.merge**2
-        members = ops.split(ops.take_rows(self._norm(ops, x, "output_norm"), merged), [self.config.width] * count)
+        scope, count = Scope(ops, self._weights), self.config.merge**2
+        x = self._siglip(scope, patches, places, (first, last))
+        members = ops.split(ops.take_rows(x, merged), [self.config.width] * count)
         mean = ops.scale(reduce(ops.add, members), 1 / count)
-        return self._linear(ops, self._norm(ops, mean, "projector_norm"), "projector")
+        return scope.linear(Norm(self.config.norm.epsilon).forward(scope, mean, "projector_norm"), "projector")
 
 
-def from_hf(settings: Settings, images: Settings, weights: Weights) -> TowerConfig:
+def from_hf(settings: Metadata, images: Metadata, weights: Weights) -> TowerConfig:
     vision = settings.section("vision_config").with_defaults({**_DEFAULTS, "hidden_act": "gelu_pytorch_tanh"})
-    config = configs.from_hf("gemma3", vision, images.with_defaults({**HALVES, "resample": BILINEAR}))
+    images = images.with_defaults({**HALVES, "resample": BILINEAR})
+    config, take = configs.from_hf("gemma3", vision, images, weights, HF)
     images.refuse("do_pan_and_scan", unless=False)
     tile = read_tile_size(vision, config)
     tokens, side = settings.count("mm_tokens_per_image", MAX_WIDTH, 256), tile // config.patch_size
@@ -53,23 +57,22 @@ def from_hf(settings: Settings, images: Settings, weights: Weights) -> TowerConf
         raise settings.invalid("mm_tokens_per_image", f"a square whose side divides {side}")
     weights.discard_under("head.")  # SigLIP's pooling, which Gemma does not use
     names = "multi_modal_projector.mm_soft_emb_norm.weight", "multi_modal_projector.mm_input_projection_weight"
-    config = _take(replace(config, tile_size=tile, merge=merge), weights, HF, *names)
+    config = _take(replace(config, tile_size=tile, merge=merge), take, *names)
     weights.vectors["projector_norm"] += 1  # GGUF files have the one added
     return config
 
 
-def from_gguf(clip: Settings, weights: Weights) -> TowerConfig:
-    config, keys = configs.from_gguf("gemma3", clip, BILINEAR), clip.under("vision.")
+def from_gguf(clip: Metadata, weights: Weights) -> TowerConfig:
+    config, take = configs.from_gguf("gemma3", clip, weights, MMPROJ, BILINEAR)
+    keys = clip.under("vision.")
     merge = keys.count("projector.scale_factor", MAX_MERGE, 4)
     config = replace(config, tile_size=read_tile_size(keys, config, merge), merge=merge)
-    return _take(config, weights, MMPROJ, "mm.soft_emb_norm.weight", "mm.input_projection.weight")
+    return _take(config, take, "mm.soft_emb_norm.weight", "mm.input_projection.weight")
 
 
-def _take(config: TowerConfig, weights: Weights, layout: Layout, norm: str, projector: str) -> TowerConfig:
-    take = Taker(config, weights, layout)
-    take.tile_embedding()
-    take.layers()
-    take.norm("output_norm", layout.output_norm)
+def _take(config: TowerConfig, take: Taker, norm: str, projector: str) -> TowerConfig:
+    take_siglip(config, take)
+    weights = take.weights
     weights.vectors["projector_norm"] = weights.take_values(norm, config.width)
     output_width = weights.height(projector, MAX_WIDTH, axis=-1)
     weights.matrices["projector"] = [weights.take_transposed(projector, output_width, config.width)]

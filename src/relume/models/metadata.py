@@ -21,7 +21,7 @@ MAX_CONTEXT = 1 << 26
 MAX_NUMBER = 1e12
 
 
-class Settings:
+class Metadata:
     """A getter with no `default` demands its key. A null counts as absent."""
 
     def __init__(self, values: Mapping[str, Any], prefix: str = "") -> None:
@@ -36,24 +36,24 @@ class Settings:
         value = self._values[key] if key in self else default
         return value.tolist() if isinstance(value, np.ndarray | np.generic) else value
 
-    def with_defaults(self, defaults: Mapping[str, Any]) -> "Settings":
+    def with_defaults(self, defaults: Mapping[str, Any]) -> "Metadata":
         """Defaults fill absent keys only: a stored null still turns a feature off."""
-        return Settings({**defaults, **self._values}, self._prefix)
+        return Metadata({**defaults, **self._values}, self._prefix)
 
-    def with_values(self, **values: Any) -> "Settings":
-        return Settings({**self._values, **values}, self._prefix)
+    def with_values(self, **values: Any) -> "Metadata":
+        return Metadata({**self._values, **values}, self._prefix)
 
-    def under(self, prefix: str) -> "Settings":
+    def under(self, prefix: str) -> "Metadata":
         """The GGUF keys that start with `prefix`, without it."""
         values = {key.removeprefix(prefix): value for key, value in self._values.items() if key.startswith(prefix)}
-        return Settings(values, self._prefix + prefix)
+        return Metadata(values, self._prefix + prefix)
 
-    def section(self, key: str) -> "Settings":
+    def section(self, key: str) -> "Metadata":
         """A nested JSON object; empty if absent."""
         values = self.get(key, {})
         if not isinstance(values, dict):
             raise self.invalid(key, "an object")
-        return Settings(values, f"{self._prefix}{key}.")
+        return Metadata(values, f"{self._prefix}{key}.")
 
     def count(self, key: str, most: int, default: int | None = None, least: int = 1) -> int:
         value = self.get(key, default)

@@ -8,12 +8,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from relume.formats.checkpoint import Checkpoint
+from relume.models.metadata import Metadata
 from relume.models.multimodal import tower_part
 from relume.models.plan import SourceRows
-from relume.models.settings import Settings
-from relume.models.vision import gemma3, idefics3, llava, qwen2_vl
-from relume.models.vision.config import TowerConfig
-from relume.models.vision.tower import Tower
+from relume.models.towers import gemma3, idefics3, llava, qwen2_vl
+from relume.models.towers.config import TowerConfig
+from relume.models.towers.tower import Tower
 from relume.models.weights import Weights
 from relume.types.errors import ModelError
 
@@ -54,7 +54,7 @@ class TowerPlan:
 
 def plan_tower(checkpoint: Checkpoint, image_settings: Mapping[str, Any]) -> TowerPlan:
     """As `plan_model`. `image_settings` are those of a Hugging Face model's image processor."""
-    settings = Settings(checkpoint.metadata)
+    settings = Metadata(checkpoint.metadata)
     if checkpoint.kind == "gguf":
         if settings.get("general.architecture") != "clip":
             raise ModelError("The file given as mmproj is not one; give the model's GGUF with mmproj in its name.")
@@ -63,6 +63,6 @@ def plan_tower(checkpoint: Checkpoint, image_settings: Mapping[str, Any]) -> Tow
     else:
         weights = Weights(tower_part(checkpoint))
         weights.discard("position_ids")
-        config = settings.choice("model_type", HF_FAMILIES)(settings, Settings(image_settings), weights)
+        config = settings.choice("model_type", HF_FAMILIES)(settings, Metadata(image_settings), weights)
     weights.finish()
     return TowerPlan(config, weights.matrices, weights.vectors)

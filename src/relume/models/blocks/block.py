@@ -1,0 +1,76 @@
+"""What the stack asks of a block, and what it hands one.
+
+A block is a frozen dataclass of plain values and other blocks, so that the model cache can keep it as JSON.
+Its forward pass is recorded once and replayed: it may branch on its fields, but never on a value or a row count.
+"""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, NamedTuple, Protocol, Self, TypeAlias
+
+from relume.backends.caches import CacheGroup
+from relume.backends.ops import Batch, LayerCache, Matrix, Ops, Rows, Vector
+
+if TYPE_CHECKING:
+    from relume.models.blocks.rope import Rope
+    from relume.models.conventions import Taker
+
+Span: TypeAlias = tuple[Rows, Rows]  # the first and the last row that each row attends to
+
+
+class Scope(NamedTuple):
+    """The ops, and the loaded weights whose names start with `prefix`."""
+
+    ops: Ops
+    weights: Mapping[str, Matrix | Vector]
+    prefix: str = ""
+
+    def under(self, prefix: str) -> "Scope":
+        return Scope(self.ops, self.weights, self.prefix + prefix)
+
+    def weight(self, name: str) -> Matrix | Vector:
+        return self.weights[self.prefix + name]
+
+    def linear(self, x: Rows, name: str) -> Rows:
+        """With the matrix's bias, if it has one."""
+        return self.ops.linear(x, self.weight(name), self.weights.get(f"{self.prefix}{name}.bias"))
+
+
+class Context(NamedTuple):
+    """Where the rows stand among each other. A decoder's layer has a batch and a cache; an encoder's has spans."""
+
+    rope_tables: Mapping["Rope", Rows]
+    batch: Batch | None = None
+    cache: LayerCache | None = None
+    spans: Mapping[int, Span] | None = None  # by the layer's window
+
+
+class Mixer(Protocol):
+    """The half of a layer that moves information between tokens."""
+
+    @property
+    def rope(self) -> "Rope | None": ...
+
+    @property
+    def cache_group(self) -> CacheGroup:
+        """What it remembers of a sequence, as a group of one layer."""
+
+    def within(self, context_length: int) -> Self:
+        """The simplest block that does the same for sequences up to this length."""
+
+    def take(self, take: "Taker") -> None: ...
+
+    def mix(self, scope: Scope, x: Rows, context: Context) -> Rows:
+        """All that needs the other tokens, or that they need."""
+
+    def project(self, scope: Scope, mixed: Rows) -> Rows:
+        """The rest, back to the model's width. It may be given only some of the rows."""
+
+    def describe(self) -> str: ...
+
+
+class FeedForward(Protocol):
+    """The half of a layer that works on each token alone."""
+
+    def take(self, take: "Taker") -> None: ...
+
+    def forward(self, scope: Scope, x: Rows) -> Rows: ...

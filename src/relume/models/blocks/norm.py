@@ -1,0 +1,28 @@
+"""RMS norm and layer norm."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from relume.backends.ops import Rows
+from relume.models.blocks.block import Scope
+
+if TYPE_CHECKING:
+    from relume.models.conventions import Taker
+
+
+@dataclass(frozen=True, slots=True)
+class Norm:
+    epsilon: float
+    centred: bool = False  # a layer norm, which also has a bias
+
+    def take(self, take: "Taker", name: str, source: str, width: int | None = None) -> None:
+        """`width` is a head's, if each head is normalised alone."""
+        width = width or take.width
+        take.keep_vector(name, take.values(source + ".weight", width) + take.convention.norm_offset)
+        if self.centred:
+            take.keep_vector(name + ".bias", take.values(source + ".bias", width))
+
+    def forward(self, scope: Scope, x: Rows, name: str) -> Rows:
+        if self.centred:
+            return scope.ops.layer_norm(x, scope.weight(name), scope.weight(name + ".bias"), self.epsilon)
+        return scope.ops.rms_norm(x, scope.weight(name), self.epsilon)
