@@ -62,7 +62,7 @@ def prune(
     ] = DEFAULT_CACHE_LIMIT,
     everything: Annotated[bool, typer.Option("--all", help="Remove every entry.")] = False,
 ) -> None:
-    """Remove what interrupted loads left, then the least recently used entries over the limit."""
+    """Remove what interrupted loads left, then entries over the limit: outdated, then least recently used."""
     cache = _open(cache_dir)
     limit = 0 if everything else parse_size(cache_limit)
     removed = cache.prune(limit)
@@ -87,6 +87,7 @@ def _model(entry: "Entry") -> str:
         return "(unfinished or damaged)"
     settings = manifest["settings"]
     traits = [trait for trait in (settings["part"], settings["quantize"], settings["layout"]) if trait]
+    traits += ["from an older release"] if entry.is_outdated() else []
     return f"{manifest['model']} ({', '.join(traits)})"
 
 

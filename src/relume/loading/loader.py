@@ -133,5 +133,7 @@ class Loader:
         if size > limit:
             raise OSError(errno.EFBIG, f"the model needs {format_size(size)}, and cache_limit is {format_size(limit)}")
         cache.prune(limit - size)
+        if size > disk_usage(cache.folder).free:
+            cache.remove_outdated()  # or an upgrade would leave a large model without the cache for good
         if size > (free := disk_usage(cache.folder).free):
             raise OSError(errno.ENOSPC, f"the model needs {format_size(size)}, and {format_size(free)} is free")

@@ -38,11 +38,11 @@ class ModelCache:
         return sorted((Entry(folder, self._index) for folder in folders), key=Entry.last_used, reverse=True)
 
     def prune(self, limit: int) -> list[int]:
-        """Remove what dead writers left, then the least recently used entries over `limit`. Return their sizes."""
-        entries = [(entry, entry.size()) for entry in self.entries()]
+        """Remove what dead writers left, then whole entries down to `limit`. Return their sizes."""
+        entries = [(entry, entry.size()) for entry in sorted(self.entries(), key=_worth)]
         total = sum(size for _, size in entries)
         removed = []
-        for entry, size in reversed(entries):
+        for entry, size in entries:
             if total > limit or not entry.manifest():
                 # One that is being written, or is another user's, stays.
                 with suppress(OSError), entry.locked(timeout=0):
@@ -53,6 +53,11 @@ class ModelCache:
         self._index.tidy()
         return removed
 
+    def remove_outdated(self) -> None:
+        for entry in filter(Entry.is_outdated, self.entries()):
+            with suppress(OSError), entry.locked(timeout=0):
+                entry.remove()
+
     def _digest(self, file: Path | bytes) -> str:
         if not isinstance(file, Path):
             return xxh3_128_hexdigest(file)
@@ -61,3 +66,8 @@ class ModelCache:
                 return self._index.digest(file, stream)
         except OSError as error:
             raise ModelError(f"Cannot read {file}: {error.strerror}. Check the file and its permissions.") from error
+
+
+def _worth(entry: Entry) -> tuple[bool, bool, float]:
+    """Unfinished entries go first, then outdated ones, and then the least recently used."""
+    return bool(entry.manifest()), not entry.is_outdated(), entry.last_used()

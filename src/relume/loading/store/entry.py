@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from xxhash import xxh3_128_hexdigest
 
 from relume.loading.memory import map_file
-from relume.loading.placement import Placement
+from relume.loading.placement import CONVERTER_VERSION, Placement
 from relume.loading.stages import Stages
 from relume.loading.store.digests import TIME_STEP_NS, DigestIndex, Identity, hash_file
 from relume.loading.store.records import encode_record, read_record
@@ -45,6 +45,10 @@ class Entry:
     def manifest(self) -> dict[str, Any] | None:
         manifest: dict[str, Any] | None = read_record(self.folder / MANIFEST)
         return manifest if manifest and manifest["entry"] == self.folder.name else None
+
+    def is_outdated(self) -> bool:
+        """Whether an older converter wrote it. Only an older release that shares the folder can still use it."""
+        return bool((manifest := self.manifest()) and manifest["settings"]["converter"] < CONVERTER_VERSION)
 
     def size(self) -> int:
         return sum(status.st_size for name in _CONTENTS if (status := self._status(name)))
