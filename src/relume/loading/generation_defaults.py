@@ -1,9 +1,10 @@
 """The generation settings that a model comes with, spelt as in generation_config.json."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+from relume.formats.checkpoint import Kind
 from relume.sources.resolve import Source
 from relume.types.errors import ModelError
 
@@ -19,11 +20,8 @@ _GGUF_SAMPLING = {
 
 def read_generation_defaults(source: Source, metadata: Mapping[str, Any]) -> dict[str, Any]:
     """`eos_token_id` is always a list."""
-    if source.kind == "gguf":
-        defaults, eos = _from_gguf(metadata), metadata.get("tokenizer.ggml.eos_token_id")
-    else:
-        defaults = _from_hugging_face(source.read_json("generation_config.json"))
-        eos = defaults.get("eos_token_id", metadata.get("eos_token_id"))
+    defaults = READERS[source.kind](source, metadata)
+    eos = defaults["eos_token_id"]
     ids = [] if eos is None else eos if isinstance(eos, list) else [eos]
     if not all(type(token) is int for token in ids):
         raise ModelError(f"The eos_token_id of {source.name} is {eos!r:.60}. Make it a token id or a list of them.")
@@ -40,9 +38,10 @@ def with_stop_tokens(defaults: Mapping[str, Any], stop_token_ids: Iterable[int],
     return others | {"eos_token_id": ids} if ids else others
 
 
-def _from_hugging_face(file: Mapping[str, Any]) -> dict[str, Any]:
+def _from_hugging_face(source: Source, config: Mapping[str, Any]) -> dict[str, Any]:
     """Files written for vLLM say "no limit" by a top_k of -1, and "greedy" by a temperature of 0."""
-    defaults = {key: value for key, value in file.items() if value is not None}
+    defaults = {key: value for key, value in source.read_json("generation_config.json").items() if value is not None}
+    defaults.setdefault("eos_token_id", config.get("eos_token_id"))
     if defaults.get("top_k") == -1:
         defaults["top_k"] = 0
     if defaults.get("temperature") == 0:
@@ -50,11 +49,17 @@ def _from_hugging_face(file: Mapping[str, Any]) -> dict[str, Any]:
     return defaults
 
 
-def _from_gguf(metadata: Mapping[str, Any]) -> dict[str, Any]:
+def _from_gguf(source: Source, metadata: Mapping[str, Any]) -> dict[str, Any]:
     defaults: dict[str, Any] = {}
     for key, name in _GGUF_SAMPLING.items():
         value = metadata.get(f"general.sampling.{key}")
         if isinstance(value, int | float) and math.isfinite(value):
             # A float32 holds 0.7 as 0.699999988, and llama.cpp takes any top_k below 1 as none.
             defaults[name] = max(int(value), 0) if name == "top_k" else float(f"{value:.6g}")
-    return defaults
+    return defaults | {"eos_token_id": metadata.get("tokenizer.ggml.eos_token_id")}
+
+
+READERS: dict[Kind, Callable[[Source, Mapping[str, Any]], dict[str, Any]]] = {
+    "gguf": _from_gguf,
+    "safetensors": _from_hugging_face,
+}

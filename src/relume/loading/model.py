@@ -76,7 +76,7 @@ def load_decoder(
         return Recipe(plan, details, spec, keep_types=with_tower and is_quantized(plan))
 
     settings = {"tokenizer": SPEC_VERSION if tokenizer is None else None}
-    if with_tower and loader.options.quantize and source.kind == "gguf":
+    if with_tower and loader.options.quantize and source.format.separate_tower:
         settings["with_tower"] = True
     part = loader.load(source, "decoder", read_recipe, backend, settings)
     config: DecoderConfig = from_json(part.details["config"])

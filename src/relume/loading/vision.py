@@ -82,7 +82,7 @@ def image_settings(source: Source) -> dict[str, Any]:
 def _find(text: TextPart, progress: bool) -> Source | None:
     if text.source is None:
         return None
-    if text.source.kind == "safetensors":
+    if not text.source.format.separate_tower:
         return text.source if has_tower(text.source.read_metadata()) else None
     model = text.source.files["weights.0"]
     assert isinstance(model, Path)

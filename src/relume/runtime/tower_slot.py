@@ -83,5 +83,5 @@ class TowerSlot:
 
     def _no_tower(self) -> str:
         name, source, *_ = self._text_part
-        advice = "" if source and source.kind == "safetensors" else ", or give its tower as mmproj= (--mmproj)"
+        advice = "" if source and not source.format.separate_tower else ", or give its tower as mmproj= (--mmproj)"
         return f"{name} has no vision tower, so it reads no pictures; use a vision-language model{advice}"

@@ -5,8 +5,9 @@ from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
+from relume.formats.checkpoint import Kind
 from relume.formats.files import ModelFile, quoted
-from relume.sources.source import Source, read_json
+from relume.sources.source import Files, Source, read_json
 from relume.types.errors import ModelError
 
 NAMED_TEMPLATES = "additional_chat_templates/"
@@ -42,18 +43,36 @@ class Folder:
 
 def choose_model(folder: Folder, name: str, tag: str | None = None, weights: bool = True) -> Source:
     """`tag` picks one of several GGUFs. Without `weights`, only the tokenizer is wanted."""
-    has_safetensors = bool(_models(folder, ".safetensors"))
-    has_gguf = bool(_models(folder, ".gguf"))  # whose tokenizer is more complete than older files beside it
-    if tag is None and not weights and ("tokenizer.json" in folder.names if has_gguf else has_tokenizer(folder.names)):
-        return Source(name, "safetensors", _fetch_settings(folder))
-    if tag is None and has_safetensors and "config.json" in folder.names:
-        _refuse_quantised(folder)
-        settings = _fetch_settings(folder)  # first, so that an interrupted download never looks complete
-        shards = _safetensors_shards(folder) if weights else []
-        return Source(name, "safetensors", settings | _fetch_weights(folder, shards))
-    if tag is not None or has_gguf:
+    if tag is not None:
         return gguf_source(folder, _choose_gguf(folder, tag), name)
-    raise _no_model(folder, has_safetensors, weights)
+    if not weights and _has_best_tokenizer(folder):
+        return Source(name, "safetensors", _fetch_settings(folder))
+    for kind, find in FINDERS.items():
+        if files := find(folder, weights):
+            return Source(name, kind, files)
+    raise _no_model(folder, weights)
+
+
+def _find_safetensors(folder: Folder, weights: bool) -> Files | None:
+    if not _models(folder, ".safetensors") or "config.json" not in folder.names:
+        return None
+    _refuse_quantised(folder)
+    settings = _fetch_settings(folder)  # first, so that an interrupted download never looks complete
+    return settings | _fetch_weights(folder, _safetensors_shards(folder) if weights else [])
+
+
+def _find_gguf(folder: Folder, weights: bool) -> Files | None:
+    """The tokenizer is in the weights' file, so that is fetched in any case."""
+    return _fetch_weights(folder, shard_names(_choose_gguf(folder, None))) if _models(folder, ".gguf") else None
+
+
+# Of the formats that a folder holds, the first is taken.
+FINDERS: dict[Kind, Callable[[Folder, bool], Files | None]] = {"safetensors": _find_safetensors, "gguf": _find_gguf}
+
+
+def _has_best_tokenizer(folder: Folder) -> bool:
+    """A GGUF's tokenizer is more complete than older files beside it."""
+    return "tokenizer.json" in folder.names if _models(folder, ".gguf") else has_tokenizer(folder.names)
 
 
 def has_tokenizer(names: Collection[str]) -> bool:
@@ -116,13 +135,13 @@ def _safetensors_shards(folder: Folder) -> list[str]:
     return shard_names(models[0])
 
 
-def _fetch_settings(folder: Folder) -> dict[str, Path | bytes]:
+def _fetch_settings(folder: Folder) -> Files:
     templates = sorted(name for name in folder.names if name.startswith(NAMED_TEMPLATES) and name.endswith(".jinja"))
     older = () if "tokenizer.json" in folder.names else _OLDER_TOKENIZER_FILES
     return {name: folder.fetch(name) for name in (*SETTINGS_FILES, *older, *templates) if name in folder.names}
 
 
-def _fetch_weights(folder: Folder, shards: list[str]) -> dict[str, Path | bytes]:
+def _fetch_weights(folder: Folder, shards: list[str]) -> Files:
     if missing := [name for name in shards if name not in folder.names]:
         raise ModelError(
             f"{folder.label} lacks {len(missing)} of the model's {len(shards)} shards ({_listed(missing)}); "
@@ -147,14 +166,14 @@ def _refuse_quantised(folder: Folder) -> None:
     )
 
 
-def _no_model(folder: Folder, has_safetensors: bool, weights: bool) -> ModelError:
+def _no_model(folder: Folder, weights: bool) -> ModelError:
     if any(re.fullmatch(r"openvino_\w*model\.xml", name) for name in folder.names):
         fault = "is an exported OpenVINO model, which Relume does not read; use the original model or a GGUF of it"
     elif not weights:
         fault = "has no tokenizer.json or GGUF file; give a folder that has one"
     elif "adapter_config.json" in folder.names:
         fault = "is an adapter, not a whole model; merge it into its base model with PEFT's merge_and_unload()"
-    elif has_safetensors:
+    elif _models(folder, ".safetensors"):
         fault = "has safetensors weights but no config.json; download that file into the same folder"
     elif any(re.fullmatch(r"pytorch_model.*\.bin|.*\.(pt|pth|ckpt)", name) for name in folder.names):
         fault = (

@@ -25,7 +25,7 @@ def resolve_hub(repository: str, tag: str | None, progress: bool, weights: bool,
     name = f"{repository}:{tag}" if tag else repository
     cached = _find_cached(repository, name, tag, weights)
     # Only the hub knows whether the one GGUF that was downloaded is the one that a name without a tag means.
-    if cached and (tag or (cached.kind == "safetensors" and has_tokenizer(cached.files))):
+    if cached and (tag or (cached.format.one_per_repository and has_tokenizer(cached.files))):
         return cached
     try:
         return _download(repository, name, tag, progress, weights, check)

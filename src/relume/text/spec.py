@@ -1,17 +1,25 @@
 """A tokenizer as plain data, which the model cache can keep."""
 
 import json
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from relume.formats.checkpoint import Checkpoint
+from relume.formats.checkpoint import Checkpoint, Kind
 from relume.formats.files import quoted
 from relume.sources.source import Source
 from relume.text.from_gguf import read_gguf_tokenizer
 from relume.text.from_hugging_face import read_hugging_face_tokenizer
+from relume.text.settings import TokenizerSettings
 from relume.types.errors import ModelError
 
 SPEC_VERSION = 1  # raise it whenever the same files would give another spec
+
+# Each gives a definition and settings, from a source and its metadata.
+READERS: dict[Kind, Callable[[Source, dict[str, Any]], tuple[dict[str, Any], TokenizerSettings]]] = {
+    "gguf": lambda source, metadata: read_gguf_tokenizer(metadata, source.name),
+    "safetensors": read_hugging_face_tokenizer,
+}
 
 
 @dataclass(frozen=True)
@@ -26,10 +34,7 @@ def read_tokenizer_spec(source: Source, checkpoint: Checkpoint | None = None) ->
     """`checkpoint`, if the source is already open, saves parsing its header again."""
     metadata = checkpoint.metadata if checkpoint else source.read_metadata()
     try:
-        if source.kind == "gguf":
-            definition, settings = read_gguf_tokenizer(metadata, source.name)
-        else:
-            definition, settings = read_hugging_face_tokenizer(source, metadata)
+        definition, settings = READERS[source.kind](source, metadata)
         if "merges" in definition["model"]:
             definition["model"]["merges"] = _ready_merges(definition)
         text = json.dumps(definition, ensure_ascii=False, separators=(",", ":"))
