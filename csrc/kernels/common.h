@@ -22,6 +22,14 @@ struct RowsOf {
 using Rows = RowsOf<float>;
 using Indices = RowsOf<const int32_t>;
 
+struct Range {
+    int begin, end;
+
+    bool empty() const { return begin >= end; }
+    Range within(Range other) const { return {most(begin, other.begin), least(end, other.end)}; }
+    Range around(Range other) const { return {least(begin, other.begin), most(end, other.end)}; }
+};
+
 // Calls `body(task, thread)` for each task.
 template <class Body>
 void parallel(Pool& pool, int tasks, const Body& body) {

@@ -31,6 +31,15 @@ INLINE Floats exp(Floats x) { return exp2(min(126.0f, x * kLog2E)); }
 
 INLINE Floats times_sigmoid(Floats x, Floats of) { return x / (exp(0.0f - of) + 1.0f); }
 
+// log(1 + exp(x)). With y = exp(-|x|), log(1 + y) is 2 atanh(z) for z = y / (2 + y), which is at most a third.
+INLINE Floats softplus(Floats x) {
+    const Floats y = exp(0.0f - abs(x)), z = y / (y + 2.0f);
+    Floats series = 0.0f;
+    UNROLL
+    for (int n = 15; n > 0; n -= 2) series = fma(series, z * z, 2.0f / float(n));
+    return fma(series, z, max(0.0f, x));
+}
+
 INLINE Floats soft_cap(Floats x, float cap) { return cap - (2 * cap) / (exp(x * (2 / cap)) + 1.0f); }
 
 // x * Phi(x), with the normal tail by Abramowitz and Stegun's formula 26.2.17 (error below 7.5e-8).

@@ -22,14 +22,16 @@ void map_rows(Pool& pool, const Rows& out, Value value) {
                  [&](int row) { map_row(out[row], out.width, [&](auto at) INLINE_LAMBDA { return value(row, at); }); });
 }
 
-INLINE float mean_square(const float* x, int width) {
+INLINE float sum_of_squares(const float* x, int width) {
     Floats squares = 0.0f;
     for (int column = 0; column < width; column += kWidth) {
         const Floats values = load(x + column, width - column);
         squares = fma(values, values, squares);
     }
-    return reduce(squares, kAdd) / float(width);
+    return reduce(squares, kAdd);
 }
+
+INLINE float mean_square(const float* x, int width) { return sum_of_squares(x, width) / float(width); }
 
 struct RmsNorm {
     Rows out, x;
@@ -67,6 +69,7 @@ struct LayerNorm {
     }
 };
 
+INLINE Floats sigmoid(Floats x) { return times_sigmoid(1.0f, x); }
 INLINE Floats silu(Floats x) { return times_sigmoid(x, x); }
 INLINE Floats quick_gelu(Floats x) { return times_sigmoid(x, x * 1.702f); }
 INLINE Floats gelu_tanh(Floats x) { return times_sigmoid(x, x * fma(x * x, 0.0713548163f, 1.5957691216f)); }

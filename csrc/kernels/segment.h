@@ -38,14 +38,6 @@ struct Summary {
     }
 };
 
-struct Range {
-    int begin, end;
-
-    bool empty() const { return begin >= end; }
-    Range within(Range other) const { return {most(begin, other.begin), least(end, other.end)}; }
-    Range around(Range other) const { return {least(begin, other.begin), most(end, other.end)}; }
-};
-
 class Segment {
     // Sheets may hang over either end of the segment.
     static constexpr int kScoreStride = kSegment + 2 * kWidth;

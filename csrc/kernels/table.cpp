@@ -1,6 +1,8 @@
 // Compiled once for each instruction set. All but the table has internal linkage, and no library template is used.
 #include "attention.h"
 #include "bandwidth.h"
+#include "causal_conv.h"
+#include "delta_rule.h"
 #include "linear.h"
 #include "rowwise.h"
 
@@ -18,6 +20,7 @@ constexpr relume::Kernel kernel(const char* name) {
 constexpr relume::Kernel kKernels[] = {
     kernel<RmsNorm>("rms_norm"),
     kernel<LayerNorm>("layer_norm"),
+    kernel<Activate<sigmoid>>("sigmoid"),
     kernel<Activate<silu>>("silu"),
     kernel<Activate<gelu>>("gelu"),
     kernel<Activate<gelu_tanh>>("gelu_tanh"),
@@ -33,6 +36,9 @@ constexpr relume::Kernel kKernels[] = {
     kernel<Mix>("mix"),
     kernel<StoreKV>("store_kv"),
     kernel<Attention>("attention"),
+    kernel<CausalConv<identity>>("causal_conv"),
+    kernel<CausalConv<silu>>("causal_conv silu"),
+    kernel<DeltaRule>("delta_rule"),
     kernel<ReadMemory>("read_memory"),
     MATRIX_KERNELS(F32),
     MATRIX_KERNELS(F16),

@@ -1,7 +1,11 @@
 """The operations that models are written in.
 
 A model never reads a value or a row count, so one recording of its calls serves every batch.
-No operation changes its arguments.
+No operation changes its arguments, but for a cache.
+
+In a recurrent layer, the rows of a sequence are consecutive, and a row continues the one before it exactly when it
+reads the slot that that one writes. A row that reads one slot and writes another leaves the first as it was. In one
+pass, a slot that one sequence writes must be touched by no other.
 """
 
 from collections.abc import Sequence
@@ -117,6 +121,22 @@ class Ops(Protocol):
 
     def full_attention(self, q: Rows, k: Rows, v: Rows, attention: Attention, first: Rows, last: Rows) -> Rows:
         """Attention with no cache: row i sees rows `first[i]` to `last[i]`, both included."""
+
+    def causal_conv(self, x: Rows, taps: Vector, activation: Activation | None, cache: LayerCache, part: int) -> Rows:
+        """Each column's weighted sum over its sequence's latest tokens.
+
+        `taps` is (count, width), the oldest token's first. Its part of the state holds (count - 1) * width values.
+        """
+
+    def delta_rule(
+        self, q: Rows, k: Rows, v: Rows, a: Rows, b: Rows, rule: DeltaRule, cache: LayerCache, part: int
+    ) -> Rows:
+        """Gated DeltaNet, token by token in float32. The result has the shape of `v`.
+
+        It scales `q` and `k` to length one, and `q` then by 1 / sqrt(key_size). `a` and `b` have a column for each
+        value head: the decay is exp(rate * softplus(a + dt_bias)), and the strength of a write is sigmoid(b).
+        Its part of the state holds value_heads * key_size * value_size values.
+        """
 
     def route(self, logits: Rows, used: int, renormalise: bool) -> tuple[Choices, Rows]:
         """Each row's `used` best experts, the lowest id first on a tie, and their weights.

@@ -68,7 +68,7 @@ def launch_all():
     for size in (4096, 128):
         ops.rms_norm(x, floats(size), 1e-5)
     ops.rope(x, floats(8, 128), 128)
-    for activation in ("gelu", "gelu_tanh", "quick_gelu"):
+    for activation in ("gelu", "gelu_tanh", "quick_gelu", "sigmoid"):
         ops.activate(x, activation, x)
 
     for attention, count, wanted in ((Attention(128, 0.1), 1, 1), (Attention(256, 0.1, 4096, 50.0), 512, 1)):

@@ -4,6 +4,7 @@ import gc
 import weakref
 from contextlib import contextmanager
 
+import numpy as np
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -11,15 +12,18 @@ from torch.utils._pytree import tree_leaves
 
 import relume
 from relume.backends.torch.graphs import StreamCapture, recorder_for
+from tests.support.recurrent import FRESH, LAYERS, Slots, chain, from_scratch, tokens_for
 from tests.support.tiny_models import tiny_model
 
 
 class Graph(TorchDispatchMode):
     def __init__(self):
         super().__init__()
-        self.calls = []
+        self.calls, self.overwritten = [], []
 
     def __torch_dispatch__(self, operator, types, arguments=(), keywords=None):
+        if operator._schema.is_mutable:
+            self.overwritten.append((arguments[0], arguments[0].clone()))
         result = operator(*arguments, **keywords or {})
         self.calls.append((operator, arguments, keywords or {}, result))
         return result
@@ -52,6 +56,8 @@ class Device:
         self.captures.append((weakref.ref(graph), graph.pool_id, stream))
         with graph:
             yield
+        for tensor, before in reversed(graph.overwritten):  # a real capture computes nothing
+            tensor.copy_(before)
 
 
 @pytest.mark.parametrize(("family", "capacity"), [("llama", 1), ("qwen3_moe", 12)])
@@ -62,13 +68,26 @@ def test_replays_give_the_answers_of_running_op_by_op(family, capacity, tmp_path
     configs = [relume.GenerationConfig(max_new_tokens=count, ignore_eos=True) for count in (4, 8, 36)]
 
     def answers(capacity):
-        pipe = relume.ContinuousBatchingPipeline(path, device="TORCH:CPU", graph_cache_capacity=capacity)
+        small = relume.SchedulerConfig(num_kv_blocks=32)  # the stand-in copies all that a step writes to
+        pipe = relume.ContinuousBatchingPipeline(path, small, device="TORCH:CPU", graph_cache_capacity=capacity)
         return [result.m_generation_ids for result in pipe.generate(prompts, configs)]
 
     assert answers(capacity) == answers(0)
     _, pools, streams = zip(*device.captures, strict=True)
     assert len(pools) == 3 and len(set(pools)) == len(set(map(id, streams))) == 1
     assert gc.isenabled()
+
+
+@pytest.mark.parametrize("name", ["conv", "delta, tiled"])
+def test_recording_a_step_advances_a_state_once(name, plain, rng):
+    plain.steps.recorder, layer = StreamCapture(Device(), "Graph"), LAYERS[name]
+    slots, tokens, in_place = Slots(plain, layer), tokens_for(layer, rng, 4), chain(0, 0)
+    slots.run((tokens[:1], chain(FRESH, 0)))
+    token, expected = torch.empty(1, layer.width), from_scratch(plain, layer, tokens)
+    graph = plain.steps.capture(lambda ops, table: slots.forward(ops, token, table), [in_place])
+    for row in range(1, 4):
+        token[0] = torch.tensor(tokens[row])
+        np.testing.assert_allclose(graph.replay([in_place])[0], expected[row], atol=1e-6)
 
 
 def test_cuda_has_what_a_capture_calls():

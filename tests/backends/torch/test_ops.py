@@ -101,7 +101,7 @@ def test_rms_norm(agree, width, size, rng):
     agree(lambda b: b.run(lambda ops, x: ops.rms_norm(ops.split(x, [8, width])[1], b.vector(weight), 0.01), [x]))
 
 
-@pytest.mark.parametrize("activation", ["silu", "gelu", "gelu_tanh", "quick_gelu"])
+@pytest.mark.parametrize("activation", ["silu", "gelu", "gelu_tanh", "quick_gelu", "sigmoid"])
 @pytest.mark.filterwarnings("ignore:overflow encountered in exp")  # the interpreter's sigmoid, on its way to 0
 @pytest.mark.parametrize("gated", [False, True])
 def test_activations(agree, activation, gated, rng):

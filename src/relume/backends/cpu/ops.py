@@ -8,8 +8,8 @@ import numpy as np
 from relume.backends.cpu.operands import VALUE_BYTES, CpuChoices, CpuMatrix, CpuRows, CpuVector
 from relume.backends.cpu.packing import PANEL_ROWS
 from relume.backends.cpu.recording import Recording
-from relume.backends.cpu.storage import CpuKVCache, kv_layer_bytes
-from relume.backends.ops import Activation, Attention, Batch, LayerCache
+from relume.backends.cpu.storage import CpuKVCache, CpuStateCache, kv_layer_bytes
+from relume.backends.ops import Activation, Attention, Batch, DeltaRule, LayerCache
 from relume.types.errors import ModelError
 
 NO_ROWS = (0, 0, 0, 0)
@@ -136,6 +136,37 @@ class CpuOps:
         settings = attention.window, float(attention.scale), float(attention.softcap)
         self._call("attention", *pages, out, q, indices, first or self._recording.zeros, last, *settings)
         return out
+
+    def causal_conv(
+        self, x: CpuRows, taps: CpuVector, activation: Activation | None, cache: LayerCache, part: int
+    ) -> CpuRows:
+        _require(len(taps) > 0 and len(taps) % x.width == 0, "causal_conv")
+        self._recording.keep(taps)
+        states, out = self._states(x, cache, part, len(taps) - x.width), self._recording.rows(x.count, x.width)
+        kernel = "causal_conv silu" if activation == "silu" else "causal_conv"
+        self._call(kernel, *states, out, x, taps.address, len(taps) // x.width)
+        return out if activation is None or activation == "silu" else self.activate(out, activation)
+
+    def delta_rule(
+        self, q: CpuRows, k: CpuRows, v: CpuRows, a: CpuRows, b: CpuRows, rule: DeltaRule, cache: LayerCache, part: int
+    ) -> CpuRows:
+        heads = len(rule.rates)
+        values_fit = a.width == b.width == len(rule.dt_bias) == heads and v.width == heads * rule.value_size
+        keys_fit = rule.key_size > 0 and k.width % rule.key_size == 0 and heads * rule.key_size % k.width == 0
+        _require(values_fit and keys_fit and q.width == k.width and self._same_rows(v, q, k, a, b), "delta_rule")
+        self._recording.keep(rule)
+        states, out = self._states(v, cache, part, rule.key_size * v.width), self._recording.rows(v.count, v.width)
+        constants = rule.rates.address, rule.dt_bias.address, rule.key_size, rule.value_size, int(rule.tiled)
+        self._call("delta_rule", *states, out, q, k, v, a, b, *constants)
+        return out
+
+    def _states(self, x: CpuRows, cache: LayerCache, part: int, size: int) -> Sequence[int | CpuRows]:
+        storage: CpuStateCache = cache.storage
+        sizes = storage.group.sizes
+        is_there = 0 <= cache.layer < storage.group.layers and 0 <= part < len(sizes) and sizes[part] == size
+        _require(is_there and cache.table.width == 2 and self._same_rows(x, cache.table), "a recurrent layer's state")
+        self._recording.keep(storage)
+        return *storage.part_words(cache.layer, part), cache.table
 
     def route(self, logits: CpuRows, used: int, renormalise: bool) -> tuple[CpuChoices, CpuRows]:
         _require(0 < used <= logits.width, "route")

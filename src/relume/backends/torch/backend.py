@@ -55,7 +55,7 @@ class TorchSteps:
 
 
 class TorchGraph:
-    """Recorded at its first replay: recording runs the step, which must store its keys and values in real places."""
+    """Its first replay runs op by op, and then records. No step may run twice, as it may update a state in place."""
 
     def __init__(self, steps: TorchSteps, forward: Forward, largest: Inputs) -> None:
         self._device, self._recorder = steps.device, steps.recorder
@@ -67,8 +67,11 @@ class TorchGraph:
     def replay(self, inputs: Inputs) -> Tensor:
         with _computing(self._device):
             self._inputs.fill(inputs)
-            self._replay = self._replay or self._recorder.record(self._step)
-            return self._replay()
+            if self._replay:
+                return self._replay()
+            output: Tensor = self._step()
+            self._replay = self._recorder.record(self._step)
+            return output
 
 
 class TorchBackend:

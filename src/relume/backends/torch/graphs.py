@@ -21,7 +21,10 @@ _capturing = threading.Lock()  # PyTorch allows one capture at a time in a proce
 
 class Recorder(Protocol):
     def record(self, step: Step) -> Step:
-        """Gives a function that does the same work on the same memory. `step` may be run more than once."""
+        """Gives a function that does the same work on the same memory, and does none of that work itself.
+
+        `step` must have run before, as kernels are compiled at first use, which must not be in a capture.
+        """
 
 
 class Rerun:
@@ -44,11 +47,8 @@ class StreamCapture:
         module = self._module
         if self._stream is None:
             self._stream = module.Stream()
-        # Kernels are compiled at first use, which must not be in a capture. Nor may it be on the capture's stream:
-        # destroying any graph frees that stream's cuBLAS workspace, which the others can go on using only if it
-        # was allocated in a capture, and so lies in their pool.
-        step()
-
+        # This stream serves only captures. Destroying any graph frees its stream's cuBLAS workspace, which the others
+        # can go on using only if it was allocated in a capture, and so lies in their pool.
         graph, pool = self._graph_class(), None if self._latest is None else self._latest.pool()
         with _capturing:
             collecting = gc.isenabled()

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from relume.backends.ops import Activation, Attention, Batch, LayerCache
+from relume.backends.ops import Activation, Attention, Batch, DeltaRule, LayerCache
+from relume.backends.torch import recurrent
 from relume.backends.torch.attention import attend, attend_by_row, attend_by_sequence, to_stored
 
 _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
@@ -16,6 +17,7 @@ _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "gelu": functional.gelu,
     "gelu_tanh": partial(functional.gelu, approximate="tanh"),
     "quick_gelu": lambda x: x * torch.sigmoid(1.702 * x),
+    "sigmoid": torch.sigmoid,
 }
 
 
@@ -32,7 +34,10 @@ class TorchChoices(NamedTuple):
 
 
 class TorchOps:
-    """With `capturable`, no op reads a value back from the device or makes a shape that depends on one."""
+    """With `capturable`, no op reads a value back from the device or makes a shape that depends on one.
+
+    Each row of a recurrent layer must then be a sequence of its own.
+    """
 
     def __init__(self, capturable: bool) -> None:
         self._capturable = capturable
@@ -92,6 +97,25 @@ class TorchOps:
         self, q: Tensor, k: Tensor, v: Tensor, attention: Attention, first: Tensor, last: Tensor
     ) -> Tensor:
         return attend(q, to_stored(k, attention.head_size), to_stored(v, attention.head_size), attention, first, last)
+
+    def causal_conv(
+        self, x: Tensor, taps: Tensor, activation: Activation | None, cache: LayerCache, part: int
+    ) -> Tensor:
+        out = recurrent.causal_conv(x, taps, cache.storage.part(cache.layer, part), cache.table)
+        return out if activation is None else self.activate(out, activation)
+
+    def delta_rule(
+        self, q: Tensor, k: Tensor, v: Tensor, a: Tensor, b: Tensor, rule: DeltaRule, cache: LayerCache, part: int
+    ) -> Tensor:
+        states, values = cache.storage.part(cache.layer, part), torch.unflatten(v, 1, (-1, rule.value_size))
+        queries, keys = recurrent.unit_heads(q, rule) * rule.key_size**-0.5, recurrent.unit_heads(k, rule)
+        tokens = cache.table, queries, keys, values, *recurrent.gates(a, b, rule)
+        if self._capturable:
+            return recurrent.delta_step(states, *tokens)
+        out = v.new_empty(v.shape)
+        for rows in recurrent.waves(cache.table):
+            out[rows] = recurrent.delta_step(states, *(each[rows] for each in tokens))
+        return out
 
     def route(self, logits: Tensor, used: int, renormalise: bool) -> tuple[TorchChoices, Tensor]:
         ranked = logits.softmax(1).sort(dim=1, descending=True, stable=True)  # ties go to the lowest id

@@ -43,7 +43,7 @@ def gate(out, x, times, x_stride, times_stride, ACTIVATION: tl.constexpr, WIDTH:
     columns = tl.program_id(1) * TILE + tl.arange(0, TILE)
     mask = columns < WIDTH
     values = tl.load(x + token * x_stride + columns, mask, other=0)
-    if ACTIVATION == "silu":
+    if ACTIVATION == "silu" or ACTIVATION == "sigmoid":
         share = tl.sigmoid(values)
     elif ACTIVATION == "quick_gelu":
         share = tl.sigmoid(1.702 * values)
@@ -52,5 +52,6 @@ def gate(out, x, times, x_stride, times_stride, ACTIVATION: tl.constexpr, WIDTH:
     else:
         tl.static_assert(ACTIVATION == "gelu")
         share = 0.5 + 0.5 * tl.erf(values * 0.7071067811865476)
+    activated = share if ACTIVATION == "sigmoid" else values * share
     factors = tl.load(times + token * times_stride + columns, mask, other=0)
-    tl.store(out + token * WIDTH + columns, values * share * factors, mask)
+    tl.store(out + token * WIDTH + columns, activated * factors, mask)
