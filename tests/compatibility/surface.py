@@ -170,7 +170,7 @@ def environment():
 
 def server(pipeline):
     service = Service(pipeline._core, None, 1)
-    with contextlib.closing(service.stepper), TestClient(service.app) as client:
+    with contextlib.closing(service.engine_loop), TestClient(service.app) as client:
         for route in service.app.routes:
             yield f"route {route.path}", sorted(route.methods)
             if route.path in BODIES:

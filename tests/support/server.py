@@ -147,21 +147,32 @@ class Actor(FakeModel):
         return logits
 
 
+def core_of(actor):
+    return Core(actor, Properties(scheduler_config=relume.SchedulerConfig(num_kv_blocks=64), graph_cache_capacity=0))
+
+
 @contextmanager
 def scripted(tokenizer, api_key=None, max_queue=8):
     """The application over an `Actor`, which the server has as `actor`."""
     actor = Actor(tokenizer)
-    core = Core(actor, Properties(scheduler_config=relume.SchedulerConfig(num_kv_blocks=64), graph_cache_capacity=0))
+    with hosting(core_of(actor), api_key, max_queue) as server:
+        server.actor = actor
+        yield server
+
+
+@contextmanager
+def hosting(core, api_key=None, max_queue=8):
+    """The application in a thread of this process."""
     service = Service(core, api_key, max_queue)
     runner = uvicorn.Server(uvicorn.Config(service.app, lifespan="off", ws="none", log_config=None))
     with socket.create_server(("127.0.0.1", 0)) as listener:
         thread = threading.Thread(target=runner.run, args=([listener],), daemon=True)
         thread.start()
         server = Server(listener.getsockname()[1], api_key)
-        server.actor, server.core = actor, core
+        server.core = core
         try:
             yield server
         finally:
             runner.should_exit = runner.force_exit = True
             thread.join(10)
-            service.stepper.close()
+            service.engine_loop.close()

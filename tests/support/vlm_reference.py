@@ -6,7 +6,6 @@ from copy import deepcopy
 import numpy as np
 from PIL import Image
 
-from relume.engine.submission import Submission
 from relume.runtime.core import Core
 from relume.runtime.properties import read_properties
 from relume.types.chat_history import ChatHistory
@@ -30,7 +29,7 @@ def start(core, messages, **fields):
     """The prompt, and its request."""
     prompt = core.encode(ChatHistory(messages), templated=True)
     config = core.config_for(None, {"max_new_tokens": 6, "ignore_eos": True, **fields})
-    return prompt, core.engine.submit(Submission(prompt.tokens, config, pictures=prompt.pictures))
+    return prompt, core.submit(prompt, config)
 
 
 def ask(core, messages, **fields):

@@ -11,10 +11,11 @@ from typing import TYPE_CHECKING, Any
 from relume.cli.options import GenerationOptions, ModelArgument, ModelOptions, System, with_option_groups
 from relume.cli.terminal import is_terminal, note, show_answer, timings
 from relume.types.errors import InputError, ModelError
-from relume.types.statuses import GenerationFinishReason
+from relume.types.results import GenerationOutput
+from relume.types.statuses import GenerationFinishReason, StreamingStatus
 
 if TYPE_CHECKING:
-    from relume.pipelines.llm import LLMPipeline
+    from relume.runtime.core import Core
 
 _FENCE = '"""'
 _HELP = (
@@ -30,20 +31,20 @@ _HELP = (
 @with_option_groups
 def chat(model: ModelArgument, system: System = None, *, generation: GenerationOptions, options: ModelOptions) -> None:
     """Talk with a model. Ctrl-C ends an answer, and Ctrl-D the chat."""
-    from relume.pipelines.llm import LLMPipeline
+    from relume.runtime.core import Core
+    from relume.runtime.properties import read_properties
 
     fields = generation.fields(default_seed=int.from_bytes(os.urandom(4)))
-    pipeline = LLMPipeline(model, **options.properties())
-    options.report(pipeline.get_metrics().load_report)
-    if not pipeline.get_tokenizer().chat_template:
+    core = Core.load(model, read_properties((), (), options.properties()))
+    options.report(core.load_report)
+    if not core.tokenizer.chat_template:
         raise ModelError(f"{model} has no chat template; take an instruct model, or use `relume generate --raw`")
-    _Chat(pipeline, system, fields).run()
+    _Chat(core, system, fields).run()
 
 
 class _Chat:
-    def __init__(self, pipeline: "LLMPipeline", system: str | None, fields: dict[str, Any]) -> None:
-        self._pipeline, self._fields = pipeline, fields
-        self._opening = [{"role": "system", "content": system}] if system else []
+    def __init__(self, core: "Core", system: str | None, fields: dict[str, Any]) -> None:
+        self._core, self._system, self._fields = core, system, fields
         self._turns: list[dict[str, Any]] = []
         self._pictures: list[dict[str, Any]] = []  # the parts that will open the next message
         self._interactive = is_terminal("stdin")
@@ -115,25 +116,33 @@ class _Chat:
         note(f"The picture ({picture.image.width} x {picture.image.height}) goes with your next message.")
 
     def _answer(self, text: str) -> None:
+        from relume.prompts.inputs import as_chat
+        from relume.runtime.generate_call import GenerateCall
+
         pictures, self._pictures = self._pictures, []  # one that the model refuses must not block later messages
         content = [*pictures, {"type": "text", "text": text}] if pictures else text
-        question, pieces = {"role": "user", "content": content}, []
-
-        def show(piece: str) -> None:
-            pieces.append(piece)
-            show_answer(piece)
-
+        question = {"role": "user", "content": content}
         # A question that is asked again gets new draws.
         self._fields["rng_seed"] = (self._fields["rng_seed"] + 1) % 2**64
+        history, config = as_chat([*self._turns, question], self._system), self._core.config_for(None, self._fields)
+        call, pieces = GenerateCall(self._core, [history], [config], None, streaming=True), []
+
+        def show(output: GenerationOutput) -> StreamingStatus:
+            if output.text:
+                pieces.append(output.text)
+                show_answer(output.text)
+            return StreamingStatus.RUNNING
+
         try:
-            result = self._pipeline.generate([*self._opening, *self._turns, question], streamer=show, **self._fields)
-            cut = result.finish_reasons[0] == GenerationFinishReason.LENGTH
-            summary = timings(result.perf_metrics) + (" (cut off at the length limit)" if cut else "")
+            call.run(show)
+            call.raise_if_ignored()
+            cut = call.requests[0].results()[0].finish_reason == GenerationFinishReason.LENGTH
+            summary = timings(call.metrics()[0]) + (" (cut off at the length limit)" if cut else "")
         except KeyboardInterrupt:
             if not (pieces and self._interactive):
                 raise
             summary = "stopped"
-        self._turns += [question, {"role": "assistant", "content": "".join(pieces)}]
+        self._turns += [question, call.as_message("".join(pieces))]
         show_answer("\n")
         note(summary)
         if self._interactive:

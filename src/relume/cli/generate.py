@@ -30,20 +30,22 @@ def generate(
     """Answer one prompt. The text goes to standard output, and timings to standard error."""
     from relume.pipelines.llm import LLMPipeline
     from relume.pipelines.vlm import VLMPipeline
+    from relume.prompts.inputs import as_chat
 
     require(not (raw and system), "--system needs the chat template; leave out --raw")
     fields = generation.fields(default_seed=int.from_bytes(os.urandom(4)))
     text = _read_prompt() if prompt is None else prompt
     if not text:
         raise InputError("the prompt is empty; give one as an argument or on standard input")
-    chat = [{"role": "system", "content": system or ""}, {"role": "user", "content": text}]
     if image:
         from relume.prompts.picture import PictureReader
 
         fields["images"] = PictureReader().read(*image)  # before the load, so that a wrong path costs none
     pipeline = (VLMPipeline if image else LLMPipeline)(model, **options.properties())
     options.report(pipeline.get_metrics().load_report)
-    result = pipeline.generate(chat if system else [text], streamer=show_answer, apply_chat_template=not raw, **fields)
+    result = pipeline.generate(
+        as_chat(text, system) if system else [text], streamer=show_answer, apply_chat_template=not raw, **fields
+    )
     show_answer("\n")
     cut = " (cut off at the length limit)" if result.finish_reasons[0] == GenerationFinishReason.LENGTH else ""
     note(f"load: {result.perf_metrics.get_load_time() / 1000:.2f} s | {timings(result.perf_metrics)}{cut}")

@@ -76,8 +76,8 @@ def serve(
         else:
             core = Core.load(model, properties)
             name, report, service = core.name, core.load_report, Service(core, api_key, max_queue)
-            stack.callback(service.stepper.close)
-            app, cancel_all = service.app, service.stepper.cancel_all
+            stack.callback(service.engine_loop.close)
+            app, cancel_all = service.app, service.engine_loop.cancel_all
             process.share_the_gil()
         options.report(report)
         ready = f"Serving {name} at {process.address_of(listener)}"

@@ -8,7 +8,6 @@ from typing import Any
 from weakref import WeakSet, finalize
 
 from relume.engine.request import Request
-from relume.engine.submission import Submission
 from relume.pipelines.base import Pipeline
 from relume.pipelines.handle import GenerationHandle
 from relume.pipelines.streamers import run_with_streamer
@@ -63,7 +62,7 @@ class ContinuousBatchingPipeline(Pipeline):
         given = inputs[0] if images is None else self._core.tower.bind(inputs[0], as_list(images), None)
         templated = (images is not None or isinstance(given, ChatHistory)) and config.apply_chat_template
         encoded = self._core.encode(given, templated)
-        request = self._core.engine.submit(Submission(encoded.tokens, config, pictures=encoded.pictures))
+        request = self._core.submit(encoded, config)
         self._added.add(request)
         metrics = partial(
             request_metrics, request.stats, replace(encoded, pictures=None), started, self._core.load_report

@@ -1,13 +1,10 @@
-"""From what a caller passes as input to token ids."""
+"""The forms in which a caller may give an input."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from numbers import Number
-from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
-from relume.engine.pictures import Pictures
-from relume.text.tokenizer import Tokenizer
 from relume.types.chat_history import ChatHistory, Message
 from relume.types.errors import InputError
 from relume.types.settings import brief
@@ -27,19 +24,12 @@ class Illustrated:
     tagged: bool = False  # tags chose the pictures' places, so the chat template must not
     given: int = 0  # how many pictures were passed beside it, used or not
 
+    @property
+    def pictures(self) -> "list[Picture]":
+        return [part for part in self.parts if not isinstance(part, str)]
+
 
 Input = str | Illustrated | ChatHistory | list[int]
-
-
-@dataclass(slots=True)
-class Prompt:
-    """Token ids, and the seconds it took to make them: None for what was not done."""
-
-    tokens: list[int]
-    templating: float | None = None
-    tokenization: float | None = None
-    pictures: Pictures | None = None
-    tile_counts: list[int] = field(default_factory=list)  # of each picture
 
 
 def _is_chat(value: Any) -> bool:
@@ -62,34 +52,15 @@ def split_inputs(inputs: Any) -> list[Input]:
     return items
 
 
-def encode_text(tokenizer: Tokenizer, text: str) -> Prompt:
-    started = perf_counter()
-    tokens = tokenizer.encode_ids(text)
-    return Prompt(tokens, tokenization=perf_counter() - started)
+def as_chat(given: str | Illustrated | Sequence[Message], system: str | None = None) -> ChatHistory:
+    """A text becomes a user's message. `system` goes first, unless the messages begin with their own."""
+    chat = ChatHistory([{"role": "user", "content": given}] if isinstance(given, str | Illustrated) else given)
+    if system and next(iter(chat), {}).get("role") != "system":
+        return ChatHistory([{"role": "system", "content": system}, *chat])
+    return chat
 
 
 def has_pictures(message: Message) -> bool:
     if isinstance(content := message.get("content"), list | tuple):
         return any(isinstance(part, Mapping) and part.get("type") in _MEDIA_PARTS for part in content)
     return isinstance(content, Illustrated)
-
-
-def in_template_form(tokenizer: Tokenizer, chat: ChatHistory) -> ChatHistory:
-    from relume.text.chat_template import needs_parts
-
-    if not needs_parts(tokenizer.chat_template):
-        return chat
-    return chat.with_messages(
-        each | {"content": [{"type": "text", "text": each["content"]}]}
-        if isinstance(each.get("content"), str)
-        else each
-        for each in chat
-    )
-
-
-def encode_chat(tokenizer: Tokenizer, chat: ChatHistory, allow_control_tokens: bool) -> Prompt:
-    started = perf_counter()
-    text = tokenizer.render_for_encoding(in_template_form(tokenizer, chat), allow_control_tokens=allow_control_tokens)
-    rendered = perf_counter()
-    tokens = tokenizer.encode_rendered(text)
-    return Prompt(tokens, rendered - started, perf_counter() - rendered)

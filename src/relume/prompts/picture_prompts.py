@@ -13,15 +13,18 @@ from PIL.Image import Image
 
 from relume.engine.pictures import Pictures, Tile
 from relume.models.towers.tower import Tiling, Tower
-from relume.prompts.inputs import Illustrated, Prompt, has_pictures, in_template_form
+from relume.prompts.inputs import Illustrated, has_pictures
 from relume.prompts.picture import Picture, PictureReader
 from relume.prompts.picture_tags import read_parts
-from relume.text.chat_template import shows_pictures
+from relume.prompts.prompt import Prompt
+from relume.prompts.template_probes import shows_pictures
 from relume.text.tokenizer import Tokenizer
-from relume.types.chat_history import ChatHistory
+from relume.types.chat_history import Message
 from relume.types.errors import InputError, ModelError
 
-Pieces = Sequence[str | Picture]
+# For each string that stands for a picture in a text, the pictures that it stands for in turn.
+PicturesBySign = dict[str, list[Picture]]
+_Encode = Callable[[str, Sequence[int]], tuple[list[int], list[int]]]  # as `Tokenizer.encode_and_locate`
 
 # Marks a picture's place in a text. Digits pass unchanged through a template, and no one can guess these.
 _MARK = f"{int.from_bytes(os.urandom(12)):029}"
@@ -35,68 +38,61 @@ class PicturePrompter:
     context_length: int
 
     def encode_text(self, content: Illustrated) -> Prompt:
-        return self._encode(self._spaced(content), self.tokenizer.encode_ids)
-
-    def encode_chat(self, chat: ChatHistory, allow_control_tokens: bool) -> Prompt:
-        messages, reader = chat.get_messages(), PictureReader()
-        contents = {
-            index: _illustrated(each["content"], reader) for index, each in enumerate(messages) if has_pictures(each)
-        }
+        """Without a chat template."""
         started = perf_counter()
-        shown = shows_pictures(self.tokenizer.chat_template, self.tower.tag)
-        by_template: list[Picture] = []  # the template writes the model's own tag for each of these
-        by_mark: list[Picture] = []
-        for index, content in contents.items():
-            pictures = [part for part in content.parts if isinstance(part, Picture)]
-            if shown and not content.tagged:
-                by_template += pictures
-                messages[index]["content"] = [_as_part(part) for part in content.parts]
-            else:
-                by_mark += pictures
-                messages[index]["content"] = "".join(p if isinstance(p, str) else _MARK for p in self._spaced(content))
-        chat = in_template_form(self.tokenizer, chat.with_messages(messages))
-        text = self.tokenizer.render_for_encoding(chat, allow_control_tokens=allow_control_tokens)
-        pieces = _with_pictures(text, {_MARK: by_mark} | ({self.tower.tag: by_template} if by_template else {}))
-        templating = perf_counter() - started
-        prompt = self._encode(pieces, self.tokenizer.encode_rendered)
-        prompt.templating = templating
+        pictures = {_MARK: content.pictures}
+        prompt = self._encode(
+            self._marked(content), pictures, [], lambda text, _: (self.tokenizer.encode_ids(text), [])
+        )
+        prompt.tokenization = perf_counter() - started
         return prompt
 
-    def _spaced(self, content: Illustrated) -> Pieces:
-        gap = "" if content.tagged else self.tower.after_tag
-        pieces: list[str | Picture] = []
-        for part in content.parts:
-            pieces += [part] if isinstance(part, str) else [part, gap]
-        return pieces
-
-    def _encode(self, pieces: Pieces, encode_ids: Callable[[str], list[int]]) -> Prompt:
-        started, tower = perf_counter(), self.tower
-        texts, tiles, tile_counts, size = [""], [], [], 0  # a tile lies between each two texts
-        for piece in pieces:
-            if isinstance(piece, str):
-                texts[-1] += piece
+    def take_pictures(self, messages: Sequence[Message], template: str) -> tuple[list[Message], PicturesBySign]:
+        """Decode the pictures, and leave in the messages only what will stand for them in the template's text."""
+        shown, reader = shows_pictures(template, self.tower.tag), PictureReader()
+        taken = list(messages)
+        pictures: PicturesBySign = {}
+        for index, message in enumerate(messages):
+            if not has_pictures(message):
                 continue
-            tiling = tower.tiling(piece.image.size, self.most_tokens)
-            if (size := size + tiling.tiles * tiling.grid[0] * tiling.grid[1]) > self.context_length:
-                raise InputError(
-                    f"the pictures take more than the context's {self.context_length} tokens; "
-                    "send fewer, or lower max_image_tokens (--max-image-tokens)"
-                )
-            texts[-1:] = [texts[-1] + tiling.texts[0], *tiling.texts[1:]]
-            tiles += self._tiles(piece, tiling)
-            tile_counts.append(tiling.tiles)
-        placeholder, spelling = self._placeholder("".join(texts))
-        tokens: list[int] = []
-        unplaced = iter(tiles)
-        for token in encode_ids(spelling.join(texts)):
-            if token == placeholder:
-                tile = next(unplaced)
-                tile.start = len(tokens)
-                tokens += [token] * (tile.end - tile.start)
+            content = _illustrated(message["content"], reader)
+            if shown and not content.tagged:  # the template writes the model's own tag for each
+                taken[index] = message | {"content": [_as_part(part) for part in content.parts]}
+                pictures.setdefault(self.tower.tag, []).extend(content.pictures)
             else:
-                tokens.append(token)
-        pictures = Pictures(tiles, tower.mutual, tower.grid_positions) if tiles else None
-        return Prompt(tokens, tokenization=perf_counter() - started, pictures=pictures, tile_counts=tile_counts)
+                taken[index] = message | {"content": self._marked(content)}
+                pictures.setdefault(_MARK, []).extend(content.pictures)
+        return taken, pictures
+
+    def encode_rendered(self, text: str, pictures: PicturesBySign, offsets: Sequence[int]) -> Prompt:
+        """`offsets` are places in the text, and become the prompt's boundaries."""
+        return self._encode(text, pictures, offsets, self.tokenizer.encode_and_locate)
+
+    def _marked(self, content: Illustrated) -> str:
+        mark = _MARK if content.tagged else _MARK + self.tower.after_tag
+        return "".join(part if isinstance(part, str) else mark for part in content.parts)
+
+    def _encode(self, text: str, pictures: PicturesBySign, offsets: Sequence[int], encode: _Encode) -> Prompt:
+        """Each sign is spelt out with one placeholder token a tile, which is then repeated to the tile's size."""
+        signs, in_order = _find_signs(text, pictures)
+        tilings = self._tilings(in_order)
+        without_tiles, _ = _replace(text, signs, ["".join(tiling.texts) for tiling in tilings], [])
+        placeholder, spelling = self._placeholder(without_tiles)
+        text, offsets = _replace(text, signs, [spelling.join(tiling.texts) for tiling in tilings], offsets)
+        tokens, positions = encode(text, offsets)
+        tiles = [tile for pair in zip(in_order, tilings, strict=True) for tile in self._tiles(*pair)]
+        tokens, positions = _make_room(tiles, tokens, placeholder, positions)
+        placed = Pictures(tiles, self.tower.mutual, self.tower.grid_positions) if tiles else None
+        return Prompt(tokens, positions, placed, [tiling.tiles for tiling in tilings])
+
+    def _tilings(self, pictures: Sequence[Picture]) -> list[Tiling]:
+        tilings = [self.tower.tiling(picture.image.size, self.most_tokens) for picture in pictures]
+        if sum(tiling.tiles * tiling.grid[0] * tiling.grid[1] for tiling in tilings) > self.context_length:
+            raise InputError(
+                f"the pictures take more than the context's {self.context_length} tokens; "
+                "send fewer, or lower max_image_tokens (--max-image-tokens)"
+            )
+        return tilings
 
     def _tiles(self, picture: Picture, tiling: Tiling) -> list[Tile]:
         """The picture is scaled and cut only if one of them is in no cache."""
@@ -134,10 +130,40 @@ def _as_part(part: str | Picture) -> dict[str, str]:
     return {"type": "text", "text": part} if isinstance(part, str) else {"type": "image"}
 
 
-def _with_pictures(text: str, pictures: dict[str, list[Picture]]) -> Pieces:
-    """`pictures` lists, for each string that stands for one, those that it stands for in turn."""
-    pieces = re.split(f"({'|'.join(map(re.escape, pictures))})", text)
-    if any(pieces[1::2].count(sign) != len(listed) for sign, listed in pictures.items()):
+def _find_signs(text: str, pictures: PicturesBySign) -> tuple[list[re.Match[str]], list[Picture]]:
+    """The signs in the text, and the picture of each."""
+    signs = list(re.finditer("|".join(map(re.escape, pictures)), text))
+    if any(sum(found[0] == sign for found in signs) != len(listed) for sign, listed in pictures.items()):
         raise InputError("the chat template drops or repeats a picture; put pictures in user messages only")
     left = {sign: iter(listed) for sign, listed in pictures.items()}
-    return [next(left[piece]) if index % 2 else piece for index, piece in enumerate(pieces)]
+    return signs, [next(left[found[0]]) for found in signs]
+
+
+def _replace(
+    text: str, signs: Sequence[re.Match[str]], replacements: Sequence[str], offsets: Sequence[int]
+) -> tuple[str, list[int]]:
+    """The new text, and the offsets in it. One inside a sign moves to its start."""
+    moved = list(offsets)
+    for sign, replacement in reversed(list(zip(signs, replacements, strict=True))):
+        text = text[: sign.start()] + replacement + text[sign.end() :]
+        growth = len(replacement) - len(sign[0])
+        moved = [offset + growth if offset >= sign.end() else min(offset, sign.start()) for offset in moved]
+    return text, moved
+
+
+def _make_room(
+    tiles: Sequence[Tile], tokens: list[int], placeholder: int, positions: Sequence[int]
+) -> tuple[list[int], list[int]]:
+    """Repeat each placeholder to the size of its tile, which is told its start. Positions move with their tokens."""
+    widened: list[int] = []
+    unplaced, starts = iter(tiles), []
+    for token in tokens:
+        starts.append(len(widened))
+        if token == placeholder:
+            tile = next(unplaced)
+            tile.start = len(widened)
+            widened += [token] * (tile.end - tile.start)
+        else:
+            widened.append(token)
+    starts.append(len(widened))
+    return widened, [starts[position] for position in positions]

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 from relume.prompts.inputs import Illustrated, Input
@@ -16,13 +16,18 @@ _VIDEO_TAG = re.compile(r"<ov_genai_video_[0-9]+>")
 _PART_FORMS = "{'type': 'text', 'text': ...} or {'type': 'image', 'image': ...}"
 
 
+class _BoundQuestion(NamedTuple):
+    written: str  # its content as the caller wrote it: a question that has been changed since loses its pictures
+    content: Illustrated
+
+
 class PictureBinder:
     """A `ChatHistory` does not hold the pictures that were passed beside it, so they are kept here while it lives."""
 
     def __init__(self, own_tag: str) -> None:
         self._own_tag = own_tag
-        # By a message's place in its history: the message as it was, and its content with pictures.
-        self._kept: WeakKeyDictionary[ChatHistory, dict[int, tuple[str, Illustrated]]] = WeakKeyDictionary()
+        # By a question's place in its history.
+        self._kept: WeakKeyDictionary[ChatHistory, dict[int, _BoundQuestion]] = WeakKeyDictionary()
 
     def bind(self, prompt: Input, images: Sequence[Any], open_chat: ChatHistory | None) -> Input:
         pictures = PictureReader().read(*images)
@@ -33,20 +38,24 @@ class PictureBinder:
         return self._bind_text(prompt, pictures, _given(open_chat or ()))
 
     def _bind_chat(self, history: ChatHistory, pictures: list[Picture]) -> ChatHistory:
-        messages, before, kept = history.get_messages(), self._kept.get(history, {}), {}
+        messages = history.get_messages()
         questions = [index for index, message in enumerate(messages) if message.get("role") == "user"]
         if pictures and not questions:
             raise InputError("pictures belong to the chat's last user message, and it has none; add one")
+        earlier, kept = dict(self._kept.get(history, {})), {}
+        # The question that is being asked has only this call's pictures, whatever an earlier call gave it.
+        if pictures or questions[-1:] == [len(messages) - 1]:
+            earlier.pop(questions[-1], None)
         for index in questions:
-            message, last = messages[index], index == questions[-1]
-            content = message.get("content")
-            signature, known = before.get(index, ("", None))
-            if known and signature == repr(content) and not (last and (pictures or index == len(messages) - 1)):
-                message["content"] = known
+            content = messages[index].get("content")
+            if index in earlier and earlier[index].written == repr(content):
+                bound = earlier[index].content
             else:
-                message["content"] = self._bind_content(content, pictures if last else [], _given(messages[:index]))
-            if isinstance(message["content"], Illustrated):
-                kept[index] = repr(content), message["content"]
+                own_pictures = pictures if index == questions[-1] else []
+                bound = self._bind_content(content, own_pictures, _given(messages[:index]))
+            messages[index]["content"] = bound
+            if isinstance(bound, Illustrated):
+                kept[index] = _BoundQuestion(repr(content), bound)
         self._kept[history] = kept
         return history.with_messages(messages)
 

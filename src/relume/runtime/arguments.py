@@ -1,7 +1,6 @@
 """The call forms in which openvino_genai takes pictures."""
 
 from collections.abc import Mapping, Sequence
-from itertools import takewhile
 from typing import Any
 
 from relume.types.errors import InputError
@@ -11,9 +10,8 @@ from relume.types.settings import unsupported
 
 def name_arguments(arguments: Sequence[Any], keywords: dict[str, Any], *last: str) -> None:
     """Add `[images, [videos,]] generation_config, *last` to `keywords`, where `image` becomes `images`."""
-    unlike_config = len(list(takewhile(lambda each: each is not None and not _is_config(each), arguments)))
-    media = next((index for index, each in enumerate(arguments) if _is_config(each)), unlike_config)
-    names = [*("images", "videos")[:media], "generation_config", *last]
+    media = ("images", "videos")[: _config_position(arguments)]
+    names = [*media, "generation_config", *last]
     if len(arguments) > len(names):
         raise TypeError(f"expected at most these arguments after the prompt: {', '.join(names)}")
     for name, value in zip(names, arguments, strict=False):
@@ -33,6 +31,18 @@ def as_list(pictures: Any) -> list[Any]:
     return [] if pictures is None else list(pictures) if isinstance(pictures, list | tuple) else [pictures]
 
 
+def _config_position(arguments: Sequence[Any]) -> int:
+    """Where the config stands: pictures and videos come before it. Without one, the first None holds its place."""
+    for position, argument in enumerate(arguments):
+        if _is_config(argument):
+            return position
+    for position, argument in enumerate(arguments):
+        if argument is None:
+            return position
+    return len(arguments)
+
+
 def _is_config(value: Any) -> bool:
-    """A dict is no config, but was meant as one."""
-    return any(isinstance(each, GenerationConfig | Mapping) for each in as_list(value)[:1])
+    """Or a list of configs. A dict is no config, but was meant as one."""
+    items = as_list(value)
+    return bool(items) and isinstance(items[0], GenerationConfig | Mapping)

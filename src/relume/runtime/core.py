@@ -4,13 +4,17 @@ import logging
 from collections.abc import Mapping
 from typing import Any
 
+from relume.answers.answer_format import AnswerFormat
 from relume.engine.engine import Engine
 from relume.engine.graph_cache import GraphCache
+from relume.engine.request import Request
 from relume.loading.model import LoadedModel, load_model
-from relume.prompts.inputs import Illustrated, Input, Prompt, encode_chat, encode_text, has_pictures
+from relume.prompts.inputs import Input
+from relume.prompts.prompt import Prompt
+from relume.prompts.prompter import Prompter
 from relume.runtime.properties import Model, Properties
 from relume.runtime.tower_slot import TowerSlot
-from relume.types.chat_history import ChatHistory
+from relume.text.incremental import IncrementalDecoder
 from relume.types.errors import InputError
 from relume.types.generation_config import GenerationConfig
 from relume.types.metrics import LoadReport
@@ -23,7 +27,7 @@ logger = logging.getLogger("relume")
 class Core:
     """Only the engine holds the weights, so closing it frees them.
 
-    A request is a `Submission` to the engine, from `encode` and `config_for`.
+    A request is `submit(encode(...), config_for(...))`.
     """
 
     def __init__(self, model: LoadedModel, properties: Properties) -> None:
@@ -40,7 +44,9 @@ class Core:
         # None if the engine does not speculate.
         self.draft_report = draft.report if draft else LoadReport() if properties.prompt_lookup else None
         self._warn_of_drafts = self.draft_report is None
-        self._allow_control_tokens = properties.allow_control_tokens
+        self.prompter = Prompter(
+            self.tokenizer, self.tower.prompter, properties.allow_control_tokens, self.engine.uses_boundaries
+        )
         self.default_config = GenerationConfig.from_model_defaults(model.generation_defaults)
         if properties.generation_config:
             self.default_config = self.config_for(properties.generation_config)
@@ -74,17 +80,16 @@ class Core:
         return config
 
     def encode(self, prompt: Input, templated: bool) -> Prompt:
-        """With `templated`, a text becomes a user's message if the model has a chat template."""
-        if isinstance(prompt, list):
-            return Prompt(prompt)
-        if not isinstance(prompt, ChatHistory):
-            if templated and self.tokenizer.chat_template:
-                prompt = ChatHistory([{"role": "user", "content": prompt}])
-            elif isinstance(prompt, Illustrated):
-                return self.tower.prompter().encode_text(prompt)
-            else:
-                return encode_text(self.tokenizer, prompt)
-        require(templated, "a chat needs its template; leave apply_chat_template on")
-        if any(map(has_pictures, prompt)):
-            return self.tower.prompter().encode_chat(prompt, self._allow_control_tokens)
-        return encode_chat(self.tokenizer, prompt, self._allow_control_tokens)
+        return self.prompter.encode(prompt, templated)
+
+    def submit(self, prompt: Prompt, config: GenerationConfig, text: bool = True) -> Request:
+        """Without `text`, outputs need not carry any."""
+        if (
+            text
+            and prompt.templating is not None
+            and (form := AnswerFormat(self.tokenizer)).opens_thought(prompt.tokens)
+        ):
+            # Were the thought's closer hidden as a control token, nothing would tell the thought from the answer.
+            decoder = IncrementalDecoder(self.tokenizer, shown=form.marker_tokens(with_tools=False))
+            return self.engine.submit(prompt.submission(config, text=decoder))
+        return self.engine.submit(prompt.submission(config, text=text))

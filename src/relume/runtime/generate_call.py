@@ -5,13 +5,13 @@ from contextlib import closing
 from dataclasses import replace
 from time import perf_counter
 
+from relume.answers.answer_format import AnswerFormat
 from relume.engine.pictures import Tile
 from relume.engine.request import Request
-from relume.engine.submission import Submission
 from relume.prompts.inputs import Input
 from relume.runtime.core import Core
 from relume.runtime.timings import perf_metrics, speculation_metrics, vlm_metrics
-from relume.types.chat_history import ChatHistory
+from relume.types.chat_history import ChatHistory, Message
 from relume.types.errors import InputError, RelumeError
 from relume.types.generation_config import GenerationConfig
 from relume.types.metrics import PerfMetrics, SDPerModelsPerfMetrics
@@ -84,10 +84,7 @@ class GenerateCall:
         """Run the requests, yielding what is new if streaming. Closing it early stops them; an error cancels them."""
         try:
             for prompt, config in zip(self._prompts, self._configs, strict=True):
-                text = self.is_text or self._streaming
-                self.requests.append(
-                    self._core.engine.submit(Submission(prompt.tokens, config, text=text, pictures=prompt.pictures))
-                )
+                self.requests.append(self._core.submit(prompt, config, text=self.is_text or self._streaming))
             if self._core.progress and any(prompt.pictures for prompt in self._prompts):
                 self._read_pictures_with_bar()
             for request in self.requests:
@@ -103,6 +100,10 @@ class GenerateCall:
             raise
         finally:
             self._end_turn()
+
+    def as_message(self, answer: str) -> Message:
+        """The answer to the first prompt, or its beginning, as the next turn of the chat."""
+        return AnswerFormat(self._core.tokenizer).as_message(self._prompts[0].tokens, answer)
 
     def raise_if_ignored(self) -> None:
         for index, request in enumerate(self.requests):
@@ -162,7 +163,7 @@ class GenerateCall:
             return
         if self.requests[0].status in (GenerationStatus.FINISHED, GenerationStatus.STOP):
             self._chat.append(self._question)
-            self._chat.append({"role": "assistant", "content": self.requests[0].results()[0].text})
+            self._chat.append(self.as_message(self.requests[0].results()[0].text))
 
 
 def _awaits(request: Request, tile: Tile) -> bool:

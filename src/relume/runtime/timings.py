@@ -5,7 +5,7 @@ from itertools import pairwise
 from time import perf_counter
 
 from relume.engine.request import RequestStats, StepRecord
-from relume.prompts.inputs import Prompt
+from relume.prompts.prompt import Prompt
 from relume.types.metrics import (
     LoadReport,
     PerfMetrics,

@@ -1,5 +1,10 @@
 """The most that one request may bring."""
 
+import json
+from typing import Any
+
+from relume.server.errors import ApiError
+
 BODY_BYTES = 32 * 2**20
 TEXT_CHARACTERS = 2**21  # of all prompts or messages: about half a million tokens
 MESSAGES = 4096
@@ -11,3 +16,36 @@ STOP_CHARACTERS = 256  # of each
 TOOLS = 128
 SCHEMA_CHARACTERS = 2**18  # of the response format, and of all tools together
 PICTURES = 16
+
+
+def check_schema_size(value: Any, param: str) -> None:
+    if (size := len(json.dumps(value, ensure_ascii=False))) > SCHEMA_CHARACTERS:
+        message = f"{param} takes {size:,} characters, but the limit is {SCHEMA_CHARACTERS:,}; shorten it"
+        raise ApiError(message, param=param)
+
+
+def check_text_length(characters: int, context_length: int, param: str) -> None:
+    """Spares the tokenizer what no context could hold."""
+    if characters > TEXT_CHARACTERS:
+        message = (
+            f"the text has {characters:,} characters, but the limit is {TEXT_CHARACTERS:,} "
+            f"and the context holds {context_length} tokens; shorten it"
+        )
+        raise ApiError(message, param=param, code="context_length_exceeded")
+
+
+def check_prompt(tokens: list[int], context_length: int, vocab_size: int, param: str) -> None:
+    """The engine would refuse these too, but only after it had begun the request's earlier prompts."""
+    if not tokens:
+        raise ApiError("a prompt is empty; give at least one token", param=param)
+    if len(tokens) > context_length:
+        message = (
+            f"the prompt has {len(tokens)} tokens, but the maximum context length is {context_length} tokens; "
+            "shorten the prompt"
+        )
+        raise ApiError(message, param=param, code="context_length_exceeded")
+    for token in (min(tokens), max(tokens)):
+        if not 0 <= token < vocab_size:
+            raise ApiError(
+                f"token id {token} is outside the vocabulary, whose ids end at {vocab_size - 1}", param=param
+            )

@@ -20,7 +20,6 @@ from relume.types.settings import brief
 MAX_NESTING = 100
 MAX_STEPS = 1 << 22  # turns of loops and calls of macros; real templates take a few for each message
 
-_PROBE = "Does this come through?"
 _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 
 
@@ -44,26 +43,15 @@ def render_chat(
     return text
 
 
-@lru_cache(maxsize=16)
-def shows_pictures(template: str, tag: str) -> bool:
-    """Whether the template writes this tag for an image part."""
-    return tag in _probe(template, [{"type": "image"}, {"type": "text", "text": _PROBE}])
+def as_plain_data(value: Any) -> Any:
+    """A copy of a part of a chat, as a template would see it."""
+    return _plain(value, str, depth=0)
 
 
-@lru_cache(maxsize=16)
-def needs_parts(template: str) -> bool:
-    """Whether the template, like LLaVA's, loses a message's text unless it is in a list of parts."""
-    if "image" not in template:  # spares text models the trial
-        return False
-    return _PROBE not in _probe(template, _PROBE) and _PROBE in _probe(template, [{"type": "text", "text": _PROBE}])
-
-
-def _probe(template: str, content: object) -> str:
-    chat = {"messages": [{"role": "user", "content": content}], "tools": None, "add_generation_prompt": True}
-    try:
-        return render_chat(template, chat, {"bos_token": "", "eos_token": ""})
-    except InputError:
-        return ""
+def check_message(message: object) -> dict[str, Any]:
+    if not isinstance(message, dict) or not isinstance(message.get("role"), str):
+        raise InputError(f"a message must be a dict with a role, like {{'role': 'user', ...}}, not {brief(message)}")
+    return message
 
 
 def _plain(value: Any, escape: Callable[[str], str], depth: int) -> Any:
@@ -92,9 +80,7 @@ class _NoContent(str):
 
 def _tidy(message: object) -> dict[str, Any]:
     """Templates expect a key to be absent rather than None, and differ in what they call reasoning."""
-    if not isinstance(message, dict) or not isinstance(message.get("role"), str):
-        raise InputError(f"a message must be a dict with a role, like {{'role': 'user', ...}}, not {brief(message)}")
-    tidy = {key: value for key, value in message.items() if value is not None or key == "content"}
+    tidy = {key: value for key, value in check_message(message).items() if value is not None or key == "content"}
     if tidy.get("content", "") is None:
         tidy["content"] = _NoContent()
     if reasoning := [tidy[key] for key in _REASONING_KEYS if key in tidy]:

@@ -2,6 +2,8 @@
 
 import os
 import re
+from bisect import bisect_left
+from collections.abc import Sequence
 
 from tokenizers import Encoding, Tokenizer, normalizers
 
@@ -54,7 +56,17 @@ class Codec:
             del ids[0]  # the text brought its own, as a rendered chat does
         return ids
 
-    def _encode_bare(self, text: str) -> Encoding:
+    def encode_and_locate(self, text: str, offsets: Sequence[int]) -> tuple[list[int], list[int]]:
+        """The ids of a text, with no special tokens added, and how many tokens end before each character offset."""
+        encoding = self._encode_bare(text, with_offsets=bool(offsets))
+
+        def end_of(position: int) -> int:
+            _, end = encoding.token_to_chars(position) or (0, len(text))
+            return end
+
+        return encoding.ids, [bisect_left(range(len(encoding)), offset, key=end_of) for offset in offsets]
+
+    def _encode_bare(self, text: str, with_offsets: bool = False) -> Encoding:
         if not isinstance(text, str):
             raise InputError(f"a prompt must be text, not {brief(text)}")
         try:
@@ -65,7 +77,8 @@ class Codec:
                 f"at character {error.start}; check the encoding that it was read with"
             ) from None
         if os.environ.get("TOKENIZERS_PARALLELISM") == "false":  # only a batch call lets other threads run meanwhile
-            return self._library.encode_batch_fast([text], add_special_tokens=False)[0]
+            encode_batch = self._library.encode_batch if with_offsets else self._library.encode_batch_fast
+            return encode_batch([text], add_special_tokens=False)[0]
         return self._library.encode(text, add_special_tokens=False)
 
     def token_bytes(self, token_id: int) -> bytes:

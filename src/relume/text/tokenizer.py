@@ -100,7 +100,7 @@ class Tokenizer:
         extra_context: Mapping[str, Any] | None = None,
     ) -> str:
         """A chat as text. To get its ids use `encode_chat`, which can still tell the template from the messages."""
-        return self._renderer(history, add_generation_prompt, chat_template, tools, extra_context)()
+        return self._renderer(history, add_generation_prompt, tools, extra_context, chat_template)()
 
     def encode_chat(
         self,
@@ -123,16 +123,25 @@ class Tokenizer:
         allow_control_tokens: bool = False,
     ) -> str:
         """The first half of `encode_chat`. The text may hold marks that only this tokenizer understands."""
-        render = self._renderer(history, add_generation_prompt, "", tools, extra_context)
+        render = self._renderer(history, add_generation_prompt, tools, extra_context)
         return render() if allow_control_tokens else self._codec.control.render_safely(render)
 
     def encode_rendered(self, text: str) -> list[int]:
         """The second half of `encode_chat`."""
-        ids, bos = self.encode_ids(text, add_special_tokens=False), self.get_bos_token_id()
-        return [bos, *ids] if self._settings.chat_needs_bos and ids[:1] != [bos] else ids
+        return self.encode_and_locate(text, ())[0]
+
+    def encode_and_locate(self, text: str, offsets: Sequence[int]) -> tuple[list[int], list[int]]:
+        """As `encode_rendered`, and for each character offset the number of tokens that end before it.
+
+        A token that ends just at an offset does not count: other text after it could make it a longer one.
+        """
+        (ids, positions), bos = self._codec.encode_and_locate(text, offsets), self.get_bos_token_id()
+        if self._settings.chat_needs_bos and ids[:1] != [bos]:
+            return [bos, *ids], [position + 1 for position in positions]
+        return ids, positions
 
     def _renderer(
-        self, history: Chat, prompt: bool, template: str, tools: Tools | None, extra: Mapping[str, Any] | None
+        self, history: Chat, prompt: bool, tools: Tools | None, extra: Mapping[str, Any] | None, template: str = ""
     ) -> Callable[..., str]:
         from relume.text.chat_template import render_chat
 
@@ -148,10 +157,11 @@ class Tokenizer:
         variables = {"messages": messages, "tools": tools, "add_generation_prompt": prompt}
         if clashes := variables.keys() & (extra or {}).keys():
             raise InputError(f"extra_context cannot set {min(clashes)!r}; pass it as its own argument")
-        template = self._choose_template(template, has_tools=tools is not None)
+        template = self.choose_template(tools is not None, template)
         return partial(render_chat, template, {**(extra or {}), **variables}, self._settings.special_tokens)
 
-    def _choose_template(self, asked: str, has_tools: bool) -> str:
+    def choose_template(self, has_tools: bool, asked: str = "") -> str:
+        """The template that a chat is rendered with. `asked` is a template, or the name of one of the model's."""
         if asked:
             require(isinstance(asked, str), f"chat_template must be text, not {brief(asked)}")
             return self._templates.get(asked, asked)

@@ -7,8 +7,8 @@ from typing import Any
 from relume.cli.batch.reading import NO_PICTURES, InputRow
 from relume.cli.batch.writing import RowResult
 from relume.engine.request import Request
-from relume.engine.submission import Submission
-from relume.prompts.inputs import Input
+from relume.prompts.inputs import Input, as_chat
+from relume.prompts.prompt import Prompt
 from relume.runtime.core import Core
 from relume.types.chat_history import ChatHistory
 from relume.types.errors import InputError
@@ -23,7 +23,7 @@ class Answerer:
     def __init__(self, core: Core, fields: Mapping[str, Any], system: str | None, raw: bool) -> None:
         self._core, self._system, self._raw = core, system, raw
         self._config, self.load_report = core.config_for(None, fields), core.load_report
-        core.engine.check(Submission([0], self._config))  # a bad schema fails before any row is written
+        core.engine.check(Prompt([0]).submission(self._config))  # a bad schema fails before any row is written
 
     def answers(self, rows: Iterable[InputRow], concurrency: int) -> Iterator[tuple[InputRow, RowResult]]:
         """Reads only a bounded number of rows ahead."""
@@ -49,7 +49,7 @@ class Answerer:
         config.rng_seed = (config.rng_seed + row.number - 1) % 2**64  # equal prompts get their own draws
         try:
             prompt = self._core.encode(self._with_pictures(self._input(row.prompt), row), templated=not self._raw)
-            return self._core.engine.submit(Submission(prompt.tokens, config, pictures=prompt.pictures))
+            return self._core.submit(prompt, config)
         except InputError as error:
             return RowResult(error=str(error))
 
@@ -66,10 +66,7 @@ class Answerer:
             return prompt
         if self._raw:
             raise InputError("messages need the chat template; leave out --raw")
-        chat = ChatHistory([{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt)
-        if self._system and next(iter(chat)).get("role") != "system":
-            return ChatHistory([{"role": "system", "content": self._system}, *chat])
-        return chat
+        return as_chat(prompt, self._system)
 
 
 def _finished(queue: deque[tuple[InputRow, Request | RowResult]]) -> Iterator[tuple[InputRow, RowResult]]:

@@ -20,18 +20,19 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from relume.server.app import PAGE
+from relume.server.apis.openai.errors import error_events, error_response
+from relume.server.auth import check_key
 from relume.server.cluster.launch import Replicas
 from relume.server.cluster.replica import Forwarded, Replica
-from relume.server.door import check_key, client_left, read_body
 from relume.server.errors import ApiError, as_api_error
-from relume.server.wire import END_OF_STREAM, event, json_response
+from relume.server.page import PAGE_FILES
+from relume.server.transport import client_left, json_response, read_body
 
 # Its public name, in ray.serve.llm, cannot be imported without vLLM.
 _ROUTER = "ray.llm._internal.serve.routing_policies.prefix_aware.prefix_aware_router.PrefixCacheAffinityRouter"
 _IMBALANCE = 4  # once a replica has this many requests more than another, load counts and prefixes do not
 _ROUTED_CHARACTERS = 8192
-_ROLL_CALL_SECONDS = 5
+_BROADCAST_SECONDS = 5
 
 
 @contextmanager
@@ -76,9 +77,9 @@ class Proxy:
         request, path, relay = Request(scope, receive), scope["path"], _Relay(send)
         try:
             if path in ("/health", "/metrics"):
-                await (await self._roll_call(path))(scope, receive, send)
+                await (await self._ask_all_replicas(path))(scope, receive, send)
                 return
-            if path not in PAGE:
+            if path not in PAGE_FILES:
                 check_key(request, self._api_key)
             body = await read_body(request)
             forwarded = Forwarded(request.method, path, body, await asyncio.to_thread(routing_text, body))
@@ -86,9 +87,9 @@ class Proxy:
         except Exception as error:
             failure = _explain(error)
             if relay.streaming:
-                await send({"type": "http.response.body", "body": event(failure.body()) + END_OF_STREAM})
+                await send({"type": "http.response.body", "body": error_events(failure)})
             else:
-                await failure.response()(scope, receive, send)
+                await error_response(failure)(scope, receive, send)
 
     async def _forward(self, request: Forwarded, receive: Receive, relay: "_Relay") -> None:
         messages = self._answer.remote(request)
@@ -106,9 +107,9 @@ class Proxy:
             passing.cancel()
             left.cancel()
 
-    async def _roll_call(self, path: str) -> Response:
+    async def _ask_all_replicas(self, path: str) -> Response:
         try:
-            async with asyncio.timeout(_ROLL_CALL_SECONDS):
+            async with asyncio.timeout(_BROADCAST_SECONDS):
                 answers = await self._handle.broadcast("metrics").results_async(return_exceptions=True)
         except TimeoutError:
             answers = []

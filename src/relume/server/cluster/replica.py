@@ -49,11 +49,11 @@ class Replica:
             running.cancel()
 
     async def metrics(self) -> tuple[str, str]:
-        return serve.get_replica_context().replica_id.unique_id, self._service.stepper.metrics.render().decode()
+        return serve.get_replica_context().replica_id.unique_id, self._service.engine_loop.metrics.render().decode()
 
     async def check_health(self) -> None:
         """Ray replaces a replica that fails this."""
-        if not self._service.stepper.healthy:
+        if not self._service.engine_loop.healthy:
             raise RelumeError("the engine has stopped")
 
 

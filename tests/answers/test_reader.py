@@ -2,15 +2,16 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from relume.server.reader import AnswerReader, Parts
-from relume.server.tools import FORMATS, HERMES, LLAMA, MARKERS, MISTRAL, MISTRAL_NAME_FIRST, Call
+from relume.answers.formats import HERMES, LLAMA, MARKERS, MISTRAL, MISTRAL_NAME_FIRST, THINK, TOOL_FORMATS
+from relume.answers.reader import AnswerReader, Parts
+from relume.answers.tools import ToolCall
 
-F, G = Call("f", '{"x": "é</tool_call>"}'), Call("g", "{}")
+F, G = ToolCall("f", '{"x": "é</tool_call>"}'), ToolCall("g", "{}")
 F_JSON, G_JSON = '{"name": "f", "arguments": {"x": "\\u00e9</tool_call>"}}', '{"name": "g", "parameters": {}}'
 
 
 def read(form, pieces, names=("f", "g"), thinking=False):
-    reader, whole = AnswerReader(form, names, thinking), Parts()
+    reader, whole = AnswerReader(form, {name: {} for name in names}, THINK, thinking), Parts()
     for index, piece in enumerate(pieces, 1):
         parts = reader.read(piece, final=index == len(pieces))
         whole = Parts(whole.reasoning + parts.reasoning, whole.content + parts.content, whole.calls + parts.calls)
@@ -64,7 +65,7 @@ def test_without_tools_a_call_is_text():
 
 
 def test_a_call_comes_out_as_soon_as_it_is_whole():
-    reader = AnswerReader(HERMES, ["g"], thinking=True)
+    reader = AnswerReader(HERMES, {"g": {}}, THINK, thinking=True)
     assert reader.read("\nSo", final=False) == Parts("So")
     assert reader.read(f"</think>Now <tool_call>{G_JSON}", final=False) == Parts(content="Now")
     assert reader.read("</tool_call>", final=False) == Parts(calls=[G])
@@ -72,7 +73,7 @@ def test_a_call_comes_out_as_soon_as_it_is_whole():
 
 @settings(derandomize=True, max_examples=300, deadline=None)
 @given(
-    st.sampled_from(FORMATS),
+    st.sampled_from(TOOL_FORMATS),
     st.lists(st.sampled_from([*MARKERS, F_JSON, G_JSON, *"g{}[], \n;<1", "{}"]), max_size=10).map("".join),
     st.integers(1, 9),
     st.booleans(),

@@ -3,20 +3,25 @@
 from itertools import accumulate, islice
 from typing import Any
 
-from relume.prompts.inputs import Prompt
+from relume.answers.grammars import schema_grammar
+from relume.prompts.prompt import Prompt
 from relume.runtime.core import Core
 from relume.server import limits
+from relume.server.apis.openai.choices import ChoicesWriter, ObjectNames, finite, token_text
+from relume.server.apis.openai.options import answer_schema, make_config
+from relume.server.apis.openai.schemas import CompletionRequest
 from relume.server.errors import ApiError
-from relume.server.grammars import answer_schema, schema_grammar
-from relume.server.schemas import CompletionRequest
-from relume.server.task import Task, check_prompt, check_text_length, finite, make_config, stop_tokens, token_text
+from relume.server.generation import Generation
+from relume.server.sampling import control_tokens_among
 from relume.text.incremental import IncrementalDecoder
 from relume.text.tokenizer import Tokenizer
 from relume.types.results import GenerationOutput
 
+_NAMES = ObjectNames(id_prefix="cmpl", whole="text_completion", chunk="text_completion")
 
-def completion_task(core: Core, data: bytes) -> Task:
-    body = CompletionRequest.read(data)
+
+def completion_generation(core: Core, data: bytes) -> Generation:
+    tokenizer, body = core.tokenizer, CompletionRequest.read(data)
     if body.best_of not in (None, body.n):
         raise ApiError("best_of is not supported; leave it out", param="best_of", code="unsupported_parameter")
     if not (body.max_tokens or body.echo):
@@ -26,29 +31,21 @@ def completion_task(core: Core, data: bytes) -> Task:
     if len(inputs) * body.n > limits.SEQUENCES:
         message = f"{len(inputs)} prompts with n={body.n} are over the limit of {limits.SEQUENCES} answers; send fewer"
         raise ApiError(message, param="prompt")
-    check_text_length(core, sum(len(each) for each in inputs if isinstance(each, str)), "prompt")
+    limits.check_text_length(sum(len(each) for each in inputs if isinstance(each, str)), core.context_length, "prompt")
     prompts = [core.encode(each, templated=False) for each in inputs]
     for prompt in prompts:
-        check_prompt(core, prompt.tokens, "prompt")
+        limits.check_prompt(prompt.tokens, core.context_length, tokenizer.vocab_size, "prompt")
     schema = answer_schema(body.response_format)
     grammar = None if schema is None else schema_grammar(schema)
-    tokenizer, bos = core.tokenizer, core.tokenizer.get_bos_token()
-    # By the prompts' identity: whether a first BOS token would be the tokenizer's addition.
-    framed = {
-        id(prompt): isinstance(each, str) and not each.startswith(bos)
-        for each, prompt in zip(inputs, prompts, strict=True)
-    }
-    decoder = IncrementalDecoder(tokenizer, shown=stop_tokens(tokenizer, body), mid_text=True)
-    return Task(
-        body,
-        prompts,
-        make_config(core, body, body.max_tokens, body.logprobs, grammar, body.echo),
-        decoder,
-        lambda prompt: CompletionChoice(tokenizer, decoder.copy(), body, prompt, framed[id(prompt)]),
-        id_prefix="cmpl",
-        whole_object="text_completion",
-        chunk_object="text_completion",
-    )
+    config = make_config(core, body, body.max_tokens, body.logprobs, grammar, body.echo)
+
+    decoder = IncrementalDecoder(tokenizer, shown=control_tokens_among(config.stop_strings, tokenizer), mid_text=True)
+    choices = []
+    for each, prompt in zip(inputs, prompts, strict=True):
+        # Whether a first BOS token would be the tokenizer's addition.
+        framed = isinstance(each, str) and not each.startswith(tokenizer.get_bos_token())
+        choices += [CompletionChoice(tokenizer, decoder.copy(), body, prompt, framed) for _ in range(body.n)]
+    return Generation(prompts, config, body.seed, decoder, body.stream, ChoicesWriter(core.name, body, _NAMES, choices))
 
 
 class CompletionChoice:

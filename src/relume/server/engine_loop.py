@@ -10,6 +10,7 @@ from typing import TypeVar
 
 from relume.engine.engine import Engine
 from relume.engine.request import Request
+from relume.engine.submission import Submission
 from relume.server.errors import ApiError
 from relume.server.metrics import Metrics
 
@@ -18,8 +19,8 @@ logger = logging.getLogger("relume")
 _Result = TypeVar("_Result")
 
 
-class Ticket:
-    """One HTTP request's place in the server, with its requests in the engine: one for each prompt."""
+class Exchange:
+    """An HTTP request that is under way, with its requests in the engine: one for each prompt."""
 
     def __init__(self) -> None:
         self.arrived = perf_counter()
@@ -41,13 +42,13 @@ class Ticket:
         self.changed.set()
 
 
-class Stepper:
+class EngineLoop:
     """Methods belong to the event loop's thread unless they say otherwise."""
 
     def __init__(self, engine: Engine, max_queue: int) -> None:
         self._engine, self._max_queue = engine, max_queue
-        self._tickets: dict[Ticket, None] = {}  # in order of arrival. A client that only has to read holds none
-        self._loop: asyncio.AbstractEventLoop
+        self._exchanges: dict[Exchange, None] = {}  # in order of arrival. A client that only has to read holds none
+        self._event_loop: asyncio.AbstractEventLoop
         self._work, self._closed = threading.Event(), False
         self.metrics = Metrics(engine, self._unfinished)
         self._thread = threading.Thread(target=self._run, name="relume-engine", daemon=True)
@@ -57,37 +58,37 @@ class Stepper:
     def healthy(self) -> bool:
         return self._thread.is_alive()
 
-    def admit(self) -> Ticket:
+    def admit(self) -> Exchange:
         """`prepare` must follow."""
-        if len(self._tickets) >= self._max_queue:
+        if len(self._exchanges) >= self._max_queue:
             message = f"{self._max_queue} requests are under way, which is the server's limit; try again shortly"
             raise ApiError(message, 429, code="queue_full")
-        self._loop = asyncio.get_running_loop()
-        self._tickets[ticket := Ticket()] = None
-        return ticket
+        self._event_loop = asyncio.get_running_loop()
+        self._exchanges[exchange := Exchange()] = None
+        return exchange
 
-    async def prepare(self, ticket: Ticket, work: Callable[[], _Result]) -> _Result:
-        """Run `work`, which may call `follow`, in a worker thread. The ticket lasts as long, come what may."""
+    async def prepare(self, exchange: Exchange, work: Callable[[], _Result]) -> _Result:
+        """Run `work`, which may call `submit`, in a worker thread. The exchange lasts as long, come what may."""
 
         def prepared(future: asyncio.Future[_Result]) -> None:
             future.exception()  # nobody else may be left to take it
-            ticket.preparing = False
+            exchange.preparing = False
             self._announce()
 
-        future = self._loop.run_in_executor(None, work)
+        future = self._event_loop.run_in_executor(None, work)
         future.add_done_callback(prepared)
         return await asyncio.shield(future)
 
-    def follow(self, ticket: Ticket, request: Request) -> None:
-        """Take on a request that was just added to the engine. For any thread."""
-        ticket.requests.append(request)
-        if ticket.failure:
+    def submit(self, exchange: Exchange, submission: Submission) -> None:
+        """For any thread."""
+        exchange.requests.append(request := self._engine.submit(submission))
+        if exchange.failure:
             request.cancel()
         self._work.set()
 
     def cancel_all(self, failure: ApiError) -> None:
-        for ticket in self._tickets:
-            ticket.cancel(failure)
+        for exchange in self._exchanges:
+            exchange.cancel(failure)
 
     def close(self) -> None:
         """Wait for the running step, and end the thread."""
@@ -96,17 +97,17 @@ class Stepper:
         self._thread.join()
 
     def _unfinished(self) -> list[Request]:
-        return [request for ticket in self._tickets for request in ticket.requests if not request.done]
+        return [request for exchange in self._exchanges for request in exchange.requests if not request.done]
 
     def _announce(self) -> None:
-        for ticket in list(self._tickets):
-            if ticket.done:
-                del self._tickets[ticket]
-                for request in ticket.requests:
-                    self.metrics.count_request(request, ticket.arrived)
-                ticket.changed.set()
-            elif ticket.streaming and any(request.can_read() for request in ticket.requests):
-                ticket.changed.set()
+        for exchange in list(self._exchanges):
+            if exchange.done:
+                del self._exchanges[exchange]
+                for request in exchange.requests:
+                    self.metrics.count_request(request, exchange.arrived)
+                exchange.changed.set()
+            elif exchange.streaming and any(request.can_read() for request in exchange.requests):
+                exchange.changed.set()
 
     def _run(self) -> None:
         while not self._closed:
@@ -115,7 +116,7 @@ class Stepper:
             while self._engine.has_unfinished() and not self._closed:
                 self._step()
                 with suppress(RuntimeError):  # the loop is closed: the server is ending
-                    self._loop.call_soon_threadsafe(self._announce)
+                    self._event_loop.call_soon_threadsafe(self._announce)
 
     def _step(self) -> None:
         try:
@@ -123,7 +124,7 @@ class Stepper:
         except Exception as error:
             # The engine starts all requests over. Without the newest, the batch is one that has run before.
             logger.exception("A step of the engine failed with %r", error)
-            newest = next((ticket for ticket in reversed(list(self._tickets)) if _is_running(ticket)), None)
+            newest = next((exchange for exchange in reversed(list(self._exchanges)) if _is_running(exchange)), None)
             if newest:
                 newest.failure = ApiError("the model failed to run; the server's log has the cause", 500)
                 for request in newest.requests:
@@ -131,5 +132,5 @@ class Stepper:
                 self._engine.settle()
 
 
-def _is_running(ticket: Ticket) -> bool:
-    return not all(request.status for request in ticket.requests)
+def _is_running(exchange: Exchange) -> bool:
+    return not all(request.status for request in exchange.requests)

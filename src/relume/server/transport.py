@@ -1,8 +1,11 @@
-"""What a request must pass before anything is done for it: the key and the size limit."""
+"""HTTP as every API uses it: a body comes in, JSON or events go out, and the client may leave."""
 
-import hmac
+import json
+from collections.abc import Mapping
+from typing import Any
 
 from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
 from starlette.types import Receive
 
 from relume.server import limits
@@ -10,14 +13,8 @@ from relume.server.errors import ApiError
 
 _CLIENT_LEFT = 499  # nginx's status for this; only the metrics see it
 
-
-def check_key(request: Request, api_key: str | None) -> None:
-    if api_key is None:
-        return
-    scheme, _, given = request.headers.get("authorization", "").partition(" ")
-    if not (scheme.lower() == "bearer" and hmac.compare_digest(given.strip().encode("latin-1"), api_key.encode())):
-        message = "the API key is missing or wrong; send it as `Authorization: Bearer KEY`"
-        raise ApiError(message, 401, code="invalid_api_key")
+# In ASCII, since some clients split a stream's lines at U+2028 too.
+_encode = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
 
 
 async def read_body(request: Request) -> bytes:
@@ -41,3 +38,11 @@ async def client_left(receive: Receive) -> ApiError:
     while (await receive())["type"] != "http.disconnect":
         pass
     return ApiError("the client left", _CLIENT_LEFT)
+
+
+def json_response(body: Any, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
+    return Response(_encode(body), status, headers, "application/json")
+
+
+def server_sent_event(body: Any) -> bytes:
+    return f"data: {_encode(body)}\n\n".encode()

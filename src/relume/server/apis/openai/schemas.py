@@ -1,14 +1,13 @@
-"""The bodies of requests. No type is coerced, and null means "not given"."""
+"""The bodies of OpenAI's requests."""
 
-from codecs import BOM_UTF8
-from typing import Annotated, Any, ClassVar, Literal, Self
+# ruff: noqa: RUF012 - Pydantic copies a default for each instance
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
-from pydantic_core import from_json
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
 
 from relume.server import limits
-from relume.server.errors import ApiError
-from relume.types.settings import brief
+from relume.server.bodies import Body
 
 TokenIds = Annotated[list[int], Field(max_length=limits.TEXT_CHARACTERS, fail_fast=True)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
@@ -18,72 +17,22 @@ TokenCount = Annotated[int, Field(ge=0, lt=2**63)]
 FunctionName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.-]{1,128}$")]
 
 
-class Body(BaseModel):
-    model_config = ConfigDict(strict=True, extra="forbid", allow_inf_nan=False)
-    _harmless: ClassVar[frozenset[str]] = frozenset()  # fields that cannot change an answer
-
-    @model_validator(mode="before")
-    @classmethod
-    def _given(cls, value: Any) -> Any:
-        if not isinstance(value, dict):
-            return value
-        return {name: item for name, item in value.items() if item is not None and name not in cls._harmless}
-
-    @classmethod
-    def read(cls, data: bytes) -> Self:
-        try:
-            value = from_json(data.removeprefix(BOM_UTF8), allow_inf_nan=False)
-        except ValueError as error:
-            half = "surrogate" in str(error) or "end of hex escape" in str(error)
-            cause = "holds half of a character (a lone surrogate)" if half else "is not valid JSON in UTF-8"
-            raise ApiError(f"the body {cause}: {error}", code="invalid_json") from None
-        try:
-            return cls.model_validate(value)
-        except ValidationError as error:
-            raise _explain(error, value) from None
-
-
-def _explain(error: ValidationError, body: Any) -> ApiError:
-    """Of a union's failures, the one that got furthest says most."""
-    problems = [(_path(each["loc"], body, each["type"] == "missing"), each) for each in error.errors()]
-    path, problem = max(problems, key=lambda item: (len(item[0]), not item[1]["type"].endswith("_type")))
-    param = "".join(f"[{step}]" if isinstance(step, int) else f".{step[:64]}" for step in path).removeprefix(".")
-    if problem["type"] == "extra_forbidden":
-        return ApiError(f"{param} is not supported; leave it out", param=param, code="unsupported_parameter")
-    if problem["type"] == "missing":
-        return ApiError(f"{param} is missing", param=param, code="missing_required_parameter")
-    rule = "Input should be an object" if problem["type"] == "model_type" else problem["msg"]
-    return ApiError(
-        f"{param or 'the body'}: {rule}; got {brief(problem['input'])}", 400, param or None, "invalid_value"
-    )
-
-
-def _path(location: tuple[int | str, ...], value: Any, missing: bool) -> list[int | str]:
-    """The steps that lead through the body; the others name a union's members."""
-    path: list[int | str] = []
-    for step in location[:-1] if missing else location:
-        if (isinstance(value, dict) and step in value) or (isinstance(value, list) and isinstance(step, int)):
-            path.append(step)
-            value = value[step]  # type: ignore[index]
-    return [*path, location[-1]] if missing else path
-
-
 class StreamOptions(Body):
     _harmless = frozenset({"include_obfuscation"})
     include_usage: bool = False
 
 
-class Schema(Body):
+class JsonSchema(Body):
     _harmless = frozenset({"name", "description", "strict"})  # a schema is always enforced
     definition: dict[str, Any] = Field(alias="schema")
 
 
 class ResponseFormat(Body):
     type: Literal["text", "json_object", "json_schema"]
-    json_schema: Schema | None = None
+    json_schema: JsonSchema | None = None
 
 
-class Generation(Body):
+class GenerationRequest(Body):
     """What both routes take."""
 
     _harmless = frozenset(
@@ -110,7 +59,7 @@ class Generation(Body):
     ignore_eos: bool = False
 
 
-class CompletionRequest(Generation):
+class CompletionRequest(GenerationRequest):
     prompt: str | TokenIds | Annotated[list[str | TokenIds], Field(fail_fast=True)]
     max_tokens: TokenCount = 16
     echo: bool = False
@@ -145,7 +94,7 @@ class PastCall(Body):
     function: CalledFunction
 
 
-class Message(Body):
+class ChatMessage(Body):
     # Clients send whole answers back.
     _harmless = frozenset({"annotations", "parsed", "provider_specific_fields", "cache_control"})
     role: Literal["system", "developer", "user", "assistant", "tool"]
@@ -164,7 +113,7 @@ class Function(Body):
     strict: bool = False
 
 
-class Tool(Body):
+class ToolDefinition(Body):
     _harmless = frozenset({"cache_control"})
     type: Literal["function"]
     function: Function
@@ -179,11 +128,11 @@ class NamedChoice(Body):
     function: Named
 
 
-Messages = Annotated[list[Message], Field(min_length=1, max_length=limits.MESSAGES, fail_fast=True)]
-Tools = Annotated[list[Tool], Field(max_length=limits.TOOLS, fail_fast=True)]
+Messages = Annotated[list[ChatMessage], Field(min_length=1, max_length=limits.MESSAGES, fail_fast=True)]
+Tools = Annotated[list[ToolDefinition], Field(max_length=limits.TOOLS, fail_fast=True)]
 
 
-class ChatRequest(Generation):
+class ChatRequest(GenerationRequest):
     messages: Messages
     max_tokens: Annotated[TokenCount, Field(ge=1)] | None = None
     max_completion_tokens: Annotated[TokenCount, Field(ge=1)] | None = None

@@ -1,18 +1,17 @@
 """Splits an answer, as it arrives, into its thought, its text and its tool calls."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
-from relume.server.tools import Call, ToolFormat
-
-_THINK, _END_THINK = "<think>", "</think>"
+from relume.answers.formats.base import ThoughtFormat, ToolFormat
+from relume.answers.tools import Schema, ToolCall
 
 
 @dataclass
 class Parts:
     reasoning: str = ""
     content: str = ""
-    calls: list[Call] = field(default_factory=list)
+    calls: list[ToolCall] = field(default_factory=list)
 
 
 class AnswerReader:
@@ -22,8 +21,11 @@ class AnswerReader:
     Each state takes what it can from the held text, and returns whether another state should go on.
     """
 
-    def __init__(self, tool_format: ToolFormat, tool_names: Collection[str], thinking: bool) -> None:
-        self._format, self._names = tool_format, tool_names
+    def __init__(
+        self, tool_format: ToolFormat, tools: Mapping[str, Schema], thought_format: ThoughtFormat, thinking: bool
+    ) -> None:
+        """`thinking` is whether the prompt has opened a thought."""
+        self._format, self._tools, self._thought_format = tool_format, tools, thought_format
         self._state: Callable[[Parts, bool], bool] = self._before_thought if thinking else self._beginning
         self._held = ""
         self._blanks = ""  # before a call: they are text only if it turns out to be
@@ -36,10 +38,10 @@ class AnswerReader:
         return parts
 
     def _beginning(self, parts: Parts, final: bool) -> bool:
-        text = self._held.lstrip()
-        if text.startswith(_THINK):
-            self._held, self._state = text.removeprefix(_THINK), self._before_thought
-        elif _THINK.startswith(text) and not final:
+        text, opener = self._held.lstrip(), self._thought_format.opener
+        if text.startswith(opener):
+            self._held, self._state = text.removeprefix(opener), self._before_thought
+        elif opener.startswith(text) and not final:
             return False
         else:
             self._state = self._before_text
@@ -49,10 +51,10 @@ class AnswerReader:
         return self._skip(None, self._thought)
 
     def _thought(self, parts: Parts, final: bool) -> bool:
-        text, found = self._take_until(_END_THINK, final)
+        text, found = self._take_until(self._thought_format.closer, final)
         parts.reasoning += text.rstrip()
         if found:
-            self._held, self._state = self._held.removeprefix(_END_THINK), self._after_thought
+            self._held, self._state = self._held.removeprefix(self._thought_format.closer), self._after_thought
         return found
 
     def _after_thought(self, parts: Parts, final: bool) -> bool:
@@ -60,14 +62,14 @@ class AnswerReader:
 
     def _before_text(self, parts: Parts, final: bool) -> bool:
         text = self._held.lstrip()
-        if self._names and self._format.bare and text.startswith("{"):
+        if self._tools and self._format.bare and text.startswith("{"):
             self._blanks, self._held, self._state = self._held.removesuffix(text), text, self._call
         elif text or final:
             self._state = self._text
         return bool(text or final)
 
     def _text(self, parts: Parts, final: bool) -> bool:
-        if not self._names:
+        if not self._tools:
             parts.content, self._held = parts.content + self._held, ""
             return False
         text, found = self._take_until(self._format.opener, final)
@@ -77,7 +79,7 @@ class AnswerReader:
         return found
 
     def _call(self, parts: Parts, final: bool) -> bool:
-        if parsed := self._format.parse(self._held, self._names, final):
+        if parsed := self._format.parse(self._held, self._tools, final):
             parts.calls += parsed[0]
             self._held, self._state = self._held[parsed[1] :], self._after_call
         elif final:

@@ -1,0 +1,35 @@
+"""What a format must say of itself, for the reader and for grammars."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+from relume.answers.tools import Schema, ToolCall, ToolUse
+
+Spell = Callable[[str], str]  # writes a fixed text as a grammar must, with its markers as tokens where they are such
+
+
+@dataclass(frozen=True)
+class ThoughtFormat:
+    opener: str
+    closer: str
+
+    @property
+    def markers(self) -> tuple[str, str]:
+        return self.opener, self.closer
+
+
+@dataclass(frozen=True, kw_only=True)
+class ToolFormat(ABC):
+    signature: str  # a pattern that matches how a template of this format writes a past call of `probe` with x=1
+    opener: str  # calls begin with it
+    markers: tuple[str, ...]  # all its tags that may be single tokens
+    bare: bool = False  # whether an answer may begin with a call that has no opener, and so with "{"
+
+    @abstractmethod
+    def parse(self, text: str, tools: Mapping[str, Schema], final: bool) -> tuple[list[ToolCall], int] | None:
+        """The calls at the start of `text`, and where they end. None unless they are whole and name known tools."""
+
+    @abstractmethod
+    def rules(self, use: ToolUse, spell: Spell) -> dict[str, str]:
+        """Rules of a Lark grammar, by name. The rule `calls` is all that follows the first opener."""

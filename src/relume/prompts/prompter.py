@@ -1,0 +1,67 @@
+"""The one way from an input to a prompt, for the library, the commands and the server."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from time import perf_counter
+from typing import TYPE_CHECKING
+
+from relume.prompts.boundaries import boundary_offsets
+from relume.prompts.inputs import Illustrated, Input, as_chat, has_pictures
+from relume.prompts.prompt import Prompt
+from relume.text.tokenizer import Tokenizer
+from relume.types.chat_history import ChatHistory, Message
+from relume.types.settings import require
+
+if TYPE_CHECKING:
+    from relume.prompts.picture_prompts import PicturePrompter
+
+
+@dataclass(frozen=True)
+class Prompter:
+    tokenizer: Tokenizer
+    picture_prompter: "Callable[[], PicturePrompter]"  # called only when there is a picture: it loads the tower
+    allow_control_tokens: bool = False  # whether the text of a message may spell them
+    find_boundaries: bool = False
+
+    def encode(self, given: Input, templated: bool) -> Prompt:
+        """With `templated`, a text becomes a user's message if the model has a chat template."""
+        if isinstance(given, list):
+            return Prompt(given)
+        if isinstance(given, ChatHistory):
+            require(templated, "a chat needs its template; leave apply_chat_template on")
+            return self.encode_chat(given)
+        if templated and self.tokenizer.chat_template:
+            return self.encode_chat(as_chat(given))
+        if isinstance(given, Illustrated):
+            return self.picture_prompter().encode_text(given)
+        started = perf_counter()
+        tokens = self.tokenizer.encode_ids(given)
+        return Prompt(tokens, tokenization=perf_counter() - started)
+
+    def encode_chat(self, chat: ChatHistory, tools_as_text: bool = False) -> Prompt:
+        """`tools_as_text` is for a caller that cannot read calls as the template would have the model write them."""
+        from relume.prompts.fitting import fit_to_template  # only a chat pays for importing Jinja
+
+        messages, tools, variables = chat.get_messages(), chat.get_tools(), chat.get_extra_context()
+        template = self.tokenizer.choose_template(has_tools=bool(tools))
+        pictures = None
+        if any(map(has_pictures, messages)):
+            messages, pictures = self.picture_prompter().take_pictures(messages, template)
+
+        def render(messages: Sequence[Message]) -> str:
+            fitted, own_tools = fit_to_template(messages, tools, template, tools_as_text)
+            return self.tokenizer.render_for_encoding(
+                fitted, tools=own_tools or None, extra_context=variables, allow_control_tokens=self.allow_control_tokens
+            )
+
+        started = perf_counter()
+        text = render(messages)
+        offsets = boundary_offsets(text, messages, render) if self.find_boundaries else []
+        rendered = perf_counter()
+        if pictures:
+            prompt = self.picture_prompter().encode_rendered(text, pictures, offsets)
+        else:
+            prompt = Prompt(*self.tokenizer.encode_and_locate(text, offsets))
+        prompt.boundaries = sorted(set(prompt.boundaries) - {0})
+        prompt.templating, prompt.tokenization = rendered - started, perf_counter() - rendered
+        return prompt

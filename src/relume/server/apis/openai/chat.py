@@ -1,0 +1,133 @@
+"""/v1/chat/completions."""
+
+import secrets
+import string
+from itertools import islice
+from typing import Any
+
+from relume.answers.answer_format import AnswerFormat
+from relume.answers.grammars import chat_grammar
+from relume.answers.reader import AnswerReader
+from relume.answers.tools import Tool, ToolCall, ToolUse
+from relume.runtime.core import Core
+from relume.server.apis.openai.choices import ChoicesWriter, ObjectNames, finite, token_text
+from relume.server.apis.openai.messages import read_chat
+from relume.server.apis.openai.options import answer_schema, make_config
+from relume.server.apis.openai.schemas import ChatRequest, NamedChoice
+from relume.server.chat import encode_chat, reasoning_variables
+from relume.server.errors import ApiError
+from relume.server.generation import Generation
+from relume.server.limits import check_prompt
+from relume.server.sampling import control_tokens_among
+from relume.text.incremental import IncrementalDecoder
+from relume.text.tokenizer import Tokenizer
+from relume.types.errors import InputError
+from relume.types.results import GenerationOutput
+from relume.types.statuses import GenerationFinishReason as Reason
+
+_NAMES = ObjectNames(id_prefix="chatcmpl", whole="chat.completion", chunk="chat.completion.chunk")
+
+
+def chat_generation(core: Core, form: AnswerFormat, data: bytes) -> Generation:
+    tokenizer, body = core.tokenizer, ChatRequest.read(data)
+    top_logprobs, max_tokens = _top_logprobs(body), _max_tokens(body) or core.context_length
+    use, schema = _tool_use(body), answer_schema(body.response_format)
+    variables = body.chat_template_kwargs | reasoning_variables(tokenizer.chat_template, body.reasoning_effort)
+    prompt = encode_chat(core, form, read_chat(body.messages, body.tools if use.tools else [], variables))
+    check_prompt(prompt.tokens, core.context_length, tokenizer.vocab_size, "messages")
+    try:
+        grammar = chat_grammar(form, prompt.tokens, schema, use)
+    except InputError as error:
+        raise ApiError(str(error), param="tools") from None
+    config = make_config(core, body, max_tokens, top_logprobs, grammar)
+
+    shown = form.marker_tokens(with_tools=bool(use.tools)) + control_tokens_among(config.stop_strings, tokenizer)
+    stop_ids = set() if body.ignore_eos else config.stop_token_ids
+    readers = [form.reader(prompt.tokens, use.tools) for _ in range(body.n)]
+    choices = [ChatChoice(tokenizer, reader, top_logprobs, stop_ids) for reader in readers]
+    writer = ChoicesWriter(core.name, body, _NAMES, choices)
+    return Generation([prompt], config, body.seed, IncrementalDecoder(tokenizer, shown=shown), body.stream, writer)
+
+
+def _top_logprobs(body: ChatRequest) -> int | None:
+    if body.top_logprobs and not body.logprobs:
+        raise ApiError("top_logprobs needs logprobs set to true", param="top_logprobs")
+    return body.top_logprobs if body.logprobs else None
+
+
+def _max_tokens(body: ChatRequest) -> int | None:
+    if len({body.max_tokens, body.max_completion_tokens} - {None}) > 1:
+        raise ApiError("max_tokens and max_completion_tokens differ; give one", param="max_tokens")
+    return body.max_tokens or body.max_completion_tokens
+
+
+def _tool_use(body: ChatRequest) -> ToolUse:
+    tools = [Tool(each.function.name, each.function.parameters, each.function.strict) for each in body.tools]
+    choice = body.tool_choice
+    if len({tool.name for tool in tools}) < len(tools):
+        raise ApiError("two tools have the same name; rename one", param="tools")
+    if isinstance(choice, NamedChoice):
+        if not (named := [tool for tool in tools if tool.name == choice.function.name]):
+            raise ApiError("tool_choice names a function that is not in tools", param="tool_choice")
+        return ToolUse(named, required=True, parallel=False)
+    if choice == "required" and not tools:
+        raise ApiError('tool_choice "required" needs tools', param="tool_choice")
+    return ToolUse([] if choice == "none" else tools, choice == "required", body.parallel_tool_calls)
+
+
+class ChatChoice:
+    def __init__(self, tokenizer: Tokenizer, reader: AnswerReader, top: int | None, stop_ids: set[int]) -> None:
+        self._tokenizer, self._reader, self._top, self._stop_ids = tokenizer, reader, top, stop_ids
+        self._begun, self._calls = False, 0
+
+    def pieces(self, output: GenerationOutput) -> list[dict[str, Any]]:
+        """The role has a chunk to itself: OpenAI's client counts twice the log-probabilities that come with it."""
+        pieces = [] if self._begun else [self._piece({"role": "assistant", "content": ""}, GenerationOutput())]
+        self._begun, first_call = True, self._calls
+        delta = self._read(output)
+        for index, call in enumerate(delta.get("tool_calls", ()), first_call):
+            call["index"] = index
+        piece = self._piece(delta, output)
+        return [*pieces, piece] if any(piece.values()) else pieces
+
+    def whole(self, output: GenerationOutput) -> dict[str, Any]:
+        parts = self._read(output)
+        message = {"role": "assistant", "content": None if self._calls else "", "refusal": None} | parts
+        return {"message": message, "logprobs": self._logprobs(output), "finish_reason": self._finish_reason(output)}
+
+    def _piece(self, delta: dict[str, Any], output: GenerationOutput) -> dict[str, Any]:
+        return {"delta": delta, "logprobs": self._logprobs(output), "finish_reason": self._finish_reason(output)}
+
+    def _read(self, output: GenerationOutput) -> dict[str, Any]:
+        parts = self._reader.read(output.text, final=bool(output.finish_reason))
+        self._calls += len(parts.calls)
+        calls = [_tool_call(call) for call in parts.calls]
+        fields = {"reasoning_content": parts.reasoning, "content": parts.content, "tool_calls": calls}
+        return {name: value for name, value in fields.items() if value}
+
+    def _finish_reason(self, output: GenerationOutput) -> str | None:
+        if output.finish_reason == Reason.STOP and self._calls:
+            return "tool_calls"
+        return output.finish_reason.name.lower() if output.finish_reason else None
+
+    def _logprobs(self, output: GenerationOutput) -> dict[str, Any] | None:
+        if self._top is None:
+            return None
+        rows = zip(output.generated_ids, output.generated_log_probs, output.top_log_probs, strict=True)
+        content = [
+            self._token(token, log_prob)
+            | {"top_logprobs": [self._token(*item) for item in islice(top.items(), self._top)]}
+            for token, log_prob, top in rows
+            if token not in self._stop_ids
+        ]
+        return {"content": content, "refusal": None}
+
+    def _token(self, token: int, log_prob: float) -> dict[str, Any]:
+        data = self._tokenizer.token_bytes(token)
+        return {"token": token_text(data), "logprob": finite(log_prob), "bytes": list(data)}
+
+
+def _tool_call(call: ToolCall) -> dict[str, Any]:
+    # Mistral's templates take back only ids of nine letters and digits.
+    call_id = "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(9))
+    return {"id": call_id, "type": "function", "function": call._asdict()}

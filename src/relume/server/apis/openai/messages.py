@@ -1,0 +1,52 @@
+"""From OpenAI's messages and tools to a chat."""
+
+from base64 import b64decode
+from typing import Any
+
+from relume.server.apis.openai.schemas import ChatMessage, Part, ToolDefinition
+from relume.server.errors import ApiError
+from relume.types.chat_history import ChatHistory, Message
+
+
+def read_chat(messages: list[ChatMessage], tools: list[ToolDefinition], variables: dict[str, Any]) -> ChatHistory:
+    chat = ChatHistory(_message(message, f"messages[{index}]") for index, message in enumerate(messages))
+    chat.set_tools(tool.model_dump(exclude_unset=True, exclude={"function": {"strict"}}) for tool in tools)
+    chat.set_extra_context(variables)
+    return chat
+
+
+def _message(message: ChatMessage, param: str) -> Message:
+    plain = message.model_dump(include={"role", "name", "reasoning_content", "tool_call_id"}, exclude_none=True)
+    if isinstance(message.content, list):
+        plain["content"] = [_part(part, f"{param}.content[{at}]") for at, part in enumerate(message.content)]
+        if message.role != "user" and any(part.image_url for part in message.content):
+            raise ApiError(f"{param} has a picture, which only a user's message may", param=param)
+    elif "content" in message.model_fields_set or message.refusal:
+        plain["content"] = message.content or message.refusal or ""
+    else:
+        plain["content"] = None  # some templates know a tool call by this
+    if message.tool_calls:
+        if message.role != "assistant":
+            raise ApiError(f"{param} has tool_calls, which only an assistant's message may", param=param)
+        plain["tool_calls"] = [call.model_dump() for call in message.tool_calls]
+    return plain
+
+
+def _part(part: Part, param: str) -> dict[str, Any]:
+    if part.model_fields_set != {"type", part.type}:
+        raise ApiError(f'{param} is of type "{part.type}", so it must hold {part.type} and nothing else', param=param)
+    if part.image_url:
+        return {"type": "image", "image": _picture(part.image_url.url, f"{param}.image_url.url")}
+    return {"type": "text", "text": part.text or part.refusal or ""}
+
+
+def _picture(url: str, param: str) -> bytes:
+    """Only bytes go on from here: a string would be taken for a path."""
+    header, _, data = url.partition(",")
+    if not (header.startswith("data:") and header.endswith(";base64")):
+        message = f"{param} must be like data:image/png;base64,...; this server opens no file and no address"
+        raise ApiError(message, param=param)
+    try:
+        return b64decode("".join(data.split()), validate=True)
+    except ValueError as error:
+        raise ApiError(f"{param} is not valid base64: {error}", param=param) from None
