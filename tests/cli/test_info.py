@@ -1,5 +1,6 @@
 import pytest
 
+from relume.backends.caches import KVGroup, StateGroup
 from relume.backends.devices import open_backend
 from relume.cli.main import main
 from relume.loading.options import format_size
@@ -46,6 +47,17 @@ def test_a_window_bounds_what_its_layers_keep(tmp_path, info):
     assert facts["KV cache"].count("a token") == 2
     assert "a token for the last 24 tokens" in facts["KV cache"]
     assert "last" not in info(model, "--max-context", 24)["KV cache"]
+
+
+def test_a_hybrid_has_a_state_beside_its_keys_and_values(tmp_path, info):
+    facts = info(tiny_model("qwen3_5_moe_text").save(tmp_path), "--max-context", 64)
+    assert facts["Architecture"].endswith(
+        "4 with Gated DeltaNet of 6 heads, 1 with 4 heads (2 for KV), 3 of 6 experts a token and a shared one"
+    )
+    backend = open_backend()
+    state = backend.block_bytes(StateGroup(4, (3 * 160, 6 * 16 * 16)), 32)
+    assert facts["State"].startswith(f"{format_size(state)} a sequence")
+    assert facts["KV cache"].startswith(f"{format_size(backend.block_bytes(KVGroup(1, 2, 64), 32) // 32)} a token,")
 
 
 def test_a_file_that_is_no_model_gets_one_line(tmp_path, capsys):

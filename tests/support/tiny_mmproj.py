@@ -8,7 +8,11 @@ import numpy as np
 from tests.support.tiny_vlms import HEADS, INNER, LAYERS, PATCH, TEXT_WIDTH, TILE, WIDTH
 
 _PROJECTORS = {"llava": "mlp", "qwen2_vl": "qwen2vl_merger", "qwen2_5_vl": "qwen2.5vl_merger"}
+_PROJECTORS |= {"qwen3_5": "qwen3vl_merger", "qwen3_5_moe": "qwen3vl_merger"}
 _OWN_NAMES = {
+    "visual.merger.norm": "v.post_ln",
+    "visual.merger.linear_fc1": "mm.0",
+    "visual.merger.linear_fc2": "mm.2",
     "multi_modal_projector.linear_1": "mm.0",
     "multi_modal_projector.linear_2": "mm.2",
     "vision_tower.vision_model.pre_layrnorm": "v.pre_ln",
@@ -37,7 +41,15 @@ def save_mmproj(model, path, older=False):
         writer.add_vision_projector_scale_factor(2)
     if family == "idefics3":
         writer.add_vision_preproc_image_size(model.images["size"]["longest_edge"])
-    if family.startswith("qwen"):
+    if family.startswith("qwen3_5"):
+        writer.add_vision_use_gelu(True)
+        writer.add_vision_spatial_merge_size(2)
+        deepstack = model.config["vision_config"]["deepstack_visual_indexes"]
+        writer.add_vision_is_deepstack_layers([index in deepstack for index in range(LAYERS)])
+        if size := model.images.get("size"):
+            writer.add_vision_min_pixels(size["shortest_edge"])
+            writer.add_vision_max_pixels(size["longest_edge"])
+    if family.startswith("qwen2"):
         writer.add_vision_min_pixels(model.images["min_pixels"])
         writer.add_vision_max_pixels(model.images["max_pixels"])
     if family == "qwen2_5_vl":
@@ -48,7 +60,7 @@ def save_mmproj(model, path, older=False):
         if older:
             name = re.sub("ffn_(up|down)", lambda match: "ffn_up" if match[1] == "down" else "ffn_down", name)
         writer.add_tensor(name, np.ascontiguousarray(values))
-    if older and family.startswith("qwen"):
+    if older and family.startswith("qwen2"):
         writer.add_tensor("v.position_embd.weight", np.zeros((10, 10), np.float32))
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
@@ -69,7 +81,8 @@ def _tensors(model):
     for name, values in model.tower.items():
         if model.family == "llava" and (f"layers.{LAYERS - 1}." in name or "post_layernorm" in name):
             continue
-        if ".qkv." in name:
+        name = name.replace("model.visual.", "visual.")
+        if ".qkv." in name and model.family.startswith("qwen2"):
             for part, rows in zip("qkv", np.split(values, 3), strict=True):
                 yield named(name.replace("qkv", part)), rows
         elif values.ndim == 5:

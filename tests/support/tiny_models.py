@@ -33,6 +33,27 @@ _LLAMA = {
     "tie_word_embeddings": False,
 }
 _GEMMA = {**_LLAMA, "head_dim": 32, "query_pre_attn_scalar": 32, "sliding_window": WINDOW, "tie_word_embeddings": True}
+# Three layers of Gated DeltaNet to one of attention, and a recurrent layer last.
+_QWEN3_5 = {
+    **{key: value for key, value in _LLAMA.items() if key != "rope_theta"},
+    "num_hidden_layers": 5,
+    "full_attention_interval": 4,
+    "head_dim": 64,
+    "rms_norm_eps": 1e-6,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 16,
+    "linear_conv_kernel_dim": 4,
+    "mtp_num_hidden_layers": 1,
+    "rope_parameters": {
+        "rope_type": "default",
+        "rope_theta": 500.0,
+        "partial_rotary_factor": 0.25,
+        "mrope_interleaved": True,
+        "mrope_section": [3, 3, 2],
+    },
+}
 
 # By model_type.
 CONFIGS = {
@@ -67,6 +88,16 @@ CONFIGS = {
     "smollm3": {**_LLAMA, "num_hidden_layers": 5, "tie_word_embeddings": True},
     "gpt2": {"n_embd": 64, "n_head": 4, "n_layer": 2, "n_positions": 256, "layer_norm_epsilon": 1e-5},
 }
+HYBRID_CONFIGS = {
+    "qwen3_5_text": {**_QWEN3_5, "tie_word_embeddings": True},
+    "qwen3_5_moe_text": {
+        **_QWEN3_5,
+        "num_experts": 6,
+        "num_experts_per_tok": 3,
+        "moe_intermediate_size": 32,
+        "shared_expert_intermediate_size": 64,
+    },
+}
 
 
 @dataclass
@@ -94,7 +125,7 @@ class TinyModel:
 
 def tiny_model(model_type="llama", seed=0, **config):
     """A random model; `config` overrides keys of its config.json."""
-    config = {"model_type": model_type, **_COMMON, **CONFIGS[model_type], **config}
+    config = {"model_type": model_type, **_COMMON, **(CONFIGS | HYBRID_CONFIGS)[model_type], **config}
     rng = np.random.default_rng(seed)
     shapes = _gpt2_shapes(config) if model_type == "gpt2" else _llama_like_shapes(config)
     return TinyModel(config, {name: _random(rng, name, shape, model_type) for name, shape in shapes})
@@ -104,12 +135,28 @@ def head_size(config):
     return config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
 
 
+def is_stored_less_one(name, model_type):
+    is_norm = name.endswith("norm.weight") and "linear_attn" not in name
+    return is_norm and model_type.startswith(("gemma", "qwen3_5"))
+
+
+def recurrent_layers(config):
+    layers, interval = range(config["num_hidden_layers"]), config.get("full_attention_interval", 1)
+    if "layer_types" in config:
+        return [kind == "linear_attention" for kind in config["layer_types"]]
+    return [(layer + 1) % interval != 0 for layer in layers]
+
+
 def _random(rng, name, shape, model_type):
     values = rng.standard_normal(shape, np.float32)
     if name.endswith(".bias"):
         return values * 0.3
+    if name.endswith(("A_log", "dt_bias")):  # some heads forget within a few tokens, and some hardly at all
+        return values - 1.5
+    if "conv1d" in name:
+        return values * 0.5
     if len(shape) == 1:
-        return values * 0.2 + (0 if model_type.startswith("gemma") else 1)
+        return values * 0.2 + (0 if is_stored_less_one(name, model_type) else 1)
     sharpens = any(part in name for part in ("q_proj", "k_proj", "qkv_proj", "c_attn"))
     is_vocabulary = any(part in name for part in ("embed_tokens", "wte", "wpe", "lm_head"))
     inputs = shape[0] if model_type == "gpt2" and not is_vocabulary else shape[1]
@@ -128,10 +175,18 @@ def _llama_like_shapes(config):
     if model_type.startswith("gemma"):
         norms += ["pre_feedforward_layernorm", "post_feedforward_layernorm"]
     yield "model.embed_tokens.weight", (config["vocab_size"], width)
-    for layer in range(config["num_hidden_layers"]):
-        at = f"model.layers.{layer}."
+    layers = [(f"model.layers.{layer}.", recurrent) for layer, recurrent in enumerate(recurrent_layers(config))]
+    if config.get("mtp_num_hidden_layers"):  # the block that drafts further tokens
+        layers.append(("mtp.layers.0.", False))
+        yield "mtp.fc.weight", (width, 2 * width)
+        for norm in ("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden"):
+            yield f"mtp.{norm}.weight", (width,)
+    for layer, (at, recurrent) in enumerate(layers):
         yield from ((f"{at}{norm}.weight", (width,)) for norm in norms)
-        yield from _attention_shapes(config, at + "self_attn.")
+        if recurrent:
+            yield from _delta_net_shapes(config, at + "linear_attn.")
+        else:
+            yield from _attention_shapes(config, at + "self_attn.")
         yield from _feed_forward_shapes(config, at, layer)
     yield "model.norm.weight", (width,)
     if not config["tie_word_embeddings"]:
@@ -145,11 +200,22 @@ def _attention_shapes(config, at):
         config["num_key_value_heads"] * head,
         config.get("attention_bias"),
     )
-    for name, rows in ({"qkv": q + 2 * kv} if model_type == "phi3" else {"q": q, "k": kv, "v": kv}).items():
+    gates = q if model_type.startswith("qwen3_5") else 0
+    for name, rows in ({"qkv": q + 2 * kv} if model_type == "phi3" else {"q": q + gates, "k": kv, "v": kv}).items():
         yield from _linear(f"{at}{name}_proj", rows, width, bias or model_type == "qwen2")
     yield from _linear(at + "o_proj", width, q, bias)
     if model_type.startswith(("qwen3", "gemma3")):
         yield from ((f"{at}{name}_norm.weight", (head,)) for name in "qk")
+
+
+def _delta_net_shapes(config, at):
+    width, heads, value_size = config["hidden_size"], config["linear_num_value_heads"], config["linear_value_head_dim"]
+    qkv = 2 * config["linear_num_key_heads"] * config["linear_key_head_dim"] + heads * value_size
+    for name, rows in {"qkv": qkv, "z": heads * value_size, "b": heads, "a": heads}.items():
+        yield from _linear(f"{at}in_proj_{name}", rows, width)
+    yield at + "conv1d.weight", (qkv, 1, config["linear_conv_kernel_dim"])
+    yield from [(at + "A_log", (heads,)), (at + "dt_bias", (heads,)), (at + "norm.weight", (value_size,))]
+    yield from _linear(at + "out_proj", width, heads * value_size)
 
 
 def _feed_forward_shapes(config, at, layer):
@@ -166,10 +232,13 @@ def _feed_forward_shapes(config, at, layer):
         yield from _linear(at + "block_sparse_moe.gate", config["num_local_experts"], width)
         for expert in range(config["num_local_experts"]):
             yield from gated(f"{at}block_sparse_moe.experts.{expert}.", inner, ("w1", "w3", "w2"))
-    elif model_type == "qwen3_moe" and layer not in config.get("mlp_only_layers", ()):
+    elif "num_experts" in config and layer not in config.get("mlp_only_layers", ()):
         yield from _linear(at + "mlp.gate", config["num_experts"], width)
         for expert in range(config["num_experts"]):
             yield from gated(f"{at}mlp.experts.{expert}.", config["moe_intermediate_size"])
+        if "shared_expert_intermediate_size" in config:
+            yield from gated(at + "mlp.shared_expert.", config["shared_expert_intermediate_size"])
+            yield from _linear(at + "mlp.shared_expert_gate", 1, width)
     else:
         yield from gated(at + "mlp.", inner)
 

@@ -49,16 +49,16 @@ def write_hf_tokenizer(folder):
     (folder / "tokenizer_config.json").write_text(json.dumps(settings), encoding="utf-8")
 
 
-def add_gguf_tokenizer(writer):
+def add_gguf_tokenizer(writer, more_tokens=(), chat_template=CHAT_TEMPLATE):
     model = json.loads(tokenizer_json())["model"]
-    tokens = sorted(model["vocab"], key=model["vocab"].get)
+    tokens = sorted(model["vocab"], key=model["vocab"].get) + list(more_tokens)
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre("gpt-2")
     writer.add_token_list(tokens)
-    writer.add_token_types([3 if token in SPECIAL_TOKENS else 1 for token in tokens])  # control, or normal
+    writer.add_token_types([3 if token in (*SPECIAL_TOKENS, *more_tokens) else 1 for token in tokens])  # 3 is control
     writer.add_token_merges([" ".join(pair) for pair in model["merges"]])
     writer.add_pad_token_id(PAD_ID)
     writer.add_bos_token_id(BOS_ID)
     writer.add_eos_token_id(EOS_ID)
     writer.add_add_bos_token(False)
-    writer.add_chat_template(CHAT_TEMPLATE)
+    writer.add_chat_template(chat_template)

@@ -2,7 +2,7 @@
 
 model = tiny_vlm("qwen2_vl")
 model.save(folder)                # a Hugging Face folder
-model.save_gguf(folder)           # model.gguf and mmproj.gguf; the former lacks the picture tokens
+model.save_gguf(folder)           # model.gguf and mmproj.gguf; only Qwen3.5's former has the picture tokens
 """
 
 import json
@@ -22,16 +22,16 @@ WIDTH, INNER, LAYERS, HEADS, PATCH, TILE, TEXT_WIDTH = 32, 96, 4, 2, 4, 32, 64
 _PLACES = [f"<row_{row}_col_{column}>" for row in (1, 2, 3) for column in (1, 2, 3)]
 # A placeholder first. Their ids follow the tiny tokenizer's.
 _QWEN_TOKENS = ["<|image_pad|>", "<|vision_start|>", "<|vision_end|>", "<|video_pad|>"]
+_QWENS = ("qwen2_vl", "qwen2_5_vl", "qwen3_5", "qwen3_5_moe")
 TOKENS = {
     "idefics3": ["<image>", "<fake_token_around_image>", "<global-img>", *_PLACES],
-    "qwen2_vl": _QWEN_TOKENS,
-    "qwen2_5_vl": _QWEN_TOKENS,
+    **dict.fromkeys(_QWENS, _QWEN_TOKENS),
     "llava": ["<image>"],
     "gemma3": ["<image_soft_token>", "<start_of_image>", "<end_of_image>"],
 }
 _QWEN_TAG = "<|vision_start|><|image_pad|><|vision_end|>"
 TAGS = {"idefics3": "<image>", "llava": "<image>", "gemma3": "<start_of_image>"}
-TAGS |= {"qwen2_vl": _QWEN_TAG, "qwen2_5_vl": _QWEN_TAG}
+TAGS |= dict.fromkeys(_QWENS, _QWEN_TAG)
 
 
 def chat_template(family):
@@ -72,24 +72,36 @@ class TinyVLM:
         return folder
 
     def save_gguf(self, folder, matrix_type="F32", **options):
-        from tests.support.tiny_gguf import to_gguf
         from tests.support.tiny_mmproj import save_mmproj
 
         folder.mkdir(parents=True, exist_ok=True)
+        model = self.decoder_as_gguf().save(folder / "model.gguf", matrix_type)
+        return model, save_mmproj(self, folder / "mmproj.gguf", **options)
+
+    def decoder_as_gguf(self):
+        from tests.support.tiny_gguf import to_gguf
+
         text = to_gguf(self.text)
-        if self.family.startswith("qwen"):
+        if self.family.startswith("qwen2"):
             text.architecture = "qwen2vl"
             text.keys["rope.dimension_sections"] = [*self.config["rope_scaling"]["mrope_section"], 0]
-        return text.save(folder / "model.gguf", matrix_type), save_mmproj(self, folder / "mmproj.gguf", **options)
+        elif self.family.startswith("qwen3_5"):
+            text.more_tokens = _QWEN_TOKENS + [f"[PAD{index}]" for index in range(len(_QWEN_TOKENS), 16)]
+            text.chat_template = chat_template(self.family)
+        return text
 
     def _decoder_name(self, name):
         if self.family == "idefics3":
             return name.replace("model.", "model.text_model.")
+        if self.family.startswith("qwen3_5"):
+            return name.replace("model.", "model.language_model.")
         return name if self.family.startswith("qwen") else "language_model." + name
 
 
 def tiny_vlm(family="idefics3", seed=0):
-    kind = {"idefics3": "llama", "llava": "llama", "gemma3": "gemma3_text"}.get(family, "qwen2")
+    kind = {"idefics3": "llama", "llava": "llama", "qwen2_vl": "qwen2", "qwen2_5_vl": "qwen2"}.get(
+        family, family + "_text"
+    )
     text = tiny_model(kind, seed, vocab_size=VOCAB_SIZE + 16)
     config, images, shapes = _BUILDERS[family](family, text.config)
     rng = np.random.default_rng(seed + 100)
@@ -98,6 +110,8 @@ def tiny_vlm(family="idefics3", seed=0):
     return TinyVLM(family, text, config, {**_COLOURS, **images}, tower)
 
 
+_QWEN_NAMES = ("image_token_id", "vision_start_token_id", "vision_end_token_id", "video_token_id")
+_QWEN_IDS = {name: VOCAB_SIZE + index for index, name in enumerate(_QWEN_NAMES)}
 _COLOURS = {"image_mean": [0.48, 0.46, 0.41], "image_std": [0.27, 0.26, 0.28]}
 _VISION = {"hidden_size": WIDTH, "intermediate_size": INNER, "patch_size": PATCH}
 _TILED = {**_VISION, "num_hidden_layers": LAYERS, "num_attention_heads": HEADS, "image_size": TILE}
@@ -107,7 +121,7 @@ def _random(rng, name, shape):
     values = rng.standard_normal(shape, np.float32)
     if len(shape) == 1:
         return values * 0.2 + name.endswith(".weight")
-    return values if "position_embedding" in name else values / math.prod(shape[1:]) ** 0.5
+    return values if "position_embedding" in name or "pos_embed" in name else values / math.prod(shape[1:]) ** 0.5
 
 
 def _modules(at, shapes, bias=True):
@@ -166,10 +180,29 @@ def _qwen(family, text):
         shapes |= _modules(f"visual.blocks.{index}.", layer) | _modules(f"visual.blocks.{index}.", norms, bias=older)
     shapes |= _modules("visual.merger.", {"ln_q": (WIDTH,)}, bias=older)
     shapes |= _modules("visual.merger.mlp.", {"0": (4 * WIDTH,) * 2, "2": (TEXT_WIDTH, 4 * WIDTH)})
-    names = ("image_token_id", "vision_start_token_id", "vision_end_token_id", "video_token_id")
-    config = text | {name: VOCAB_SIZE + index for index, name in enumerate(names)}
-    config |= {"vision_config": vision, "rope_scaling": {"type": "mrope", "mrope_section": [2, 3, 3]}}
+    config = text | _QWEN_IDS | {"vision_config": vision, "rope_scaling": {"type": "mrope", "mrope_section": [2, 3, 3]}}
     return config, {"min_pixels": 4 * 64, "max_pixels": 60 * 64, "patch_size": PATCH}, shapes
 
 
+def _qwen3_5(family, text):
+    vision = {**_VISION, "depth": LAYERS, "num_heads": HEADS, "out_hidden_size": TEXT_WIDTH}
+    vision |= {"num_position_embeddings": (TILE // PATCH) ** 2, "deepstack_visual_indexes": []}
+    config = {"text_config": text, "vision_config": vision, "tie_word_embeddings": text["tie_word_embeddings"]}
+    images = {"size": {"shortest_edge": 4 * 64, "longest_edge": 60 * 64}, "patch_size": PATCH}
+    return config | _QWEN_IDS, images, qwen3_5_tower_shapes(vision)
+
+
+def qwen3_5_tower_shapes(vision):
+    width, inner, patch = vision["hidden_size"], vision["intermediate_size"], vision["patch_size"]
+    layer = {"norm1": (width,), "attn.qkv": (3 * width, width), "attn.proj": (width, width)}
+    layer |= {"norm2": (width,), "mlp.linear_fc1": (inner, width), "mlp.linear_fc2": (width, inner)}
+    shapes = _modules("model.visual.", {"patch_embed.proj": (width, 3, 2, patch, patch)})
+    shapes["model.visual.pos_embed.weight"] = (vision["num_position_embeddings"], width)
+    for index in range(vision["depth"]):
+        shapes |= _modules(f"model.visual.blocks.{index}.", layer)
+    merger = {"norm": (width,), "linear_fc1": (4 * width,) * 2, "linear_fc2": (vision["out_hidden_size"], 4 * width)}
+    return shapes | _modules("model.visual.merger.", merger)
+
+
 _BUILDERS = {"idefics3": _idefics3, "llava": _llava, "gemma3": _gemma3, "qwen2_vl": _qwen, "qwen2_5_vl": _qwen}
+_BUILDERS |= {"qwen3_5": _qwen3_5, "qwen3_5_moe": _qwen3_5}

@@ -35,7 +35,7 @@ def _facts(model: str, options: LoadOptions) -> dict[str, str]:
     from relume.loading.model import context_length, find_model
     from relume.loading.placement import place
     from relume.models.families import plan_model
-    from relume.models.multimodal import has_tower
+    from relume.models.multimodal import has_tower, holds_own_tower, tower_part
 
     backend = open_backend(options.device)
     source = find_model(model, options.progress)
@@ -64,7 +64,7 @@ def _facts(model: str, options: LoadOptions) -> dict[str, str]:
         "Memory": f"{format_size(needed)} for weights and one full context, of {format_size(total_memory())}",
         "Device": backend.describe(),
     }
-    if has_tower(checkpoint.metadata):
+    if (has_tower(checkpoint.metadata) or holds_own_tower(checkpoint.metadata)) and tower_part(checkpoint).tensors:
         from relume.loading.vision import image_settings
         from relume.models.towers.families import plan_tower
 

@@ -12,7 +12,7 @@ from relume.loading.loader import Loader
 from relume.loading.recipe import Recipe
 from relume.models.config_json import from_json, to_json
 from relume.models.decoder import DecoderConfig
-from relume.models.multimodal import has_tower
+from relume.models.multimodal import has_tower, holds_own_tower
 from relume.models.towers.config import TowerConfig
 from relume.models.towers.families import TOWERS, plan_tower
 from relume.models.towers.tower import Tower
@@ -94,6 +94,8 @@ def _find(text: TextPart, progress: bool) -> Source | None:
         raise ModelError(f"Several mmproj files fit {text.name} ({names}). Choose one with mmproj= or --mmproj.")
     if fitting:
         return resolve(fitting[0])
+    if holds_own_tower(text.source.read_metadata()):
+        return text.source
     for path, fault in faults.items():
         logger.warning("%s cannot be the tower of %s: %s", path.name, text.name, fault)
     if not (hub_name := HUB_NAME.fullmatch(text.source.name)):

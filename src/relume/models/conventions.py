@@ -140,6 +140,10 @@ class Taker:
             ]
             self.keep_vector(name + ".bias", np.concatenate(biases))
 
+    def fused(self, name: str, whole: str, heights: Mapping[str, int]) -> None:
+        """As `linear`, from the one source `whole` if the file has the parts merged."""
+        self.linear(name, {whole: sum(heights.values())} if self.has(whole + ".weight") else heights)
+
     def reorder(self, name: str, runs: Iterable[tuple[int, int]]) -> None:
         """Make a kept matrix, and its bias, of these (first row, rows) runs. Rows move whole, so no bit changes."""
         name, runs = self.prefix + name, list(runs)

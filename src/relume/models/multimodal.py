@@ -1,4 +1,4 @@
-"""Tells the decoder from the vision tower in a Hugging Face model that has both."""
+"""Tells the decoder from the vision tower in a model that has both: one from Hugging Face, or a GGUF of Ollama's."""
 
 import re
 from dataclasses import replace
@@ -16,11 +16,14 @@ DECODERS: dict[str, dict[str, Any]] = {
     "llava": {"model_type": "llama"},
     "qwen2_5_vl": _QWEN,
     "qwen2_vl": _QWEN,
+    "qwen3_5": {"model_type": "qwen3_5_text"},
+    "qwen3_5_moe": {"model_type": "qwen3_5_moe_text"},
     "smolvlm": {"model_type": "llama"},
 }
 
 # Each version of transformers has nested these in its own way. The match is what a name sheds.
 _TOWER = re.compile(r"(model\.)?((vision_tower\.|vision_model\.|visual\.)+|(?=connector\.|multi_modal_projector\.))")
+_GGUF_TOWER = re.compile(r"v\.")
 _DECODER = re.compile(r"^language_model\.|(?<=^model\.)(text_model|language_model)\.")
 
 
@@ -35,16 +38,22 @@ def decoder_part(checkpoint: Checkpoint) -> Checkpoint:
     settings.refuse("quantization_config")
     defaults = DECODERS[whole["model_type"]]
     config = {**defaults, **(whole.get("text_config") or whole)}
-    if defaults is _QWEN:  # its decoder goes by names of its own
-        config["model_type"] = _QWEN["model_type"]
+    if whole["model_type"].startswith("qwen"):  # its decoder goes by names of its own, or by the whole's
+        config["model_type"] = defaults["model_type"]
     if settings.flag("tie_word_embeddings", False):
         config["tie_word_embeddings"] = True
     names = {name: _DECODER.sub("", name) for name in _names(checkpoint) if not _TOWER.match(name)}
     return replace(_renamed(checkpoint, names), metadata=config)
 
 
+def holds_own_tower(keys: dict[str, Any]) -> bool:
+    """Whether a GGUF has a tower that Relume reads beside its decoder."""
+    return any(f"{architecture}.vision.block_count" in keys for architecture in ("qwen35", "qwen35moe"))
+
+
 def tower_part(checkpoint: Checkpoint) -> Checkpoint:
-    names = {name: name[match.end() :] for name in _names(checkpoint) if (match := _TOWER.match(name))}
+    tower = _GGUF_TOWER if checkpoint.kind == "gguf" else _TOWER
+    names = {name: name[match.end() :] for name in _names(checkpoint) if (match := tower.match(name))}
     return _renamed(checkpoint, names)
 
 

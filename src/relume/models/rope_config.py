@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from relume.models.blocks.rope import Rope
-from relume.models.metadata import MAX_CONTEXT, MAX_NUMBER, Metadata
+from relume.models.metadata import MAX_CONTEXT, MAX_HEAD_SIZE, MAX_NUMBER, Metadata
 from relume.models.weights import Weights
 from relume.types.errors import ModelError
 
@@ -109,12 +109,11 @@ def _stored(frequencies: Floats) -> tuple[float, ...]:
 
 def _axes(settings: Metadata, key: str, width: int, interleaved: bool) -> tuple[int, ...]:
     """M-RoPE gives time, height and width a section of the pairs each: in one run, or dealt out in turn."""
-    sections = settings.counts(key, width // 2) if key in settings else [width // 2]
+    sections = settings.counts(key, MAX_HEAD_SIZE) if key in settings else [width // 2]
+    if interleaved and len(sections) >= 3 and not any(sections[3:]):  # time gets whatever the other two leave
+        return tuple(pair % 3 if pair // 3 < sections[pair % 3] else 0 for pair in range(width // 2))
     if sum(sections[:3]) != width // 2 or any(sections[3:]):
         raise settings.invalid(key, f"three counts that sum to {width // 2}")
-    if interleaved:
-        counts = [*sections, 0, 0]
-        return tuple(pair % 3 if pair // 3 < counts[pair % 3] else 0 for pair in range(width // 2))
     return tuple(axis for axis, pairs in enumerate(sections) for _ in range(pairs))
 
 

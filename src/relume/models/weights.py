@@ -48,6 +48,12 @@ class Weights:
         tensor = self._find(name)
         self._left[name] = replace(tensor, shape=tuple(size for size in tensor.shape if size != 1))
 
+    def unfold(self, name: str, second: int) -> None:
+        """Part a tensor's first dimension into two, of which the second has this size."""
+        tensor = self._find(name)
+        if tensor.shape and tensor.shape[0] % second == 0:
+            self._left[name] = replace(tensor, shape=(tensor.shape[0] // second, second, *tensor.shape[1:]))
+
     def height(self, name: str, most: int, axis: int = 0) -> int:
         """A dimension, by default the first, of a tensor whose size no key gives."""
         tensor = self._find(name)

@@ -40,7 +40,7 @@ class SelfAttention:
     def take(self, take: "Taker") -> None:
         q_width, kv_width = self.heads * self.head_size, self.kv_heads * self.head_size
         heights = {"attn_q": 2 * q_width if self.gated else q_width, "attn_k": kv_width, "attn_v": kv_width}
-        take.linear("qkv", {"attn_qkv": sum(heights.values())} if take.has("attn_qkv.weight") else heights)
+        take.fused("qkv", "attn_qkv", heights)
         if take.convention.interleaved:
             # `Ops.rope` pairs a head's halves, so give Q and K back the row order that they had before GGUF.
             if self.rope and 2 * len(self.rope.frequencies) != self.head_size:

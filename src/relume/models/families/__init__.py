@@ -6,7 +6,19 @@ from typing import Any, TypeAlias
 
 from relume.formats.checkpoint import Checkpoint
 from relume.models.decoder import DecoderConfig
-from relume.models.families import gemma2, gemma3, gpt2, granite, llama, mistral, phi3, qwen, smollm3
+from relume.models.families import (
+    gemma2,
+    gemma3,
+    gpt2,
+    granite,
+    llama,
+    mistral,
+    phi3,
+    qwen,
+    qwen3_5,
+    qwen3_5_gguf,
+    smollm3,
+)
 from relume.models.metadata import Metadata
 from relume.models.multimodal import decoder_part, has_tower
 from relume.models.plan import ModelPlan
@@ -28,6 +40,8 @@ HF_FAMILIES: dict[str, Family] = {
     "phi3": phi3.from_hf,
     "qwen2": qwen.qwen2_from_hf,
     "qwen3": qwen.qwen3_from_hf,
+    "qwen3_5_moe_text": qwen3_5.moe_from_hf,
+    "qwen3_5_text": qwen3_5.dense_from_hf,
     "qwen3_moe": qwen.qwen3_moe_from_hf,
     "smollm3": smollm3.from_hf,
 }
@@ -43,6 +57,8 @@ GGUF_FAMILIES: dict[str, Family] = {
     "qwen2": qwen.qwen2_from_gguf,
     "qwen2vl": qwen.qwen2_from_gguf,
     "qwen3": qwen.qwen3_from_gguf,
+    "qwen35": qwen3_5_gguf.dense_from_gguf,
+    "qwen35moe": qwen3_5_gguf.moe_from_gguf,
     "qwen3moe": qwen.qwen3_moe_from_gguf,
     "smollm3": smollm3.from_gguf,
 }
@@ -81,6 +97,8 @@ def plan_gguf(settings: Metadata, weights: Weights) -> DecoderConfig:
         raise ModelError("This is an mmproj file, the vision part of a model; give the text model's GGUF as the model.")
     if settings.get("general.type") == "adapter":
         raise ModelError("This is a LoRA adapter, not a model; merge it into its base model and give that.")
+    if "prism.hadamard.version" in settings:
+        raise ModelError("The model's weights need a Hadamard rotation, which Relume lacks; use a file without one.")
     return _find(GGUF_FAMILIES, settings, "general.architecture")(settings.under(f"{architecture}."), weights)
 
 

@@ -9,9 +9,9 @@ from numpy.typing import NDArray
 
 from relume.formats.checkpoint import Checkpoint
 from relume.models.metadata import Metadata
-from relume.models.multimodal import tower_part
+from relume.models.multimodal import holds_own_tower, tower_part
 from relume.models.plan import SourceRows
-from relume.models.towers import gemma3, idefics3, llava, qwen2_vl
+from relume.models.towers import gemma3, idefics3, llava, qwen2_vl, qwen3_5
 from relume.models.towers.config import TowerConfig
 from relume.models.towers.tower import Tower
 from relume.models.weights import Weights
@@ -23,6 +23,7 @@ TOWERS: dict[str, type[Tower]] = {
     "idefics3": idefics3.Idefics3,
     "llava": llava.Llava,
     "qwen2_vl": qwen2_vl.Qwen2VL,
+    "qwen3_5": qwen3_5.Qwen35,
 }
 
 # By config.json's model_type.
@@ -32,6 +33,8 @@ HF_FAMILIES = {
     "llava": llava.from_hf,
     "qwen2_5_vl": qwen2_vl.from_hf,
     "qwen2_vl": qwen2_vl.from_hf,
+    "qwen3_5": qwen3_5.from_hf,
+    "qwen3_5_moe": qwen3_5.from_hf,
     "smolvlm": idefics3.from_hf,
 }
 
@@ -42,6 +45,7 @@ GGUF_FAMILIES = {
     "mlp": llava.from_gguf,
     "qwen2.5vl_merger": qwen2_vl.from_gguf,
     "qwen2vl_merger": qwen2_vl.from_gguf,
+    "qwen3vl_merger": qwen3_5.from_gguf,
 }
 
 
@@ -55,7 +59,10 @@ class TowerPlan:
 def plan_tower(checkpoint: Checkpoint, image_settings: Mapping[str, Any]) -> TowerPlan:
     """As `plan_model`. `image_settings` are those of a Hugging Face model's image processor."""
     settings = Metadata(checkpoint.metadata)
-    if checkpoint.kind == "gguf":
+    if checkpoint.kind == "gguf" and holds_own_tower(checkpoint.metadata):
+        weights = Weights(tower_part(checkpoint))
+        config = qwen3_5.from_ollama(settings.under(f"{settings.get('general.architecture')}.vision."), weights)
+    elif checkpoint.kind == "gguf":
         if settings.get("general.architecture") != "clip":
             raise ModelError("The file given as mmproj is not one; give the model's GGUF with mmproj in its name.")
         clip, weights = settings.under("clip."), Weights(checkpoint)

@@ -48,6 +48,10 @@ class Qwen2VL(Tower):
     marker = "<|vision_start|>"
     grid_positions = True
 
+    @property
+    def fewest_tokens(self) -> int:
+        return 1
+
     def tiling(self, size: Size, most_tokens: int | None) -> Tiling:
         unit, area = self.config.patch_size * self.config.merge, size[0] * size[1]
         least, most = self.config.pixel_range

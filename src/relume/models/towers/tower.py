@@ -45,7 +45,7 @@ class Tower(ABC):
     @property
     def fewest_tokens(self) -> int:
         """That a picture can be reduced to."""
-        return (self._side // self.config.merge) ** 2 or 1
+        return (self._side // self.config.merge) ** 2
 
     @abstractmethod
     def tiling(self, size: Size, most_tokens: int | None) -> Tiling: ...
