@@ -11,6 +11,7 @@ import relume
 from relume.cli.batch.reading import InputRow
 from relume.cli.batch.running import Answerer
 from relume.cli.batch.writing import open_output
+from relume.cli.options import ChatOptions
 from relume.runtime.core import Core
 from relume.runtime.properties import Properties
 from tests.support.tiny_models import tiny_model
@@ -165,7 +166,7 @@ def test_a_file_of_format_1_is_still_recognised(relume_command, tmp_path, out):
 
 
 def test_only_a_bounded_number_of_rows_is_read_ahead(tiny_llama):
-    answerer = Answerer(Core.load(tiny_llama, Properties()), {"max_new_tokens": 20}, None, raw=False)
+    answerer = Answerer(Core.load(tiny_llama, Properties()), {"max_new_tokens": 20}, ChatOptions(), raw=False)
     rows = iter([InputRow(1, 1, "Hello"), *(InputRow(number, number, None, "bad") for number in range(2, 1000))])
     first, _ = next(answerer.answers(rows, concurrency=2))
     assert (first.number, next(rows).number) == (1, 33)

@@ -93,3 +93,10 @@ def test_being_cut_off_is_quiet(tmp_path, act, status):
         process.stdout.read(1)
         act(process)
         assert (process.stderr.read().strip(), process.wait()) == (b"", status)
+
+
+def test_thinking_cannot_be_set_where_it_would_do_nothing(relume_command, tiny_llama):
+    for flags, words in (([], "has no switch for thinking"), (["--raw"], "leave out --raw")):
+        done = relume_command("generate", tiny_llama, "Hi", "--no-thinking", *flags)
+        assert (done.status, done.out) == (1, "")
+        assert words in done.err

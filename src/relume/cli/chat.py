@@ -8,7 +8,7 @@ from contextlib import suppress
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from relume.cli.options import GenerationOptions, ModelArgument, ModelOptions, System, with_option_groups
+from relume.cli.options import ChatOptions, GenerationOptions, ModelArgument, ModelOptions, with_option_groups
 from relume.cli.terminal import is_terminal, note, show_answer, timings
 from relume.types.errors import InputError, ModelError
 from relume.types.results import GenerationOutput
@@ -29,7 +29,9 @@ _HELP = (
 
 
 @with_option_groups
-def chat(model: ModelArgument, system: System = None, *, generation: GenerationOptions, options: ModelOptions) -> None:
+def chat(
+    model: ModelArgument, *, chat_options: ChatOptions, generation: GenerationOptions, options: ModelOptions
+) -> None:
     """Talk with a model. Ctrl-C ends an answer, and Ctrl-D the chat."""
     from relume.runtime.core import Core
     from relume.runtime.properties import read_properties
@@ -39,12 +41,13 @@ def chat(model: ModelArgument, system: System = None, *, generation: GenerationO
     options.report(core.load_report)
     if not core.tokenizer.chat_template:
         raise ModelError(f"{model} has no chat template; take an instruct model, or use `relume generate --raw`")
-    _Chat(core, system, fields).run()
+    chat_options.check_template(core.tokenizer.chat_template)
+    _Chat(core, chat_options, fields).run()
 
 
 class _Chat:
-    def __init__(self, core: "Core", system: str | None, fields: dict[str, Any]) -> None:
-        self._core, self._system, self._fields = core, system, fields
+    def __init__(self, core: "Core", options: ChatOptions, fields: dict[str, Any]) -> None:
+        self._core, self._options, self._fields = core, options, fields
         self._turns: list[dict[str, Any]] = []
         self._pictures: list[dict[str, Any]] = []  # the parts that will open the next message
         self._interactive = is_terminal("stdin")
@@ -116,7 +119,6 @@ class _Chat:
         note(f"The picture ({picture.image.width} x {picture.image.height}) goes with your next message.")
 
     def _answer(self, text: str) -> None:
-        from relume.prompts.inputs import as_chat
         from relume.runtime.generate_call import GenerateCall
 
         pictures, self._pictures = self._pictures, []  # one that the model refuses must not block later messages
@@ -124,7 +126,7 @@ class _Chat:
         question = {"role": "user", "content": content}
         # A question that is asked again gets new draws.
         self._fields["rng_seed"] = (self._fields["rng_seed"] + 1) % 2**64
-        history, config = as_chat([*self._turns, question], self._system), self._core.config_for(None, self._fields)
+        history, config = self._options.history([*self._turns, question]), self._core.config_for(None, self._fields)
         call, pieces = GenerateCall(self._core, [history], [config], None, streaming=True), []
 
         def show(output: GenerationOutput) -> StreamingStatus:

@@ -7,10 +7,9 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from relume.cli.options import GenerationOptions, ModelArgument, ModelOptions, Raw, System, with_option_groups
+from relume.cli.options import ChatOptions, GenerationOptions, ModelArgument, ModelOptions, Raw, with_option_groups
 from relume.cli.terminal import is_terminal, note, show_answer, timings
 from relume.types.errors import InputError
-from relume.types.settings import require
 from relume.types.statuses import GenerationFinishReason
 
 MAX_PROMPT = 2**24  # characters
@@ -22,7 +21,7 @@ def generate(
     prompt: Annotated[str | None, Argument(help="Read from standard input if absent.")] = None,
     *,
     image: Annotated[list[str] | None, Option(metavar="PATH", help="A picture to ask about. May be repeated.")] = None,
-    system: System = None,
+    chat: ChatOptions,
     raw: Raw = False,
     generation: GenerationOptions,
     options: ModelOptions,
@@ -30,9 +29,8 @@ def generate(
     """Answer one prompt. The text goes to standard output, and timings to standard error."""
     from relume.pipelines.llm import LLMPipeline
     from relume.pipelines.vlm import VLMPipeline
-    from relume.prompts.inputs import as_chat
 
-    require(not (raw and system), "--system needs the chat template; leave out --raw")
+    chat.refuse_with(raw)
     fields = generation.fields(default_seed=int.from_bytes(os.urandom(4)))
     text = _read_prompt() if prompt is None else prompt
     if not text:
@@ -43,9 +41,9 @@ def generate(
         fields["images"] = PictureReader().read(*image)  # before the load, so that a wrong path costs none
     pipeline = (VLMPipeline if image else LLMPipeline)(model, **options.properties())
     options.report(pipeline.get_metrics().load_report)
-    result = pipeline.generate(
-        as_chat(text, system) if system else [text], streamer=show_answer, apply_chat_template=not raw, **fields
-    )
+    chat.check_template(pipeline.get_tokenizer().chat_template)
+    given = chat.history(text) if chat.given else [text]
+    result = pipeline.generate(given, streamer=show_answer, apply_chat_template=not raw, **fields)
     show_answer("\n")
     cut = " (cut off at the length limit)" if result.finish_reasons[0] == GenerationFinishReason.LENGTH else ""
     note(f"load: {result.perf_metrics.get_load_time() / 1000:.2f} s | {timings(result.perf_metrics)}{cut}")

@@ -1,7 +1,7 @@
 """The options that several commands share, each declared once."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, is_dataclass
 from functools import wraps
 from pathlib import Path
@@ -10,6 +10,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from relume.cli.terminal import is_terminal, note, show_log
+from relume.types.chat_history import ChatHistory, Message
 from relume.types.errors import ConfigError
 from relume.types.metrics import LoadReport
 from relume.types.settings import require
@@ -27,7 +28,6 @@ ModelArgument = Annotated[
     str, Argument(metavar="MODEL", help="A GGUF file, a Hugging Face folder, or a hub name such as owner/name.")
 ]
 CacheDir = Annotated[Path | None, _option(_MODEL, "Where converted models are kept.", envvar="RELUME_CACHE_DIR")]
-System = Annotated[str | None, Option(help="A system message to put first.")]
 Raw = Annotated[bool, Option("--raw", help="Continue the text as it is, without the chat template.")]
 
 
@@ -107,6 +107,36 @@ class RayOptions:
 
     def __post_init__(self) -> None:
         require(self.replicas or self.ray_address is None, "--ray-address needs --replicas")
+
+
+@dataclass(frozen=True)
+class ChatOptions:
+    system: Annotated[str | None, Option(help="A system message to put first.")] = None
+    thinking: Annotated[
+        bool | None,
+        Option("--thinking/--no-thinking", help="Default: as the chat template has it.", show_default=False),
+    ] = None
+
+    @property
+    def given(self) -> bool:
+        return bool(self.system) or self.thinking is not None
+
+    def refuse_with(self, raw: bool) -> None:
+        flag = "--system" if self.system else "--thinking" if self.thinking else "--no-thinking"
+        require(not (raw and self.given), f"{flag} needs the chat template; leave out --raw")
+
+    def check_template(self, template: str) -> None:
+        usable = self.thinking is None or "enable_thinking" in template
+        require(usable, "this model's chat template has no switch for thinking; leave out --thinking and --no-thinking")
+
+    def history(self, given: str | Sequence[Message]) -> ChatHistory:
+        """A question, or messages, with these options."""
+        chat = ChatHistory([{"role": "user", "content": given}] if isinstance(given, str) else given)
+        if self.system and next(iter(chat)).get("role") != "system":
+            chat = ChatHistory([{"role": "system", "content": self.system}, *chat])
+        if self.thinking is not None:
+            chat.set_extra_context({"enable_thinking": self.thinking})
+        return chat
 
 
 @dataclass(frozen=True)

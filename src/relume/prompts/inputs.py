@@ -52,14 +52,6 @@ def split_inputs(inputs: Any) -> list[Input]:
     return items
 
 
-def as_chat(given: str | Illustrated | Sequence[Message], system: str | None = None) -> ChatHistory:
-    """A text becomes a user's message. `system` goes first, unless the messages begin with their own."""
-    chat = ChatHistory([{"role": "user", "content": given}] if isinstance(given, str | Illustrated) else given)
-    if system and next(iter(chat), {}).get("role") != "system":
-        return ChatHistory([{"role": "system", "content": system}, *chat])
-    return chat
-
-
 def has_pictures(message: Message) -> bool:
     if isinstance(content := message.get("content"), list | tuple):
         return any(isinstance(part, Mapping) and part.get("type") in _MEDIA_PARTS for part in content)

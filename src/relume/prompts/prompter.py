@@ -6,7 +6,7 @@ from time import perf_counter
 from typing import TYPE_CHECKING
 
 from relume.prompts.boundaries import boundary_offsets
-from relume.prompts.inputs import Illustrated, Input, as_chat, has_pictures
+from relume.prompts.inputs import Illustrated, Input, has_pictures
 from relume.prompts.prompt import Prompt
 from relume.text.tokenizer import Tokenizer
 from relume.types.chat_history import ChatHistory, Message
@@ -31,7 +31,7 @@ class Prompter:
             require(templated, "a chat needs its template; leave apply_chat_template on")
             return self.encode_chat(given)
         if templated and self.tokenizer.chat_template:
-            return self.encode_chat(as_chat(given))
+            return self.encode_chat(ChatHistory([{"role": "user", "content": given}]))
         if isinstance(given, Illustrated):
             return self.picture_prompter().encode_text(given)
         started = perf_counter()

@@ -103,6 +103,8 @@ class GenerateCall:
 
     def as_message(self, answer: str) -> Message:
         """The answer to the first prompt, or its beginning, as the next turn of the chat."""
+        if self._configs[0].structured_output_config:  # it holds from the first token, and so leaves no thought
+            return {"role": "assistant", "content": answer}
         return AnswerFormat(self._core.tokenizer).as_message(self._prompts[0].tokens, answer)
 
     def raise_if_ignored(self) -> None:

@@ -11,17 +11,16 @@ from typer import Argument, Option
 
 from relume.cli.batch.reading import Format, InputFile
 from relume.cli.options import (
+    ChatOptions,
     GenerationOptions,
     ModelArgument,
     ModelOptions,
     Raw,
     RayOptions,
-    System,
     with_option_groups,
 )
 from relume.cli.terminal import is_terminal, note
 from relume.types.errors import InputError, ModelError
-from relume.types.settings import require
 
 _Item = TypeVar("_Item")
 
@@ -40,7 +39,7 @@ def batch(
     ] = None,
     encoding: Annotated[str, Option(help="Of the input. Default: UTF-8.", show_default=False)] = "utf-8-sig",
     concurrency: Annotated[int, Option(help="How many rows run at once.", min=1, max=4096)] = 32,
-    system: System = None,
+    chat: ChatOptions,
     raw: Raw = False,
     generation: GenerationOptions,
     options: ModelOptions,
@@ -53,14 +52,14 @@ def batch(
     from relume.runtime.properties import read_properties
     from relume.sources.resolve import resolve
 
-    require(not (raw and system), "--system needs the chat template; leave out --raw")
+    chat.refuse_with(raw)
     fields, properties = generation.fields(default_seed=0), read_properties((), (), options.properties())
     input_file = InputFile(source, input_format, column, id_column, encoding, image_column)
     total = sum(1 for _ in input_file)  # a fault of the whole file shows now, not hours later
     if all(row.error for row in input_file):
         first = next((f": in row 1, {row.error}" for row in input_file), "")
         raise InputError(f"{source} holds no prompts{first}")
-    settings = {"system": system or None, "raw": raw or None, **_plain(fields)}
+    settings = {"system": chat.system or None, "thinking": chat.thinking, "raw": raw or None, **_plain(fields)}
     settings |= {"quantize": properties.load.quantize, "max_context": options.max_context}
     settings["max_image_tokens"] = options.max_image_tokens
     files = [resolve(part, properties.load.progress).files for part in (model, options.mmproj) if part is not None]
@@ -69,9 +68,10 @@ def batch(
     ]
 
     def answerer(core: Core) -> Answerer:
-        if system and not core.tokenizer.chat_template:
+        if chat.system and not core.tokenizer.chat_template:
             raise ModelError(f"{model} has no chat template; leave out --system")
-        return Answerer(core, fields, system, raw)
+        chat.check_template(core.tokenizer.chat_template)
+        return Answerer(core, fields, chat, raw)
 
     with open_output(output, hash_files(weights), hash_settings(settings)) as out, ExitStack() as stack:
         out.resume(rows := iter(input_file))

@@ -6,8 +6,9 @@ from typing import Any
 
 from relume.cli.batch.reading import NO_PICTURES, InputRow
 from relume.cli.batch.writing import RowResult
+from relume.cli.options import ChatOptions
 from relume.engine.request import Request
-from relume.prompts.inputs import Input, as_chat
+from relume.prompts.inputs import Input
 from relume.prompts.prompt import Prompt
 from relume.runtime.core import Core
 from relume.types.chat_history import ChatHistory
@@ -20,8 +21,8 @@ _WAITING_ROWS = 16  # for each running one: how many finished rows may wait behi
 class Answerer:
     """A row's answer depends on the row alone, so a batch may be cut, resumed or spread in any way."""
 
-    def __init__(self, core: Core, fields: Mapping[str, Any], system: str | None, raw: bool) -> None:
-        self._core, self._system, self._raw = core, system, raw
+    def __init__(self, core: Core, fields: Mapping[str, Any], chat: ChatOptions, raw: bool) -> None:
+        self._core, self._chat, self._raw = core, chat, raw
         self._config, self.load_report = core.config_for(None, fields), core.load_report
         core.engine.check(Prompt([0]).submission(self._config))  # a bad schema fails before any row is written
 
@@ -62,11 +63,11 @@ class Answerer:
     def _input(self, prompt: str | list[dict[str, Any]]) -> str | ChatHistory:
         if not prompt:
             raise InputError("the prompt is empty")
-        if isinstance(prompt, str) and not self._system:
+        if isinstance(prompt, str) and not self._chat.given:
             return prompt
         if self._raw:
             raise InputError("messages need the chat template; leave out --raw")
-        return as_chat(prompt, self._system)
+        return self._chat.history(prompt)
 
 
 def _finished(queue: deque[tuple[InputRow, Request | RowResult]]) -> Iterator[tuple[InputRow, RowResult]]:
