@@ -30,7 +30,8 @@ from relume.backends.backend import PackedRows  # noqa: E402
 from relume.backends.devices import open_backend  # noqa: E402
 from relume.engine.engine import Engine  # noqa: E402
 from relume.engine.graph_cache import GraphCache  # noqa: E402
-from relume.engine.runner import Chunk, Runner  # noqa: E402
+from relume.engine.replay import Chunk  # noqa: E402
+from relume.engine.runner import Runner  # noqa: E402
 from relume.engine.submission import Submission  # noqa: E402
 from relume.formats.checkpoint import Checkpoint  # noqa: E402
 from relume.formats.tensors import StoredTensor, TensorType  # noqa: E402
@@ -137,12 +138,12 @@ def smoke_logits(model, capacity):
     """Prompts, then batches of changing size, in the last blocks of a pool too large for 32-bit offsets."""
     block_bytes = sum(model.backend.block_bytes(group, 32) for group in model.decoder.cache_groups)
     blocks = max(64, (model.backend.free_memory() or 0) // 2 // block_bytes)
-    runner = Runner(model.decoder, model.backend, GraphCache(capacity), blocks, 32)
+    runner = Runner(model.decoder, model.backend, GraphCache(capacity), [blocks], 32)
     tables = np.arange(blocks - 64, blocks).reshape(8, 8).tolist()
     lengths = [150, 3, 31, 64, 9, 1, 40, 17]
-    passes = [[Chunk(range(length), 0, table, 1) for length, table in zip(lengths, tables, strict=True)]]
+    passes = [[Chunk(range(length), 0, [table], 1) for length, table in zip(lengths, tables, strict=True)]]
     for step, size in enumerate((1, 1, 3, 8, 4, 2, 3, 7, 4, 1)):
-        passes.append([Chunk([step + row], lengths[row], tables[row], 1) for row in range(size)])
+        passes.append([Chunk([step + row], lengths[row], [tables[row]], 1) for row in range(size)])
         lengths[:size] = [length + 1 for length in lengths[:size]]
     return np.array([row.copy() for chunks in passes for row in runner.run(chunks)])
 

@@ -17,18 +17,18 @@ if not ON_CUDA:
 def device_under_test():
     """With RELUME_TEST_DEVICE, a model that a test loads on the default device goes there."""
     from relume.backends.devices import open_backend
-    from relume.engine.pool_size import GIB, choose_device_pool_size
+    from relume.engine.cache.sizing import GIB, Memory
 
-    def modest(config, block_bytes, free):
+    def modest(free, of_device=Memory.of_device):
         """Tests keep many pipelines open at once, and each would take most of what is left of the card."""
-        return choose_device_pool_size(config, block_bytes, min(free, GIB))
+        return of_device(min(free, GIB))
 
     def redirected(device, threads):
         return open_backend(DEVICE if device == "CPU" else device, threads)
 
     with pytest.MonkeyPatch.context() as patch:
         if DEVICE != "CPU":
-            patch.setattr("relume.engine.engine.choose_device_pool_size", modest)
+            patch.setattr(Memory, "of_device", modest)
             for module in ("loading.model", "runtime.tower_slot"):
                 patch.setattr(f"relume.{module}.open_backend", redirected)
         yield

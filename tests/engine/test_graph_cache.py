@@ -6,10 +6,11 @@ import pytest
 from relume.backends import memory
 from relume.backends.devices import open_backend
 from relume.engine.graph_cache import GraphCache
-from relume.engine.runner import Chunk, Runner
+from relume.engine.replay import Chunk
 from relume.loading.model import load_model
 from relume.loading.options import LoadOptions
 from relume.types.errors import ConfigError
+from tests.support.passes import PlainRunner
 from tests.support.tiny_models import tiny_model
 
 
@@ -47,7 +48,7 @@ def test_logits_are_the_same_bits_however_they_are_computed(tmp_path, monkeypatc
         model = load_model(path, LoadOptions(threads=threads))
         with monkeypatch.context() as patch:
             patch.setattr(memory, "reserve", lambda size: np.full(size, 0xFF, np.uint8))  # NaN
-            runner, rows = Runner(model.decoder, model.backend, GraphCache(capacity), 20, 32), []
+            runner, rows = PlainRunner(model.decoder, model.backend, GraphCache(capacity), 20, 32), []
             for start in range(0, 600, chunk_size):
                 piece = tokens[start : start + chunk_size]
                 chunks = [Chunk([7] * 5, 0, [19], 0)] * neighbour + [Chunk(piece, start, range(19), len(piece))]

@@ -2,10 +2,6 @@ import itertools
 
 import pytest
 
-from relume.engine.block_pool import BlockPool, Strand
-from relume.engine.pool_size import GIB, choose_pool_size
-from relume.types.errors import ConfigError
-from relume.types.scheduler_config import SchedulerConfig
 from relume.types.statuses import GenerationFinishReason as Reason
 from relume.types.statuses import GenerationStatus as Status
 from tests.support.fake_engine import FakeModel, add, fake_engine, finish, generate
@@ -100,50 +96,3 @@ def test_beams_are_preempted_when_only_some_have_had_their_turn():
         assert beams.results() == expected
         preemptions += beams.stats.preemptions
     assert preemptions > 10
-
-
-def fill(pool, tokens):
-    strand = Strand(tokens, [b""])
-    pool.match(strand, len(tokens))
-    cached = strand.computed
-    assert pool.reserve(strand, len(tokens))
-    pool.promise(strand, len(tokens))
-    pool.take_copies()
-    blocks = strand.blocks
-    pool.release(strand)
-    return cached, blocks
-
-
-def test_the_least_recently_used_tail_is_evicted_first():
-    pool = BlockPool(4, 2, retain=4)
-    for tokens in ([1, 2, 3, 4], [5, 6, 7, 8], [1, 2, 3, 4], [9, 9]):
-        fill(pool, tokens)
-    assert [fill(pool, tokens)[0] for tokens in ([1, 2, 3, 4], [5, 6, 7, 8])] == [4, 2]
-
-
-def test_a_large_pool_stops_touching_new_blocks():
-    pool = BlockPool(10_000, 2, retain=6)
-    assert max(max(fill(pool, [first, 1, 2, 3])[1]) for first in range(200)) == 7
-
-
-def test_a_strand_longer_than_the_cap_is_retained_whole():
-    pool = BlockPool(100, 2, retain=3)
-    assert [fill(pool, list(range(40)))[0] for _ in range(2)] == [0, 40]
-
-
-@pytest.mark.parametrize(
-    ("fields", "size"),
-    [
-        ({}, (8192, 0)),
-        ({"enable_prefix_caching": True}, (8192, 1024)),
-        ({"cache_size": 2, "enable_prefix_caching": True}, (2048, 2048)),
-        ({"cache_size": 2, "num_kv_blocks": 7}, (7, 0)),
-    ],
-)
-def test_pool_size(fields, size):
-    assert choose_pool_size(SchedulerConfig(**fields), 2**20, 16 * GIB) == size
-
-
-def test_a_pool_larger_than_memory_is_refused():
-    with pytest.raises(ConfigError, match=r"17\.0 GiB .* 16\.0 GiB .* cache_size"):
-        choose_pool_size(SchedulerConfig(cache_size=17), 2**20, 16 * GIB)

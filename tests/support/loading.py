@@ -1,9 +1,10 @@
 """Shortcuts for the tests of loading and of the model cache."""
 
 from relume.engine.graph_cache import GraphCache
-from relume.engine.runner import Chunk, Runner
+from relume.engine.replay import Chunk
 from relume.loading.model import load_model
 from relume.loading.options import LoadOptions
+from tests.support.passes import PlainRunner
 
 
 def load(model, cache_dir=None, tokenizer=None, **options):
@@ -11,7 +12,7 @@ def load(model, cache_dir=None, tokenizer=None, **options):
 
 
 def logit_bits(loaded):
-    runner = Runner(loaded.decoder, loaded.backend, GraphCache(), 1, 32)
+    runner = PlainRunner(loaded.decoder, loaded.backend, GraphCache(), 1, 32)
     return b"".join(row.tobytes() for row in runner.run([Chunk([5, 40, 77, 200, 9], 0, [0], 5)]))
 
 

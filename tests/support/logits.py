@@ -5,9 +5,10 @@ import os
 import numpy as np
 
 from relume.engine.graph_cache import GraphCache
-from relume.engine.runner import Chunk, Runner
+from relume.engine.replay import Chunk
 from relume.loading.model import load_model
 from relume.loading.options import LoadOptions
+from tests.support.passes import PlainRunner
 
 # RELUME_TEST_DEVICE=CUDA pytest tests/models checks the families on another device.
 DEVICE = os.environ.get("RELUME_TEST_DEVICE", "CPU")
@@ -18,7 +19,7 @@ def relume_logits(model, tokens, decoded=4, **options):
     """All but the last `decoded` tokens go in as a prompt, and those one at a time."""
     loaded = load_model(model, LoadOptions(**{"device": DEVICE, "threads": 1, **options}))
     blocks = list(range(-(-len(tokens) // BLOCK_SIZE)))
-    runner = Runner(loaded.decoder, loaded.backend, GraphCache(), len(blocks), BLOCK_SIZE)
+    runner = PlainRunner(loaded.decoder, loaded.backend, GraphCache(), len(blocks), BLOCK_SIZE)
     ends = range(len(tokens) - decoded, len(tokens) + 1)
     chunks = [
         Chunk(tokens[start:end], start, blocks, end - start) for start, end in zip([0, *ends], ends, strict=False)

@@ -31,7 +31,8 @@ def info(
 
 def _facts(model: str, options: LoadOptions) -> dict[str, str]:
     from relume.backends.devices import open_backend
-    from relume.loading.memory import total_memory, warn_if_too_large
+    from relume.backends.host_memory import total_memory
+    from relume.loading.memory import warn_if_too_large
     from relume.loading.model import context_length, find_model
     from relume.loading.placement import place
     from relume.models.families import plan_model

@@ -6,11 +6,12 @@ from dataclasses import dataclass, field
 from typing import Protocol
 from weakref import WeakKeyDictionary
 
-from relume.engine.jobs import Job
-from relume.engine.prefix_index import shared_length
-from relume.engine.runner import Chunk, Runner
-from relume.engine.scheduler import Plan, Work
-from relume.sampling.logits import Row, log_softmax
+from relume.engine.cache.index import shared_length
+from relume.engine.jobs.job import Job
+from relume.engine.replay import Chunk
+from relume.engine.runner import Runner
+from relume.engine.scheduler import StepPlan, Work
+from relume.sampling.logits import Logits, log_softmax
 from relume.types.errors import ConfigError
 from relume.types.generation_config import GenerationConfig
 
@@ -25,10 +26,10 @@ class Drafter(Protocol):
     def limit(self, config: GenerationConfig) -> int:
         """The most tokens to draft in one step, for a request with one sequence."""
 
-    def propose(self, plan: Plan) -> None:
+    def propose(self, plan: StepPlan) -> None:
         """Add drafts to the works that have room for them."""
 
-    def review(self, plan: Plan) -> None:
+    def review(self, plan: StepPlan) -> None:
         """Called when the plan has run."""
 
 
@@ -54,10 +55,10 @@ class PromptLookup:
             raise ConfigError("assistant_confidence_threshold needs a draft model; set num_assistant_tokens instead")
         return config.num_assistant_tokens or DEFAULT_DRAFTS
 
-    def propose(self, plan: Plan) -> None:
+    def propose(self, plan: StepPlan) -> None:
         for work in plan.works:
             if work.draft_room:
-                lookup, tokens = self._lookups.setdefault(work.job, _Lookup()), work.strand.tokens
+                lookup, tokens = self._lookups.setdefault(work.job, _Lookup()), work.sequence.tokens
                 _catch_up(lookup, tokens[len(lookup.text) :])
                 start = _after_match(lookup.text, work.job.rules.config.max_ngram_size or DEFAULT_NGRAM)
                 found = tokens[start : start + work.draft_room]
@@ -66,7 +67,7 @@ class PromptLookup:
                 worth = math.log(_WORTH_CHECKING) / math.log(min(max(lookup.hit_rate, 0.01), 0.99))
                 work.add_drafts(lookup.guess[: int(worth)])
 
-    def review(self, plan: Plan) -> None:
+    def review(self, plan: StepPlan) -> None:
         pass
 
 
@@ -90,10 +91,10 @@ def _after_match(text: str, longest: int) -> int:
     return end
 
 
-class DraftModel:
-    """A smaller model, which computes every chunk too, into a pool with the same block ids.
+class ModelDrafter:
+    """A smaller model, which computes every chunk too. Its cache groups are the last of a sequence's.
 
-    Whatever the scheduler does with a block thus holds for both models.
+    Whatever the scheduler does with a sequence thus holds for both models.
     """
 
     def __init__(self, runner: Runner, vocab_size: int, context_length: int) -> None:
@@ -107,9 +108,7 @@ class DraftModel:
             return _MOST_CONFIDENT_DRAFTS
         return config.num_assistant_tokens or DEFAULT_DRAFTS
 
-    def propose(self, plan: Plan) -> None:
-        if plan.copies:
-            self._runner.copy_blocks(plan.copies)
+    def propose(self, plan: StepPlan) -> None:
         works = [work for work in plan.works if work.chunk.start < self._context_length]
         chunks = [self._tail(work, len(work.chunk.tokens), self._wants_more(work)) for work in works]
         while chunks:
@@ -118,13 +117,13 @@ class DraftModel:
             works = [work for row, work in zip(rows, asking, strict=True) if self._draft(work, row)]
             chunks = [self._tail(work, 1, True) for work in works]
 
-    def review(self, plan: Plan) -> None:
+    def review(self, plan: StepPlan) -> None:
         """The last draft was never an input, so its keys and values are missing if it was accepted."""
         chunks = [self._tail(work, 1, False) for work in plan.works if work.drafted and work.accepted == work.drafted]
         for _ in self._runner.run(chunks):
             pass
 
-    def _draft(self, work: Work, row: Row) -> bool:
+    def _draft(self, work: Work, row: Logits) -> bool:
         """Add a draft, and tell whether to go on."""
         row = row[: self._vocab_size]
         token = int(row.argmax())
@@ -142,4 +141,4 @@ class DraftModel:
         start = work.chunk.start + len(work.chunk.tokens) - count
         tokens: Sequence[int] = work.chunk.tokens[-count:][: self._context_length - start]
         known = [token if token < self._vocab_size else 0 for token in tokens]
-        return Chunk(known, start, work.chunk.blocks, int(wants_logits))
+        return Chunk(known, start, work.chunk.tables[-len(self._runner.groups) :], int(wants_logits))

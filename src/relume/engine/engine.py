@@ -9,23 +9,21 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from relume.backends.backend import Accelerator, Draw, Drawn
-from relume.engine.block_pool import BlockPool
-from relume.engine.drafters import Drafter, DraftModel, PromptLookup
+from relume.backends.backend import Draw, Drawn
+from relume.engine.assembly import assemble, host_bytes
+from relume.engine.drafters import Drafter, ModelDrafter, PromptLookup
 from relume.engine.graph_cache import GraphCache
 from relume.engine.guards import TurnLock, fork_watchers, interrupts_held
 from relume.engine.intake import Intake
-from relume.engine.jobs import Job
+from relume.engine.jobs.job import Job
 from relume.engine.pictures import Tile
-from relume.engine.pool_size import PoolSize, choose_device_pool_size, choose_pool_size
 from relume.engine.request import Request, StepRecord
 from relume.engine.runner import Runner
-from relume.engine.scheduler import Plan, Scheduler, Work
+from relume.engine.scheduler import Scheduler, StepPlan, Work
 from relume.engine.submission import Submission
 from relume.engine.tile_encoder import TileEncoder
-from relume.loading.memory import total_memory
 from relume.loading.model import LoadedModel
-from relume.sampling.logits import Row
+from relume.sampling.logits import Logits
 from relume.types.errors import ConfigError, RelumeError
 from relume.types.metrics import PipelineMetrics
 from relume.types.scheduler_config import SchedulerConfig
@@ -60,30 +58,27 @@ class Engine:
         graphs: GraphCache,
         draft: LoadedModel | None = None,
         prompt_lookup: bool = False,
+        replicas: int = 1,
     ) -> None:
+        """`replicas` is how many processes on this host run the same model, and share its memory."""
         if draft and prompt_lookup:
             raise ConfigError("draft_model and prompt_lookup cannot be used together; choose one")
-        models = [model, draft] if draft else [model]
-        block_bytes = sum(
-            each.backend.block_bytes(group, config.block_size) for each in models for group in each.decoder.cache_groups
-        )
-        blocks, retained = min(_pool_size(each, config, block_bytes) for each in models)
-        runners = [Runner(each.decoder, each.backend, graphs, blocks, config.block_size) for each in models]
+        runners, cache, self._allowance = assemble([model, draft] if draft else [model], config, graphs, replicas)
         self._runner: Runner | None = runners[0]
         self._drafter: Drafter | None = PromptLookup() if prompt_lookup else None
         if draft:
-            self._drafter = DraftModel(runners[1], _shared_vocabulary(model, draft), draft.decoder.context_length)
-        self._scheduler = Scheduler(config, BlockPool(blocks, config.block_size, retained))
+            self._drafter = ModelDrafter(runners[1], _shared_vocabulary(model, draft), draft.decoder.context_length)
+        self._scheduler, self._cache = Scheduler(config, cache), cache
         self._lock = TurnLock()
         self._jobs: dict[Request, Job] = {}  # the unfinished ones, in order of arrival
         self._mail: deque[Request] = deque()  # requests that are new or have ended: how other threads reach a step
-        self._intake = Intake(model, config.enable_prefix_caching, self._mail.append)
-        self._graphs, self._load_report, self._cache_bytes = graphs, model.report, blocks * block_bytes
+        self._intake = Intake(model, config.enable_prefix_caching, cache.planner, self._mail.append)
+        self._graphs, self._load_report = graphs, model.report
         self._usages: deque[float] = deque(maxlen=1000)
         self._max_usage = 0.0
         self._last_requests = self._last_scheduled = 0
         self.totals = Totals()
-        self.uses_boundaries = True
+        self.uses_boundaries = config.enable_prefix_caching and cache.planner is not None  # of a `Submission`
         self.tile_encoder: TileEncoder | None = None
         fork_watchers.add(self)
 
@@ -107,6 +102,7 @@ class Engine:
         with self._lock:
             self.require_open()
             self.tile_encoder = TileEncoder(loaded, self._graphs)
+            self._allowance.weight_bytes += host_bytes(loaded)
 
     def has_unfinished(self) -> bool:
         """Whether any request is not yet `done`."""
@@ -140,6 +136,8 @@ class Engine:
                 request.cancel()
             self._read_mail()
             self._graphs.clear()
+            self._cache.close()
+            self._allowance.close()
 
     def after_fork(self) -> None:
         """If another thread was in a step, that step is half done here, so the requests under way are cancelled."""
@@ -162,7 +160,7 @@ class Engine:
             cache_usage=self._usage(),
             max_cache_usage=self._max_usage,
             avg_cache_usage=sum(usages) / len(usages) if usages else 0.0,
-            cache_size_in_bytes=self._cache_bytes,
+            cache_size_in_bytes=self._cache.budget.limit,
             graph_captures=self._graphs.captures,
             graph_hits=self._graphs.hits,
             graph_evictions=self._graphs.evictions,
@@ -180,16 +178,12 @@ class Engine:
         return self._runner
 
     def _usage(self) -> float:
-        return 100 * self._scheduler.pool.used / self._scheduler.pool.capacity
+        return 100 * self._cache.usage
 
     def _step(self, runner: Runner) -> None:
-        plan, pool = self._scheduler.plan(), self._scheduler.pool
+        plan = self._scheduler.plan()
         for job in plan.too_large:
-            reason = (
-                f"the request needs more than the KV cache's {pool.capacity} blocks of {pool.block_size} tokens; "
-                "raise num_kv_blocks or cache_size, or ask for fewer tokens or sequences"
-            )
-            job.request.end(GenerationStatus.IGNORED, reason=reason)
+            job.request.end(GenerationStatus.IGNORED, reason=self._cache.why_too_small())
         generated = {work.job: work.job.stats.generated_tokens for work in plan.works}
         self._last_requests, self._last_scheduled = len(self._jobs), len(generated)
         self._usages.append(usage := self._usage())
@@ -204,7 +198,7 @@ class Engine:
             stats.drafting += drafting
             if stats.generated_tokens > before:
                 stats.steps.append(StepRecord(ended, inference, sampling, stats.generated_tokens - before))
-            if not job.strands:
+            if not job.sequences:
                 self._retire(job)
             elif outputs := job.take_outputs():
                 job.request.publish(outputs)
@@ -222,14 +216,12 @@ class Engine:
             job.request.end(GenerationStatus.IGNORED, reason=reason)
         job.stats.vision += perf_counter() - started
 
-    def _run(self, runner: Runner, plan: Plan) -> tuple[float, float, float]:
+    def _run(self, runner: Runner, plan: StepPlan) -> tuple[float, float, float]:
         """Returns the seconds spent on drafting, on the model and on sampling."""
         started = perf_counter()
         if self._drafter:
             self._drafter.propose(plan)
         proposed = perf_counter()
-        if plan.copies:
-            runner.copy_blocks(plan.copies)
         rows = runner.run([work.chunk for work in plan.works], _draws(plan) if runner.can_draw else ())
         sampling = sum(self._read_rows(work, rows) for work in plan.works)
         next(rows, None)  # the chunks after the last row of logits
@@ -238,32 +230,30 @@ class Engine:
             self._drafter.review(plan)
         return proposed - started + perf_counter() - computed, computed - proposed - sampling, sampling
 
-    def _read_rows(self, work: Work, rows: Iterator[Row | Drawn]) -> float:
+    def _read_rows(self, work: Work, rows: Iterator[Logits | Drawn]) -> float:
         """Give the work's logits to its job, up to the first draft that differs from the token chosen."""
-        job, strand, chunk = work.job, work.strand, work.chunk
-        seconds, valid = 0.0, True
-        for offset in range(-chunk.logit_rows, 0):
-            row = next(rows)
-            if valid and offset >= -work.drafted:
-                # The one token not yet computed must be this draft; a strand that has ended has none computed.
-                valid = strand.tokens[strand.computed :] == [chunk.tokens[offset]]
-                strand.computed += valid
-                work.accepted += valid
-            if valid and not job.request.status:
-                started = perf_counter()
-                self._read_row(work, row)
-                seconds += perf_counter() - started
-        job.stats.computed_tokens += len(chunk.tokens)
-        job.stats.drafted_tokens += work.drafted
-        job.stats.accepted_tokens += work.accepted
+        stats, chunk = work.job.stats, work.chunk
+        seconds = sum(self._read_row(work, next(rows)) for _ in range(chunk.logit_rows - work.drafted))
+        drafts = chunk.tokens[len(chunk.tokens) - work.drafted :]
+        for number, draft in enumerate(drafts):
+            row = next(rows)  # it follows the draft, so it is of use only if that was right
+            if work.accepted == number and work.accept(draft):
+                seconds += self._read_row(work, row)
+        stats.computed_tokens += len(chunk.tokens)
+        stats.drafted_tokens += work.drafted
+        stats.accepted_tokens += work.accepted
         return seconds
 
-    def _read_row(self, work: Work, row: Row | Drawn) -> None:
+    def _read_row(self, work: Work, row: Logits | Drawn) -> float:
+        """Returns the seconds that it took."""
+        if work.job.request.status:
+            return 0.0
+        started = perf_counter()
         try:
             if isinstance(row, Drawn):
-                work.job.read_drawn(work.strand, row, self._scheduler.pool)
+                work.job.read_drawn(work.sequence, row, self._cache)
             else:
-                work.job.read(work.strand, row, self._scheduler.pool)
+                work.job.read(work.sequence, row, self._cache)
         except RelumeError as error:
             work.job.request.end(GenerationStatus.IGNORED, reason=str(error))
         except BaseException as error:
@@ -271,11 +261,12 @@ class Engine:
             if not isinstance(error, Exception):
                 raise
             logger.exception("A request failed while its next token was being chosen")
+        return perf_counter() - started
 
     def _read_mail(self) -> None:
         while self._mail:
             if job := self._jobs.get(self._mail.popleft()):
-                if job.request.status or not job.strands:
+                if job.request.status or not job.sequences:
                     self._retire(job)
                 else:
                     self._scheduler.add(job)
@@ -293,6 +284,8 @@ class Engine:
         request.end(GenerationStatus.FINISHED)
         request.publish({}, done=True)
         del self._jobs[request]
+        if not self._jobs:
+            self._cache.rest()
 
     def _start_over(self) -> None:
         """After a step that broke off no block can be trusted, so all requests compute their tokens again."""
@@ -303,14 +296,8 @@ class Engine:
             self._mail.append(request)
 
 
-def _pool_size(model: LoadedModel, config: SchedulerConfig, block_bytes: int) -> PoolSize:
-    if isinstance(model.backend, Accelerator) and (free := model.backend.free_memory()) is not None:
-        return choose_device_pool_size(config, block_bytes, free)
-    return choose_pool_size(config, block_bytes, total_memory())
-
-
-def _draws(plan: Plan) -> list[Draw | None]:
-    return [work.job.plain_draw(work.strand, ahead) for work in plan.works for ahead in range(work.chunk.logit_rows)]
+def _draws(plan: StepPlan) -> list[Draw | None]:
+    return [work.job.plain_draw(work.sequence, ahead) for work in plan.works for ahead in range(work.chunk.logit_rows)]
 
 
 def _shared_vocabulary(model: LoadedModel, draft: LoadedModel) -> int:

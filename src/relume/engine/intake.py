@@ -1,14 +1,18 @@
 """Checks a prompt and its config, and makes a job of them. This runs in the caller's thread."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection
 from operator import index
 from time import perf_counter
 
-from relume.engine.block_pool import Strand
+from relume.engine.cache.checkpoints import CheckpointPlanner, Checkpoints
+from relume.engine.cache.index import first_digest
 from relume.engine.drafters import Drafter
-from relume.engine.jobs import BeamJob, Job, SamplingJob
+from relume.engine.jobs.beams import BeamJob
+from relume.engine.jobs.job import Job
+from relume.engine.jobs.sampling import SamplingJob
 from relume.engine.request import Request, RequestStats
+from relume.engine.sequence import Sequence
 from relume.engine.submission import Submission
 from relume.loading.model import LoadedModel
 from relume.sampling.answer import Answer
@@ -19,10 +23,16 @@ from relume.types.errors import ConfigError, InputError
 
 
 class Intake:
-    def __init__(self, model: LoadedModel, prefix_caching: bool, on_end: Callable[[Request], None]) -> None:
+    def __init__(
+        self,
+        model: LoadedModel,
+        prefix_caching: bool,
+        planner: CheckpointPlanner | None,
+        on_end: Callable[[Request], None],
+    ) -> None:
         self._vocab_size, self._context_length = model.decoder.config.vocab_size, model.decoder.context_length
         self._tokenizer, self._grammars = model.tokenizer, GrammarCompiler(model.tokenizer)
-        self._prefix_caching, self._on_end = prefix_caching, on_end
+        self._prefix_caching, self._planner, self._on_end = prefix_caching, planner, on_end
 
     def job(self, submission: Submission, drafter: Drafter | None) -> Job:
         prompt, config, pictures, text = submission.tokens, submission.config, submission.pictures, submission.text
@@ -41,16 +51,32 @@ class Intake:
         if decoder is None and (text or config.stop_strings):
             decoder = IncrementalDecoder(self._tokenizer)
         single = config.num_beams == config.num_return_sequences == 1
-        # Without prefix caching, the strands of one request still find each other's blocks after a preemption.
-        digests = [b""] if self._prefix_caching else [] if single else [os.urandom(16)]
         return (BeamJob if config.is_beam_search() else SamplingJob)(
             Request(stats, config.num_return_sequences, self._on_end),
             Answer(rules, decoder, grammar),
-            Strand(tokens[:], digests, pictures=pictures),
+            self._sequence(tokens, submission, single),
             drafter.limit(config) if drafter and single else 0,
         )
 
-    def _checked(self, prompt: Sequence[int]) -> list[int]:
+    def _sequence(self, tokens: list[int], submission: Submission, single: bool) -> Sequence:
+        sequence = Sequence(tokens[:], [], pictures=submission.pictures)
+        if self._prefix_caching:
+            sequence.digests = [first_digest(submission.cache_salt)]
+            sequence.checkpoints = self._checkpoints(tokens, submission.boundaries)
+        elif not single:  # the sequences of one request still find each other's blocks after a preemption
+            sequence.digests = [os.urandom(16)]
+            sequence.checkpoints = self._planner.none_yet() if self._planner else None
+        return sequence
+
+    def _checkpoints(self, tokens: list[int], boundaries: Collection[int]) -> Checkpoints | None:
+        if not self._planner:
+            return None
+        # In most templates, what ends an answer ends every message. This finds them in a prompt of bare ids too.
+        stop_ids = self._tokenizer.stop_token_ids
+        message_ends = (position for position, token in enumerate(tokens, 1) if token in stop_ids)
+        return self._planner.for_prompt(len(tokens), sorted({*boundaries, *message_ends}), self._context_length)
+
+    def _checked(self, prompt: Collection[int]) -> list[int]:
         if not len(prompt):
             raise InputError("the prompt has no tokens; give at least one")
         if len(prompt) > self._context_length:

@@ -27,7 +27,7 @@ class Tile:
 
 
 class Pictures:
-    """The tiles of one prompt, in order. All of a request's strands share it."""
+    """The tiles of one prompt, in order. All of a request's sequences share it."""
 
     def __init__(self, tiles: Sequence[Tile], mutual: bool = False, grid_positions: bool = False) -> None:
         self.tiles, self.mutual = tiles, mutual

@@ -1,25 +1,27 @@
 """Decides what each step computes.
 
-A strand knows some tokens and has computed fewer. A step spends one budget of tokens on that debt, oldest
+A sequence knows some tokens and has computed fewer. A step spends one budget of tokens on that debt, oldest
 request first. Chunked prompts, prefix hits and preemption all follow from this rule.
 """
 
 from collections import OrderedDict
 from dataclasses import dataclass, field
 
-from relume.engine.block_pool import BlockPool, Strand
-from relume.engine.jobs import Job
+from relume.engine.cache.manager import CacheManager
+from relume.engine.jobs.job import Job
 from relume.engine.pictures import Tile
-from relume.engine.runner import STEP_TOKENS, Chunk
+from relume.engine.replay import Chunk
+from relume.engine.runner import STEP_TOKENS
+from relume.engine.sequence import Sequence
 from relume.types.scheduler_config import SchedulerConfig
 
 
 @dataclass(slots=True)
 class Work:
     job: Job
-    strand: Strand
+    sequence: Sequence
     chunk: Chunk
-    draft_room: int = 0  # how many drafted tokens the budget and the strand's blocks have room for
+    draft_room: int = 0  # how many drafted tokens the budget and the sequence's blocks have room for
     drafted: int = 0  # how many of the chunk's last tokens are drafts
     accepted: int = 0
 
@@ -28,20 +30,29 @@ class Work:
         self.chunk.logit_rows += len(tokens)
         self.drafted += len(tokens)
 
+    def accept(self, draft: int) -> bool:
+        """If the draft is the token that has just been chosen, count that token as computed."""
+        sequence = self.sequence
+        going_on = bool(sequence.tables) and len(sequence.tokens) > sequence.computed
+        if not (going_on and sequence.tokens[-1] == draft):
+            return False
+        sequence.computed += 1
+        self.accepted += 1
+        return True
+
 
 @dataclass(slots=True)
-class Plan:
+class StepPlan:
     budget: int  # the tokens not yet spent
     works: list[Work] = field(default_factory=list)
-    copies: list[tuple[int, int]] = field(default_factory=list)  # of blocks, to make first
-    too_large: list[Job] = field(default_factory=list)  # these do not fit the pool even alone
+    too_large: list[Job] = field(default_factory=list)  # these do not fit the cache even alone
     short_of_blocks: bool = False
     wanted: tuple[Job, Tile] | None = None  # the one tile that this step encodes, for the next
 
 
 class Scheduler:
-    def __init__(self, config: SchedulerConfig, pool: BlockPool) -> None:
-        self.pool = pool
+    def __init__(self, config: SchedulerConfig, cache: CacheManager) -> None:
+        self.cache = cache
         self._split_fuse, self._max_running = config.dynamic_split_fuse, config.max_num_seqs
         # A larger step would be no faster, and would make cancels and Ctrl-C wait.
         self._budget = min(config.max_num_batched_tokens, STEP_TOKENS)
@@ -57,16 +68,17 @@ class Scheduler:
         self.waiting.pop(job, None)
         if job in self.running:
             self.running.remove(job)
-            job.release(self.pool)
+            job.release(self.cache)
 
     def clear(self) -> None:
         """Forget all jobs and all that the blocks hold."""
         self.running, self.waiting = [], OrderedDict()
-        self.pool = self.pool.emptied()
+        self.cache.clear()
 
-    def plan(self) -> Plan:
-        """The strands in the plan already count its tokens as computed, so it must be run."""
-        plan = Plan(self._budget)
+    def plan(self) -> StepPlan:
+        """The sequences in the plan already count its tokens as computed, so it must be run."""
+        plan = StepPlan(self._budget)
+        self.cache.begin_step(sequence for job in self.running for sequence in job.sequences)
         if self._split_fuse:
             self._serve_running(plan)
             self._admit(plan)
@@ -82,90 +94,95 @@ class Scheduler:
         for work in plan.works:
             if work.job.draft_limit:
                 self._make_draft_room(work, plan)
-        plan.copies = self.pool.take_copies()
         return plan
 
-    def _serve_running(self, plan: Plan) -> None:
+    def _serve_running(self, plan: StepPlan) -> None:
         for job in self.running:  # preemption shortens the list, but only behind `job`
             self._serve(job, plan)
 
-    def _serve(self, job: Job, plan: Plan) -> None:
-        for strand in job.strands:
-            if plan.budget and strand.computed < len(strand.tokens) and self._make_room(job, strand, plan):
-                start = strand.computed
-                end = min(len(strand.tokens), start + plan.budget)
-                if strand.pictures:
-                    end, tile = strand.pictures.reach(start, end)
-                    if tile and not plan.wanted:
-                        plan.wanted = job, tile
-                    if end == start:
-                        continue
-                logit_rows = max(0, end - max(start, job.first_logits(strand)))
-                chunk = Chunk(strand.tokens[start:end], start, strand.blocks, logit_rows, strand.pictures)
-                plan.works.append(Work(job, strand, chunk))
+    def _serve(self, job: Job, plan: StepPlan) -> None:
+        for sequence in job.sequences:
+            if plan.budget and sequence.computed < len(sequence.tokens) and self._make_room(job, sequence, plan):
+                start, (end, tile) = sequence.computed, _chunk_end(sequence, plan.budget)
+                if tile and not plan.wanted:
+                    plan.wanted = job, tile
+                if end == start:
+                    continue
+                logit_rows = max(0, end - max(start, job.first_logits(sequence)))
+                chunk = Chunk(sequence.tokens[start:end], start, sequence.tables, logit_rows, sequence.pictures)
+                plan.works.append(Work(job, sequence, chunk))
                 plan.budget -= min(end - start, plan.budget)  # a tile that cannot be split may overrun it
-                self.pool.promise(strand, end)
+                self.cache.promise(sequence, end)
 
-    def _make_room(self, job: Job, strand: Strand, plan: Plan) -> bool:
+    def _make_room(self, job: Job, sequence: Sequence, plan: StepPlan) -> bool:
         """Preempt only newer requests, so that the oldest always makes progress."""
-        while not self._place(job, strand):
+        while not self._place(job, sequence, plan):
             plan.short_of_blocks = True
             if self.running[-1] is job:
                 return False
             victim = self.running.pop()
-            victim.release(self.pool)
+            victim.release(self.cache)
             victim.rewind()
             victim.stats.preemptions += 1
             self.waiting[victim] = None
             self.waiting.move_to_end(victim, last=False)
         return True
 
-    def _place(self, job: Job, strand: Strand) -> bool:
-        """Get blocks for all of the strand's known tokens, from the prefix cache where possible."""
-        if strand.blocks:
-            return self.pool.reserve(strand, len(strand.tokens))
-        self.pool.match(strand, job.first_logits(strand))
-        if self.pool.reserve(strand, len(strand.tokens)):
+    def _place(self, job: Job, sequence: Sequence, plan: StepPlan) -> bool:
+        """Get blocks for the sequence's next chunk, from the prefix cache where possible."""
+        if new := not sequence.tables:
+            self.cache.match(sequence, job.first_logits(sequence))
+        if self.cache.reserve(sequence, _chunk_end(sequence, plan.budget)[0]):
             return True
-        self.pool.release(strand, keep=False)
+        if new:
+            self.cache.release(sequence, keep=False)
         return False
 
-    def _admit(self, plan: Plan) -> None:
+    def _admit(self, plan: StepPlan) -> None:
         while self.waiting and plan.budget and not plan.short_of_blocks:
             job = next(iter(self.waiting))
-            strand = job.strands[0]
-            if self.pool.blocks_for(len(strand.tokens)) > self.pool.capacity:
+            sequence = job.sequences[0]
+            possible = self.cache.could_hold(len(sequence.tokens))
+            if possible and not (self._split_fuse or self._fits_whole(job, sequence, plan)):
+                return
+            if not (possible and self._place(job, sequence, plan)):
+                if possible and self.running:
+                    return  # until others have ended
                 del self.waiting[job]
                 plan.too_large.append(job)
                 continue
-            if not (self._split_fuse or self._fits_whole(job, strand, plan)) or not self._place(job, strand):
-                return
             if not job.stats.computed_tokens:
-                job.stats.cached_tokens = strand.computed
+                job.stats.cached_tokens = sequence.computed
             del self.waiting[job]
             self.running.append(job)
             self._serve(job, plan)
 
-    def _fits_whole(self, job: Job, strand: Strand, plan: Plan) -> bool:
+    def _fits_whole(self, job: Job, sequence: Sequence, plan: StepPlan) -> bool:
         """Without split-fuse, only a prompt that is alone in its step is cut into chunks."""
         if len(self.running) >= self._max_running:
             return False
-        if not plan.works or len(strand.tokens) <= plan.budget:
+        if not plan.works or len(sequence.tokens) <= plan.budget:
             return True
-        self.pool.match(strand, job.first_logits(strand))
-        debt = len(strand.tokens) - strand.computed
-        self.pool.release(strand, keep=False)
+        self.cache.match(sequence, job.first_logits(sequence))
+        debt = len(sequence.tokens) - sequence.computed
+        self.cache.release(sequence, keep=False)
         return debt <= plan.budget
 
-    def _make_draft_room(self, work: Work, plan: Plan) -> None:
+    def _make_draft_room(self, work: Work, plan: StepPlan) -> None:
         """Drafts get only what is left over of the budget and the blocks."""
-        job, strand = work.job, work.strand
-        known = len(strand.tokens)
+        job, sequence = work.job, work.sequence
+        known = len(sequence.tokens)
         room = min(job.draft_limit, plan.budget, len(job.rules.prompt) + job.rules.budget - known - 1)
-        if room > 0 and strand.computed == known:
-            work.draft_room = self.pool.extend(strand, known + room) - known
+        if room > 0 and sequence.computed == known:
+            work.draft_room = self.cache.extend(sequence, known + room) - known
             plan.budget -= work.draft_room
 
 
+def _chunk_end(sequence: Sequence, budget: int) -> tuple[int, Tile | None]:
+    """Where the next chunk ends, and the tile that it waits for there."""
+    end = min(len(sequence.tokens), sequence.computed + budget)
+    return sequence.pictures.reach(sequence.computed, end) if sequence.pictures else (end, None)
+
+
 def _in_prompt(job: Job) -> bool:
-    return any(strand.computed < max(len(job.rules.prompt), len(strand.tokens) - 1) for strand in job.strands)
+    return any(sequence.computed < max(len(job.rules.prompt), len(sequence.tokens) - 1) for sequence in job.sequences)

@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Any
 
 from relume.backends.devices import open_backend
 from relume.engine.engine import Engine
-from relume.engine.runner import REPLAY_TOKENS
 from relume.loading.loader import Loader
 from relume.loading.model import LoadedModel
 from relume.prompts.inputs import Input
@@ -75,8 +74,6 @@ class TowerSlot:
         fewest = loaded.tower.fewest_tokens
         if most is not None and most < fewest:
             raise ConfigError(f"max_image_tokens is {most}, but this model needs {fewest} for a picture; raise it")
-        if loaded.tower.mutual and fewest > REPLAY_TOKENS:
-            raise ModelError(f"this model's pictures take {fewest} tokens at once; Relume runs up to {REPLAY_TOKENS}")
         self._engine.attach_tower(loaded)
         self._report.add(loader.report(f"the vision tower of {self._text_part[0]}"))
         return loaded.tower

@@ -7,7 +7,7 @@ from time import perf_counter
 import numpy as np
 
 from relume.sampling.grammar import Grammar
-from relume.sampling.logits import Row
+from relume.sampling.logits import Logits
 from relume.sampling.rules import Rules
 from relume.text.incremental import IncrementalDecoder
 from relume.types.results import GenerationOutput
@@ -51,7 +51,7 @@ class Answer:
         too_short = len(self.tokens) < rules.config.min_new_tokens
         return bool((too_short and rules.stop_ids) or self._grammar or len(rules.biases))
 
-    def restrict(self, row: Row) -> None:
+    def restrict(self, row: Logits) -> None:
         """Apply min_new_tokens, the grammar and logit_bias."""
         rules = self.rules
         if len(self.tokens) < rules.config.min_new_tokens:

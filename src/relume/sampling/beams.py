@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from relume.sampling.answer import Answer
-from relume.sampling.logits import Row, likeliest
+from relume.sampling.logits import Logits, likeliest
 from relume.types.errors import ConfigError
 from relume.types.results import GenerationOutput
 from relume.types.statuses import GenerationFinishReason as Reason
@@ -33,7 +33,7 @@ class BeamSearch:
         self._live = [_Beam(root, 0.0)]
         self._groups = [_Group([0]) for _ in range(self._config.num_beam_groups)]
 
-    def advance(self, log_probs: Sequence[Row]) -> list[tuple[int, int]]:
+    def advance(self, log_probs: Sequence[Logits]) -> list[tuple[int, int]]:
         """From a row for each live beam, the next live beams as (parent, token). None are left at the end."""
         live: list[_Beam] = []
         chosen = Counter[int]()
@@ -63,7 +63,7 @@ class BeamSearch:
                 outputs.append(output)
         return outputs
 
-    def _extend(self, group: _Group, log_probs: Sequence[Row], chosen: Counter[int]) -> list[_Beam]:
+    def _extend(self, group: _Group, log_probs: Sequence[Logits], chosen: Counter[int]) -> list[_Beam]:
         """The group's best continuations that do not stop. Those that do, and rank high enough, are kept."""
         candidates = [
             (self._live[parent].total + value, parent, token, value)
@@ -87,7 +87,7 @@ class BeamSearch:
                 break
         return beams
 
-    def _adjust(self, parent: int, log_probs: Row, chosen: Counter[int]) -> Row:
+    def _adjust(self, parent: int, log_probs: Logits, chosen: Counter[int]) -> Logits:
         row, answer, size = log_probs.copy(), self._live[parent].answer, self._config.no_repeat_ngram_size
         for token, count in chosen.items():
             row[token] -= self._config.diversity_penalty * count

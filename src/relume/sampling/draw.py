@@ -6,7 +6,7 @@ from hashlib import blake2b
 import numpy as np
 from numpy.typing import NDArray
 
-from relume.sampling.logits import Ids, Row, best_token, down_to, largest
+from relume.sampling.logits import Ids, Logits, best_token, down_to, largest
 from relume.types.generation_config import GenerationConfig
 
 _NUCLEUS_FLOORS = (1e-3, 1e-4, 1e-5, 0.0)  # of the best weight; the first that covers top_p spares a long sort
@@ -23,7 +23,7 @@ def safe_temperature(config: GenerationConfig) -> float:
     return min(max(config.temperature, 1e-30), 1e30)  # within float32
 
 
-def draw(row: Row, config: GenerationConfig, point: float) -> tuple[int, float]:
+def draw(row: Logits, config: GenerationConfig, point: float) -> tuple[int, float]:
     """The token at `point` of the filtered distribution, and its log-probability there."""
     best = row[best_token(row)]
     ids = largest(row, config.top_k) if 0 < config.top_k < len(row) else None
@@ -37,7 +37,7 @@ def draw(row: Row, config: GenerationConfig, point: float) -> tuple[int, float]:
     return index if ids is None else int(ids[index]), math.log(float(weights[index]) / sums.total)
 
 
-def _survivors(weights: Row, top_p: float, min_p: float) -> Ids | None:
+def _survivors(weights: Logits, top_p: float, min_p: float) -> Ids | None:
     """What min_p and top_p keep of weights whose largest is 1; None is everything."""
     if top_p == 1:
         return np.flatnonzero(weights >= min_p) if min_p else None
@@ -55,7 +55,7 @@ def _survivors(weights: Row, top_p: float, min_p: float) -> Ids | None:
 class _Cumulative:
     """Running sums in two levels, since `cumsum` over a whole vocabulary is slow."""
 
-    def __init__(self, weights: Row) -> None:
+    def __init__(self, weights: Logits) -> None:
         self._weights = weights
         self._run_ends = np.add.reduceat(weights, np.arange(0, len(weights), _RUN)).astype(np.float64).cumsum()
         self.total = float(self._run_ends[-1])

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from relume.sampling.logits import Row
+from relume.sampling.logits import Logits
 from relume.text.tokenizer import Tokenizer
 from relume.types.errors import ConfigError
 from relume.types.structured_output import StructuredOutputConfig
@@ -39,7 +39,7 @@ class Grammar:
         """Whether the text is complete and nothing can follow."""
         return self._matcher.is_stopped()
 
-    def mask(self, row: Row, stop_ids: list[int]) -> None:
+    def mask(self, row: Logits, stop_ids: list[int]) -> None:
         """Forbid what may not come next. The stop ids are allowed exactly where the text may end."""
         stop_logits = row[stop_ids] if self._matcher.is_accepting() else -np.inf
         bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)

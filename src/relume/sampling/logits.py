@@ -8,11 +8,11 @@ from numpy.typing import NDArray
 
 from relume.types.errors import ConfigError, ModelError
 
-Row: TypeAlias = NDArray[np.float32]
+Logits: TypeAlias = NDArray[np.float32]
 Ids: TypeAlias = NDArray[np.intp]
 
 
-def best_token(row: Row) -> int:
+def best_token(row: Logits) -> int:
     """The argmax, which also finds any NaN."""
     token = int(row.argmax())
     if row[token] == -math.inf:
@@ -22,8 +22,8 @@ def best_token(row: Row) -> int:
     return token
 
 
-def log_softmax(row: Row) -> Row:
-    shifted: Row = row - row[best_token(row)]
+def log_softmax(row: Logits) -> Logits:
+    shifted: Logits = row - row[best_token(row)]
     shifted -= math.log(np.exp(shifted).sum())
     return shifted
 
@@ -41,7 +41,7 @@ def down_to(values: NDArray[Any], least: float, count: int) -> Ids:
     return np.concatenate((above, np.flatnonzero(values == least)[: count - len(above)]))
 
 
-def likeliest(log_probs: Row, count: int) -> dict[int, float]:
+def likeliest(log_probs: Logits, count: int) -> dict[int, float]:
     """The best tokens and their values, best first."""
     ids = largest(log_probs, count)
     ids = ids[np.lexsort((ids, -log_probs[ids]))]

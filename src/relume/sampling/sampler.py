@@ -7,7 +7,7 @@ import numpy as np
 from relume.backends.backend import Draw, Drawn
 from relume.sampling.answer import Answer
 from relume.sampling.draw import draw, safe_temperature, uniform
-from relume.sampling.logits import Row, best_token, likeliest, log_softmax
+from relume.sampling.logits import Logits, best_token, likeliest, log_softmax
 
 
 class Sampler:
@@ -29,7 +29,7 @@ class Sampler:
         point = uniform(config.rng_seed, self.index, len(self.answer.tokens) + ahead)
         return Draw(safe_temperature(config), config.top_k, config.top_p, config.min_p, point)
 
-    def choose(self, row: Row | Drawn) -> int:
+    def choose(self, row: Logits | Drawn) -> int:
         """Add the next token to the answer and return it. Overwrites `row`."""
         config, answer = self._config, self.answer
         if isinstance(row, Drawn):
@@ -52,7 +52,7 @@ class Sampler:
             answer.append(token, float(raw[token]), likeliest(raw, config.logprobs))
         return token
 
-    def _penalise(self, row: Row) -> None:
+    def _penalise(self, row: Logits) -> None:
         config = self._config
         if self._seen:
             ids = np.fromiter(self._seen, np.intp, len(self._seen))

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import ClassVar
 
-from relume.types.settings import Settings, require
+from relume.types.settings import Check, Settings, count, require
 
 MAX_BLOCK_SIZE = 1024
 
@@ -20,16 +20,22 @@ class SchedulerConfig(Settings):
     cache_eviction_config: None = None
     use_sparse_attention: bool = False
     sparse_attention_config: None = None
-    num_linear_attention_blocks: int = 0
-    cache_interval_multiplier: None = None
+    num_linear_attention_blocks: int = 0  # slots for recurrent states; 0 leaves it to the memory
+    cache_interval_multiplier: int | None = None  # blocks between passing checkpoints
 
+    _checks: ClassVar[Mapping[str, Check]] = {
+        "cache_interval_multiplier": lambda name, value: None if value is None else count(name, value)
+    }
     _unsupported: ClassVar[Mapping[str, str]] = {
         **dict.fromkeys(("use_cache_eviction", "cache_eviction_config"), "cache eviction"),
         **dict.fromkeys(("use_sparse_attention", "sparse_attention_config"), "sparse attention"),
-        **dict.fromkeys(("num_linear_attention_blocks", "cache_interval_multiplier"), "linear attention"),
     }
 
     def validate(self) -> None:
+        require(
+            self.cache_interval_multiplier != 0 or not self.enable_prefix_caching,
+            "with enable_prefix_caching, cache_interval_multiplier must be at least 1, or None",
+        )
         require(self.max_num_batched_tokens > 0, "max_num_batched_tokens must be at least 1")
         require(self.max_num_seqs > 0, "max_num_seqs must be at least 1")
         require(

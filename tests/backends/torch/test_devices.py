@@ -8,7 +8,7 @@ import relume
 from relume import ConfigError, RelumeError
 from relume.backends.caches import KVGroup
 from relume.backends.devices import open_backend
-from relume.engine.pool_size import GIB, choose_device_pool_size
+from relume.engine.cache.sizing import GIB
 
 
 @pytest.fixture
@@ -90,19 +90,6 @@ def test_running_out_of_memory(plain):
             plain.run(failing(error), [])
     with pytest.raises(RuntimeError, match="another fault"):
         plain.run(failing(RuntimeError("another fault")), [])
-
-
-@pytest.mark.parametrize(
-    ("fields", "free", "size"),
-    [
-        ({}, 60, (52 * 1024, 0)),
-        ({"enable_prefix_caching": True}, 2, (512, 512)),
-        ({"cache_size": 3}, 60, (3072, 0)),
-        ({"cache_size": 3, "num_kv_blocks": 7}, 60, (7, 0)),
-    ],
-)
-def test_pool_sizes(fields, free, size):
-    assert choose_device_pool_size(relume.SchedulerConfig(**fields), 2**20, free * GIB) == size
 
 
 def test_a_pipeline_sizes_its_pool_from_free_device_memory(tiny_llama, monkeypatch):

@@ -8,7 +8,7 @@ from relume.backends.backend import Drawn
 from relume.backends.torch.backend import TorchBackend
 from relume.engine.engine import Engine
 from relume.engine.graph_cache import GraphCache
-from relume.engine.runner import Chunk, Runner
+from relume.engine.replay import Chunk
 from relume.loading.loader import Loader
 from relume.loading.model import load_decoder
 from relume.loading.options import LoadOptions
@@ -19,6 +19,7 @@ from relume.types.structured_output import StructuredOutputConfig
 from tests.support.accelerators import BATCHING_TOLERANCE
 from tests.support.fake_engine import add, finish, generate
 from tests.support.logits import distance
+from tests.support.passes import PlainRunner
 from tests.support.tiny_models import CONFIGS, tiny_model
 
 TOKENS = np.random.default_rng(0).integers(3, 384, 200).tolist()
@@ -34,8 +35,8 @@ def load(path, backend):
 def logits(model, lengths, graphs, steps=2):
     """Prompts of these lengths in one pass, then decoding steps. The first pass of all wants no logits."""
     tables = np.random.default_rng(1).permutation(16 * len(lengths)).reshape(len(lengths), -1).tolist()
-    runner = Runner(model.decoder, model.backend, graphs, 16 * len(lengths), BLOCK)
-    for cache in runner._caches:
+    runner = PlainRunner(model.decoder, model.backend, graphs, 16 * len(lengths), BLOCK)
+    for cache in (storage.cache for storage in runner.storages):
         if hasattr(cache, "slots"):
             cache.slots.fill_(np.nan)
     passes = [[Chunk(TOKENS[:1], 0, table, 0) for table in tables]]
@@ -71,8 +72,8 @@ def test_padded_steps_equal_unpadded_ones(family, lengths, backend, tmp_path):
 
 def test_padding_writes_only_to_the_null_block(backend, tiny_llama):
     model = load(tiny_llama, backend)
-    runner = Runner(model.decoder, backend, GraphCache(), 4, BLOCK)
-    slots = runner._caches[0].slots.fill_(np.nan)
+    runner = PlainRunner(model.decoder, backend, GraphCache(), 4, BLOCK)
+    slots = runner.storages[0].cache.slots.fill_(np.nan)
     assert len(list(runner.run([Chunk([7], 0, [block], 1) for block in (1, 2, 3)]))) == 3
     assert slots[0, 0, :, 0, 0].isfinite().nonzero().flatten().tolist() == [block * BLOCK for block in (1, 2, 3, 4)]
 
@@ -80,7 +81,7 @@ def test_padding_writes_only_to_the_null_block(backend, tiny_llama):
 @pytest.mark.parametrize(("capacity", "counts"), [(12, (3, 3, 0)), (1, (4, 2, 3)), (0, (0, 0, 0))])
 def test_a_graph_serves_all_batches_of_its_padded_size(backend, tiny_llama, capacity, counts):
     graphs = GraphCache(capacity)
-    runner = Runner(load(tiny_llama, backend).decoder, backend, graphs, 8, BLOCK)
+    runner = PlainRunner(load(tiny_llama, backend).decoder, backend, graphs, 8, BLOCK)
     for size in (3, 4, 5, 8, 1, 3):
         assert len(list(runner.run([Chunk([7], 0, [block], 1) for block in range(size)]))) == size
     assert (graphs.captures, graphs.hits, graphs.evictions) == counts
@@ -91,7 +92,7 @@ def test_a_decoding_step_reads_no_value(family, tmp_path, monkeypatch):
     """Meta tensors have none, so a step that runs on them can be captured."""
     meta = TorchBackend(torch.device("meta"))
     monkeypatch.setattr(meta, "read_logits", lambda logits, draws: [logits])
-    runner = Runner(load(tiny_model(family).save(tmp_path), meta).decoder, meta, GraphCache(), 8, BLOCK)
+    runner = PlainRunner(load(tiny_model(family).save(tmp_path), meta).decoder, meta, GraphCache(), 8, BLOCK)
     (result,) = runner.run([Chunk([7], 20, [2 * row, 2 * row + 1], 1) for row in range(3)])
     assert result.is_meta and result.shape == (4, 384)
     with pytest.raises(NotImplementedError, match="meta"):  # a prompt does read its batch

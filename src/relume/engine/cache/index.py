@@ -7,6 +7,11 @@ from typing import TypeAlias
 Content: TypeAlias = tuple[int, ...]  # the tokens of one block, which need not be full
 
 
+def first_digest(salt: str) -> bytes:
+    """The digest of the empty prefix."""
+    return blake2b(ascii(salt).encode(), digest_size=32).digest()
+
+
 def chain(prefix: bytes, content: Content) -> bytes:
     """The digest of a prefix and one more block. It is cryptographic, so that no prompt can pose as another."""
     return blake2b(repr(content).encode(), digest_size=32, key=prefix).digest()
@@ -36,11 +41,14 @@ class PrefixIndex:
         neighbours = entries[max(0, place - 1) : place + 1]
         return max(((shared_length(content, other), block) for other, block in neighbours), default=(0, -1))
 
+    def find_whole(self, prefix: bytes, content: Content) -> tuple[int, int]:
+        """As `find`, among the blocks that hold nothing but a beginning of `content`."""
+        entries = self._after.get(prefix, [])
+        return max(((len(held), block) for held, block in entries if content[: len(held)] == held), default=(0, -1))
+
     def add(self, prefix: bytes, content: Content, block: int) -> None:
-        """Does nothing if the block is known, or another offers as much."""
-        if block not in self._keys and self.find(prefix, content)[0] < len(content):
-            insort(self._after.setdefault(prefix, []), (content, block))
-            self._keys[block] = prefix, content
+        insort(self._after.setdefault(prefix, []), (content, block))
+        self._keys[block] = prefix, content
 
     def remove(self, block: int) -> None:
         prefix, content = self._keys.pop(block)

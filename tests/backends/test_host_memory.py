@@ -1,6 +1,6 @@
 import pytest
 
-from relume.loading.memory import total_memory
+from relume.backends.host_memory import available_memory, total_memory
 
 
 def write_files(root, files):
@@ -28,3 +28,22 @@ def test_without_a_limit_the_machine_counts(tmp_path):
     machine = total_memory(tmp_path)
     write_files(tmp_path, {"proc/self/cgroup": "0::/\n", "sys/fs/cgroup/memory.max": "max\n"})
     assert total_memory(tmp_path) == machine > 1 << 28
+
+
+@pytest.mark.parametrize(
+    ("files", "available"),
+    [
+        ({}, 7000 * 1024),
+        ({"memory.max": "5000\n", "memory.stat": "anon 1000\nfile 3000\nfile_mapped 500\n"}, 3500),
+        ({"memory/memory.limit_in_bytes": "5000\n", "memory/memory.stat": "total_rss 1\ntotal_mapped_file 2\n"}, 4997),
+    ],
+)
+def test_mapped_files_are_not_available(tmp_path, files, available):
+    meminfo = "MemTotal: 20000 kB\nMemAvailable:    9000 kB\nMapped:  2000 kB\n"
+    write_files(tmp_path, {"proc/self/cgroup": "4:memory:/\n0::/\n", "proc/meminfo": meminfo})
+    write_files(tmp_path / "sys/fs/cgroup", files)
+    assert available_memory(tmp_path) == available
+
+
+def test_a_system_may_not_tell_what_is_available(tmp_path):
+    assert available_memory(tmp_path) is None
