@@ -12,13 +12,15 @@ PEERS = ["llama.cpp", "llama.cpp+flash", "openvino"]
 RACES = [
     *(("single", f"smol360M-{kind}") for kind in ("Q4_0", "Q4_K_M", "Q8_0", "f16")),
     ("single", "qwen3-0.6b-shape-Q4_K_M"),
+    ("single", "qwen3.5-0.8b-shape-Q4_K_M"),
     ("single", "smol135M-Q4_0"),
     ("batch", "smol360M-Q4_0"),
     ("batch", "qwen3-0.6b-shape-Q4_K_M"),
+    ("batch", "qwen3.5-0.8b-shape-Q4_K_M"),
     ("long", "smol135M-Q4_0"),
     ("shared", "smol135M-Q4_0"),
 ]
-NOT_FOR_OPENVINO = {"smol360M-Q4_K_M"}  # it fails to load
+NOT_FOR_OPENVINO = {"smol360M-Q4_K_M", "qwen3.5-0.8b-shape-Q4_K_M"}  # it fails to load them
 
 
 def draw(ratios: dict[str, tuple[float, float | None]], chart: Path) -> None:

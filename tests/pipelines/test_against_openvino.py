@@ -1,6 +1,6 @@
 """One program, run with openvino_genai and with Relume in its place."""
 
-import os
+from pathlib import Path
 
 import pytest
 
@@ -10,11 +10,16 @@ pytestmark = pytest.mark.peer
 
 
 @pytest.fixture(scope="module")
-def model():
+def model(tmp_path_factory):
     """An F16 GGUF of SmolLM2-135M-Instruct: random weights would leave near ties for rounding to decide."""
-    if not (path := os.environ.get("RELUME_TEST_GGUF")):
-        pytest.skip("RELUME_TEST_GGUF names no F16 GGUF file")
-    return path
+    from huggingface_hub import snapshot_download
+
+    from benchmarks.models import convert_llama
+
+    source = snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=["*.json", "model.safetensors"])
+    path = tmp_path_factory.mktemp("models") / "smol135M-f16.gguf"
+    convert_llama(Path(source), path)
+    return str(path)
 
 
 class Tokens:

@@ -72,7 +72,8 @@ def boundary_keys():
 
 
 def assert_same_as_llama_cpp(path, texts):
-    llama_cpp = pytest.importorskip("llama_cpp")
+    import llama_cpp
+
     params = llama_cpp.llama_model_default_params()
     params.vocab_only = True
     peer = llama_cpp._internals.LlamaModel(path_model=str(path), params=params, verbose=False)
