@@ -3,8 +3,8 @@ import pytest
 from relume.backends.caches import KVGroup, StateGroup
 from relume.backends.devices import open_backend
 from relume.cli.main import main
+from relume.formats.rows import SourceRows
 from relume.loading.options import format_size
-from relume.models.plan import SourceRows
 from tests.support.loading import entry_folders, load
 from tests.support.tiny_models import tiny_model
 

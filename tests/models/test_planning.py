@@ -271,8 +271,12 @@ def test_matrices_are_views_of_the_file_unless_rearranged():
     source = checkpoint("llama", "gguf")
     parts = plan_model(source).matrices["layers.0.qkv"]
     files = [source.tensors[f"blk.0.attn_{name}.weight"].data for name in "qkv"]
-    assert all(part.origin is data for part, data in zip(parts, files, strict=True))
-    assert [np.shares_memory(part.read(), part.origin) for part in parts] == [False, False, True]
+    assert all(part.spent(0, part.rows)[0] is data for part, data in zip(parts, files, strict=True))
+    assert [np.shares_memory(part.read(), data) for part, data in zip(parts, files, strict=True)] == [
+        False,
+        False,
+        True,
+    ]
 
 
 ROPE_KEYS = ("factor", "original_max_position_embeddings", "beta_fast", "beta_slow", "mscale", "mscale_all_dim")

@@ -7,11 +7,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from relume.backends.backend import PACK_ROWS, Backend
+from relume.formats.rows import SourceRows
 from relume.formats.tensors import TensorType, to_float32
 from relume.loading.placement import Placement, target_type
 from relume.loading.quantize import quantize
 from relume.loading.recipe import PlannedWeights
-from relume.models.plan import SourceRows
 
 PIECE_BYTES = 2 << 20
 

@@ -10,9 +10,9 @@ from numpy.typing import NDArray
 
 from relume.backends.backend import PACK_ROWS, Backend, PackedRows
 from relume.backends.ops import Matrix, Vector
+from relume.formats.rows import SourceRows
 from relume.formats.tensors import TensorType
 from relume.loading.recipe import PlannedWeights
-from relume.models.plan import SourceRows
 from relume.types.errors import ConfigError
 
 log = logging.getLogger("relume")

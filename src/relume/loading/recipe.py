@@ -7,7 +7,7 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from relume.models.plan import SourceRows
+from relume.formats.rows import SourceRows
 from relume.text.spec import TokenizerSpec
 
 

@@ -11,9 +11,9 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
+from relume.formats.rows import SourceRows, deinterleave
 from relume.models.decoder import DecoderConfig
 from relume.models.metadata import MAX_WIDTH, Metadata
-from relume.models.plan import SourceRows, deinterleave
 from relume.models.weights import Weights
 
 
@@ -155,7 +155,7 @@ class Taker:
     def deinterleave(self, name: str, rows: int, head_size: int) -> None:
         """In a kept matrix's first `rows` rows, move each head's rope pairs from adjacent rows to its halves."""
         parts = self.weights.matrices[self.prefix + name]
-        moved = [replace(part, interleaved_head=head_size) for part in _sections(parts, 0, rows)]
+        moved = [part.deinterleaved(head_size) for part in _sections(parts, 0, rows)]
         parts[:] = [*moved, *_sections(parts, rows, sum(part.rows for part in parts) - rows)]
         if (bias := self.weights.vectors.get(f"{self.prefix}{name}.bias")) is not None:
             bias[:rows] = bias[deinterleave(rows, head_size)]

@@ -4,7 +4,7 @@ import re
 from dataclasses import replace
 from typing import Any
 
-from relume.formats.checkpoint import Checkpoint
+from relume.formats.checkpoint import Checkpoint, Kind
 from relume.models.metadata import Metadata
 from relume.types.errors import ModelError
 
@@ -23,7 +23,7 @@ DECODERS: dict[str, dict[str, Any]] = {
 
 # Each version of transformers has nested these in its own way. The match is what a name sheds.
 _TOWER = re.compile(r"(model\.)?((vision_tower\.|vision_model\.|visual\.)+|(?=connector\.|multi_modal_projector\.))")
-_GGUF_TOWER = re.compile(r"v\.")
+TOWER_PREFIXES: dict[Kind, re.Pattern[str]] = {"gguf": re.compile(r"v\."), "safetensors": _TOWER}
 _DECODER = re.compile(r"^language_model\.|(?<=^model\.)(text_model|language_model)\.")
 
 
@@ -52,7 +52,7 @@ def holds_own_tower(keys: dict[str, Any]) -> bool:
 
 
 def tower_part(checkpoint: Checkpoint) -> Checkpoint:
-    tower = _GGUF_TOWER if checkpoint.kind == "gguf" else _TOWER
+    tower = TOWER_PREFIXES[checkpoint.kind]
     names = {name: name[match.end() :] for name in _names(checkpoint) if (match := tower.match(name))}
     return _renamed(checkpoint, names)
 

@@ -7,8 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from relume.formats.checkpoint import Checkpoint
+from relume.formats.rows import SourceRows, StoredRows, TransposedRows
 from relume.formats.tensors import StoredTensor, to_float32
-from relume.models.plan import SourceRows
 from relume.types.errors import ModelError
 
 _ADVICE = "check that the config belongs to these weights, or download the model again"
@@ -74,17 +74,17 @@ class Weights:
     def take_rows(self, name: str, *shape: int) -> SourceRows:
         """A matrix, or a stack of matrices as one: the last dimension is the columns."""
         tensor = self.take(name, *shape)
-        return SourceRows(tensor.type, math.prod(shape[:-1]), shape[-1], tensor.data)
+        return StoredRows(tensor.type, math.prod(shape[:-1]), shape[-1], tensor.data)
 
     def take_flattened(self, name: str, rows: int, *shape: int) -> SourceRows:
         """A float tensor of any `shape` as a matrix of `rows` rows."""
         tensor = self.take(name, *shape, floats=True)
-        return SourceRows(tensor.type, rows, math.prod(shape) // rows, tensor.data)
+        return StoredRows(tensor.type, rows, math.prod(shape) // rows, tensor.data)
 
     def take_transposed(self, name: str, rows: int, columns: int) -> SourceRows:
         """A matrix stored as (inputs, outputs)."""
         tensor = self.take(name, columns, rows, floats=True)
-        return SourceRows(tensor.type, rows, columns, tensor.data, transposed=True)
+        return TransposedRows(tensor.type, rows, columns, tensor.data)
 
     def take_values(self, name: str, *shape: int) -> NDArray[np.float32]:
         """A small float tensor, copied out of the file."""

@@ -10,8 +10,8 @@ from relume.models.blocks.feed_forward import Dense
 from relume.types.errors import ModelError
 
 if TYPE_CHECKING:
+    from relume.formats.rows import SourceRows
     from relume.models.conventions import Taker
-    from relume.models.plan import SourceRows
 
 _ROLES = ("gate", "up", "down")
 

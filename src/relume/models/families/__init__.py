@@ -4,7 +4,7 @@ import reprlib
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
-from relume.formats.checkpoint import Checkpoint
+from relume.formats.checkpoint import Checkpoint, Kind
 from relume.models.decoder import DecoderConfig
 from relume.models.families import (
     gemma2,
@@ -66,12 +66,27 @@ GGUF_FAMILIES: dict[str, Family] = {
 
 def plan_model(checkpoint: Checkpoint) -> ModelPlan:
     """Check the whole config and every tensor's shape. No matrix is read."""
-    if checkpoint.kind == "safetensors" and has_tower(checkpoint.metadata):
-        checkpoint = decoder_part(checkpoint)
-    settings, weights = Metadata(checkpoint.metadata), Weights(checkpoint)
-    config = (plan_gguf if checkpoint.kind == "gguf" else plan_hf)(settings, weights)
+    config, weights = PLANNERS[checkpoint.kind](checkpoint)
     weights.finish()
     return ModelPlan(config, weights.matrices, weights.vectors)
+
+
+def _from_hugging_face(checkpoint: Checkpoint) -> tuple[DecoderConfig, Weights]:
+    if has_tower(checkpoint.metadata):
+        checkpoint = decoder_part(checkpoint)
+    weights = Weights(checkpoint)
+    return plan_hf(Metadata(checkpoint.metadata), weights), weights
+
+
+def _from_gguf(checkpoint: Checkpoint) -> tuple[DecoderConfig, Weights]:
+    weights = Weights(checkpoint)
+    return plan_gguf(Metadata(checkpoint.metadata), weights), weights
+
+
+PLANNERS: dict[Kind, Callable[[Checkpoint], tuple[DecoderConfig, Weights]]] = {
+    "gguf": _from_gguf,
+    "safetensors": _from_hugging_face,
+}
 
 
 def check_architecture(config: dict[str, Any]) -> None:

@@ -1,16 +1,16 @@
 """Finds a tower's family, in a Hugging Face model or an mmproj file."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from relume.formats.checkpoint import Checkpoint
+from relume.formats.checkpoint import Checkpoint, Kind
+from relume.formats.rows import SourceRows
 from relume.models.metadata import Metadata
 from relume.models.multimodal import holds_own_tower, tower_part
-from relume.models.plan import SourceRows
 from relume.models.towers import gemma3, idefics3, llava, qwen2_vl, qwen3_5
 from relume.models.towers.config import TowerConfig
 from relume.models.towers.tower import Tower
@@ -58,18 +58,29 @@ class TowerPlan:
 
 def plan_tower(checkpoint: Checkpoint, image_settings: Mapping[str, Any]) -> TowerPlan:
     """As `plan_model`. `image_settings` are those of a Hugging Face model's image processor."""
-    settings = Metadata(checkpoint.metadata)
-    if checkpoint.kind == "gguf" and holds_own_tower(checkpoint.metadata):
-        weights = Weights(tower_part(checkpoint))
-        config = qwen3_5.from_ollama(settings.under(f"{settings.get('general.architecture')}.vision."), weights)
-    elif checkpoint.kind == "gguf":
-        if settings.get("general.architecture") != "clip":
-            raise ModelError("The file given as mmproj is not one; give the model's GGUF with mmproj in its name.")
-        clip, weights = settings.under("clip."), Weights(checkpoint)
-        config = clip.choice("projector_type", GGUF_FAMILIES, "mlp")(clip, weights)
-    else:
-        weights = Weights(tower_part(checkpoint))
-        weights.discard("position_ids")
-        config = settings.choice("model_type", HF_FAMILIES)(settings, Metadata(image_settings), weights)
+    config, weights = PLANNERS[checkpoint.kind](checkpoint, image_settings)
     weights.finish()
     return TowerPlan(config, weights.matrices, weights.vectors)
+
+
+def _from_hugging_face(checkpoint: Checkpoint, image_settings: Mapping[str, Any]) -> tuple[TowerConfig, Weights]:
+    settings, weights = Metadata(checkpoint.metadata), Weights(tower_part(checkpoint))
+    weights.discard("position_ids")
+    return settings.choice("model_type", HF_FAMILIES)(settings, Metadata(image_settings), weights), weights
+
+
+def _from_gguf(checkpoint: Checkpoint, image_settings: Mapping[str, Any]) -> tuple[TowerConfig, Weights]:
+    keys = Metadata(checkpoint.metadata)
+    if holds_own_tower(checkpoint.metadata):
+        weights = Weights(tower_part(checkpoint))
+        return qwen3_5.from_ollama(keys.under(f"{keys.get('general.architecture')}.vision."), weights), weights
+    if keys.get("general.architecture") != "clip":
+        raise ModelError("The file given as mmproj is not one; give the model's GGUF with mmproj in its name.")
+    clip, weights = keys.under("clip."), Weights(checkpoint)
+    return clip.choice("projector_type", GGUF_FAMILIES, "mlp")(clip, weights), weights
+
+
+PLANNERS: dict[Kind, Callable[[Checkpoint, Mapping[str, Any]], tuple[TowerConfig, Weights]]] = {
+    "gguf": _from_gguf,
+    "safetensors": _from_hugging_face,
+}

@@ -1,0 +1,104 @@
+"""Matrices that are still in their files, read a range of rows at a time.
+
+A format whose matrices are not plain rows of a `TensorType`, such as codes with their scales in another tensor, adds a
+subclass that builds those rows as they are asked for.
+"""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from relume.formats.tensors import TensorType
+
+Bytes = NDArray[np.uint8]
+
+
+@dataclass(frozen=True, slots=True)
+class SourceRows(ABC):
+    """Consecutive rows of a matrix, all of one type."""
+
+    type: TensorType  # of what `read` gives
+    rows: int
+    columns: int
+
+    def read(self, start: int = 0, stop: int | None = None) -> Bytes:
+        """As (rows, bytes a row), which may be a view of the file. Several threads may read at once."""
+        return self._read(start, self.rows if stop is None else stop)
+
+    @abstractmethod
+    def _read(self, start: int, stop: int) -> Bytes: ...
+
+    @abstractmethod
+    def spent(self, start: int, stop: int) -> list[Bytes]:
+        """The files' bytes that a reader who goes in order is done with, once it has read these rows."""
+
+    def section(self, start: int, rows: int) -> "SourceRows":
+        return _Section(self.type, rows, self.columns, self, start)
+
+    def deinterleaved(self, head_size: int) -> "SourceRows":
+        """With each head's rows in the order of `deinterleave`."""
+        return _Deinterleaved(self.type, self.rows, self.columns, self, head_size)
+
+
+@dataclass(frozen=True, slots=True)
+class StoredRows(SourceRows):
+    """Rows that lie in the file as they are."""
+
+    origin: Bytes  # flat
+
+    def _read(self, start: int, stop: int) -> Bytes:
+        return self.origin.reshape(self.rows, -1)[start:stop]
+
+    def spent(self, start: int, stop: int) -> list[Bytes]:
+        # All of it at the end, because reading a page maps its neighbours again.
+        return [self.origin if stop == self.rows else self._read(start, stop).ravel()]
+
+    def section(self, start: int, rows: int) -> SourceRows:
+        return StoredRows(self.type, rows, self.columns, self._read(start, start + rows).ravel())
+
+
+@dataclass(frozen=True, slots=True)
+class TransposedRows(SourceRows):
+    """Floats that are stored as (columns, rows)."""
+
+    origin: Bytes  # flat
+
+    def _read(self, start: int, stop: int) -> Bytes:
+        values = self.origin.view(f"u{self.type.block_bytes}").reshape(self.columns, self.rows)
+        return np.ascontiguousarray(values[:, start:stop].T).view(np.uint8)
+
+    def spent(self, start: int, stop: int) -> list[Bytes]:
+        return [self.origin] if stop == self.rows else []
+
+
+@dataclass(frozen=True, slots=True)
+class _Section(SourceRows):
+    whole: SourceRows
+    first: int
+
+    def _read(self, start: int, stop: int) -> Bytes:
+        return self.whole.read(self.first + start, self.first + stop)
+
+    def spent(self, start: int, stop: int) -> list[Bytes]:
+        return self.whole.spent(self.first + start, self.first + stop)
+
+
+@dataclass(frozen=True, slots=True)
+class _Deinterleaved(SourceRows):
+    interleaved: SourceRows
+    head_size: int
+
+    def _read(self, start: int, stop: int) -> Bytes:
+        first, end = start - start % self.head_size, stop + -stop % self.head_size  # whole heads
+        order = deinterleave(end - first, self.head_size)
+        return self.interleaved.read(first, end)[order[start - first : stop - first]]
+
+    def spent(self, start: int, stop: int) -> list[Bytes]:
+        return self.interleaved.spent(start - start % self.head_size, stop - stop % self.head_size)
+
+
+def deinterleave(rows: int, head_size: int) -> NDArray[np.intp]:
+    """The order that moves each head's rope pairs from rows (2i, 2i + 1) to rows (i, i + head_size / 2)."""
+    return np.arange(rows).reshape(-1, head_size // 2, 2).swapaxes(1, 2).ravel()
