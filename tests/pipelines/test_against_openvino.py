@@ -9,6 +9,11 @@ import relume
 pytestmark = pytest.mark.peer
 
 
+@pytest.fixture(autouse=True)
+def no_telemetry(monkeypatch):
+    monkeypatch.setenv("CI", "true")  # otherwise importing OpenVINO may report its use to Intel
+
+
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
     """An F16 GGUF of SmolLM2-135M-Instruct: random weights would leave near ties for rounding to decide."""
