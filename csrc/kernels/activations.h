@@ -16,22 +16,22 @@ struct Activations {
 
     INLINE void fill(const float* from, int) {
         constexpr int kVectors = Coding::kColumns / kWidth;
-        Floats sizes = abs(load(from));
-        if constexpr (kVectors == 2) sizes = max(sizes, abs(load(from + kWidth)));
-        const float largest = reduce(sizes, kLarger), factor = largest > 1e-30f ? 127 / largest : 0;
+        // As integers, sizes keep their order, and infinity and NaN are the largest.
+        Ints sizes = bits_of(abs(load(from)));
+        if constexpr (kVectors == 2) sizes = max(sizes, bits_of(abs(load(from + kWidth))));
+        const float largest = __builtin_bit_cast(float, reduce(sizes, kLarger));
+        const float factor = largest > 1e-30f ? 127 / largest : 0;
         Ints sums = 0;
-        Floats poison = 0.0f;
         UNROLL
         for (int index = 0; index < kVectors; ++index) {
             const Floats values = load(from + index * kWidth);
             const Ints rounded = bits_of(fma(values, factor, kRounder)) << 24 >> 24;
             narrow(codes + index * kWidth, rounded);
             sums = sums + rounded;
-            poison = poison + (values - values);
         }
         const auto four = fold(sums, kAdd);
         const int low = four[0] + four[1], high = four[2] + four[3];
-        scale = largest * (1.0f / 127) + reduce(poison, kAdd);  // a NaN must reach the logits, not hide in a code
+        scale = largest * (1.0f / 127) + (largest - largest);  // a NaN must reach the logits, not hide in a code
         sum = scale * float(low + high);
         start = dot_start<Coding::kSigned>(low, high, Coding::kZero);
     }

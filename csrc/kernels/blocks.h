@@ -20,18 +20,21 @@ struct Quantised {
     static constexpr bool kFloat = false, kSigned = Signed, kMinimum = Minimum;
     static constexpr int kColumns = Columns, kLines = Columns / 4, kZero = Zero;
     static constexpr int kPanels = kQuantPanels, kTokens = kQuantTokens, kLinesAhead = 2;
+    static constexpr int kStreamedTokens = kStreaming.quant_tokens;
 };
 
 struct Unquantised {
     using Coding = Unquantised;
     static constexpr bool kFloat = true;
     static constexpr int kColumns = 16, kGroups = 1, kPanels = kFloatPanels, kTokens = kFloatTokens, kLinesAhead = 3;
+    static constexpr int kStreamedTokens = kFloatTokens;
 };
 
 // From each byte, `Count` bits starting at `from`, moved to start at `To`.
 template <int Count, int To = 0>
 INLINE Ints byte_bits(const Words& words, int from) {
-    return (load(words) >> from & 0x01010101 * ((1 << Count) - 1)) << To;
+    const Ints moved = To ? load(words) << most(To - from, 0) >> most(from - To, 0) : load(words) >> from;
+    return moved & 0x01010101 * (((1 << Count) - 1) << To);
 }
 
 // From each word, `count` bits starting at `from`.
@@ -99,8 +102,9 @@ struct Q8_0 : Quantised<32, 0, true, false> {
 };
 
 // Q2_K and Q3_K: each half of the block has 32 bytes, whose four pairs of bits are 32 columns apart.
+template <int To = 0>
 INLINE Ints bit_pairs(const Words* words, int group, int line) {
-    return byte_bits<2>(words[group / 8 * 8 + group % 2 * 4 + line], group / 2 % 4 * 2);
+    return byte_bits<2, To>(words[group / 8 * 8 + group % 2 * 4 + line], group / 2 % 4 * 2);
 }
 
 struct Q2_K : Quantised<16, 0, false, true> {
@@ -164,7 +168,7 @@ struct Q6_K : Quantised<16, 32, false, false> {
     Halves d;
     INLINE Ints codes(int group, int line) const {
         const Ints bottom = byte_bits<4>(low[group / 8 * 16 + group % 4 * 4 + line], group / 4 % 2 * 4);
-        return bottom | bit_pairs(high, group, line) << 4;
+        return bottom | bit_pairs<4>(high, group, line);
     }
     INLINE Floats scale(int group) const {
         return load_f16(d) * to_floats(load(scales[group / 4]) << (24 - group % 4 * 8) >> 24);

@@ -16,73 +16,84 @@ struct Matrix {
     const Block* panel(int64_t index) const { return data + index * blocks(); }
 };
 
-// Multiplies tokens with one matrix, or each with one of a stack of matrices.
+// Multiplies tokens with one matrix, or each with one of a stack of matrices. Fill the slots, `add` them, and `run`.
 template <class Block>
 class Product {
     using Coding = typename Block::Coding;
-    static constexpr int kTokens = Block::kTokens, kPanels = Block::kPanels;
+    static constexpr int kTokens = Block::kTokens, kStreamedTokens = Block::kStreamedTokens, kPanels = Block::kPanels;
     static constexpr int kGroupBytes = sizeof(Block) / Block::kGroups;
-    static constexpr int kPrefetchDistance = most(800, sizeof(Block) + 256);
     // Enough tokens to repay unpacking a panel, and few enough to stay in the second-level cache.
     static constexpr int kSpanTokens = round_up(128, kTokens);
+    // The panels in each stream of a task: enough that streaming never needs more tasks than unpacking.
+    static constexpr int kStreamLength = divide_up(kPanels, kStreams);
 
-    // Consecutive slots that use the same matrix.
-    struct Span {
-        const Block* weights;
+    // Consecutive slots that go through the registers together. Their activations are interleaved, group by group.
+    struct Tile {
         int first_slot, tokens;
     };
 
+    // Consecutive tiles that use the same matrix.
+    struct Span {
+        const Block* weights;
+        const Tile *begin, *end;
+        bool streamed;
+    };
+
   public:
-    Product(Pool& pool, const Matrix<Block>& shape, const float* bias, int tokens, int matrices)
+    Product(Pool& pool, const Matrix<Block>& shape, const float* bias, int tokens)
         : pool_(pool), shape_(shape), bias_(bias) {
-        const int slots = tokens + matrices * kTokens;  // each matrix starts a new tile
         Carver carver;
-        const size_t x = carver.add<Activations<Coding>>(size_t(round_up(slots, kTokens)) * shape.groups());
-        const size_t places = carver.add<Slot>(slots), spans = carver.add<Span>(matrices + tokens / kSpanTokens);
+        const size_t x = carver.add<Activations<Coding>>(size_t(tokens) * shape.groups());
+        const size_t slots = carver.add<Slot>(tokens), tiles = carver.add<Tile>(tokens),
+                     spans = carver.add<Span>(tokens);
         char* const scratch = relume::shared_scratch(pool, carver.bytes);
         x_ = reinterpret_cast<Activations<Coding>*>(scratch + x);
-        slots_ = reinterpret_cast<Slot*>(scratch + places);
+        slots_ = reinterpret_cast<Slot*>(scratch + slots);
+        tiles_ = reinterpret_cast<Tile*>(scratch + tiles);
         spans_ = reinterpret_cast<Span*>(scratch + spans);
     }
 
-    // All tokens of one matrix are added before those of the next.
-    void add(const Block* weights, Slot slot) {
-        Span* last = spans_ + span_count_ - (span_count_ > 0);
-        if (!span_count_ || last->weights != weights || last->tokens == kSpanTokens) {
-            while (slot_count_ % kTokens) slots_[slot_count_++] = {};
-            last = spans_ + span_count_++;
-            *last = {weights, slot_count_, 0};
-        }
-        longest_ = most(longest_, ++last->tokens);
-        slots_[slot_count_++] = slot;
+    Slot& slot(int index) { return slots_[index]; }
+
+    // The slots from `first` up to `end` are to be multiplied with `weights`.
+    void add(const Block* weights, int first, int end) {
+        for (; first < end; first += kSpanTokens) add_span(weights, first, least(end, first + kSpanTokens));
     }
 
     void run() const {
-        const int groups = shape_.groups(),
-                  shares = divide_up(shape_.panels(), longest_ > kTokens ? kPanels : kStreams);
-        for_each_row(pool_, divide_up(slot_count_, kTokens), shape_.columns * kTokens, [&](int tile) {
-            for (int slot = tile * kTokens; slot < least(slot_count_, (tile + 1) * kTokens); ++slot) prepare(slot);
-        });
-        char* const* scratch = relume::thread_scratch(pool_, sizeof(Unpacked<Coding>) * groups * kPanels);
+        for_each_row(pool_, tile_count_, shape_.columns * kTokens, [&](int tile) { prepare(tiles_[tile]); });
+        const int shares = divide_up(shape_.panels(), all_streamed_ ? kStreams * kStreamLength : kPanels);
+        char* const* scratch = relume::thread_scratch(pool_, sizeof(Unpacked<Coding>) * shape_.groups() * kPanels);
         parallel(pool_, span_count_ * shares, [&](int task, int thread) {
             const Span& span = spans_[task / shares];
-            if (span.tokens <= kTokens)
-                stream(span, task % shares);
+            if (span.streamed)
+                stream(span, task % shares * kStreamLength);
             else
                 unpack_and_reuse(span, task % shares * kPanels, reinterpret_cast<Unpacked<Coding>*>(scratch[thread]));
         });
     }
 
   private:
-    Activations<Coding>* tile_of(int slot) const { return x_ + size_t(slot - slot % kTokens) * shape_.groups(); }
+    void add_span(const Block* weights, int first, int end) {
+        const bool streamed = end - first <= kStreamedTokens * kStreaming.tiles;
+        const int size = streamed ? kStreamedTokens : kTokens;
+        const Tile* const begin = tiles_ + tile_count_;
+        for (int slot = first; slot < end; slot += size) tiles_[tile_count_++] = {slot, least(size, end - slot)};
+        spans_[span_count_++] = {weights, begin, tiles_ + tile_count_, streamed};
+        all_streamed_ &= streamed;
+    }
 
-    void prepare(int slot) const {
-        const float* const input = slots_[slot].input;
-        if (!input) return;
+    Activations<Coding>* inputs(const Tile& tile) const { return x_ + size_t(tile.first_slot) * shape_.groups(); }
+    TileOutput outputs(const Tile& tile) const { return {slots_ + tile.first_slot, bias_, int(shape_.rows)}; }
+
+    void prepare(Tile tile) const {
         const int columns = int(shape_.columns);
-        Activations<Coding>* x = tile_of(slot) + slot % kTokens;
-        for (int column = 0; column < columns; column += Block::kColumns, x += kTokens)
-            x->fill(input + column, columns - column);
+        for (int token = 0; token < tile.tokens; ++token) {
+            const float* const input = slots_[tile.first_slot + token].input;
+            Activations<Coding>* x = inputs(tile) + token;
+            for (int column = 0; column < columns; column += Block::kColumns, x += tile.tokens)
+                x->fill(input + column, columns - column);
+        }
     }
 
     // A panel past the last has the last one's weights, and its results are dropped.
@@ -90,27 +101,26 @@ class Product {
         return span.weights + size_t(least(index, shape_.panels() - 1)) * shape_.blocks();
     }
 
-    // Few tokens are bound by memory: each byte is read once and unpacked in registers. The panels lie far
-    // apart, and the next share's follow on from them.
-    void stream(const Span& span, int share) const {
-        static_assert(kStreams >= kPanels, "there are tasks enough for streaming beside unpacking");
-        const int shares = divide_up(shape_.panels(), kStreams);
-        if (share >= shares) return;
-        Panel<Block> panels[kStreams];
-        for (int p = 0; p < kStreams; ++p) {
-            const Block* blocks = panel_of(span, share + p * shares);
-            panels[p] = {blocks, (share + p * shares) * kWidth, uintptr_t(blocks) + kPrefetchDistance};
+    // Few tokens are bound by memory: each byte is read from it once, and unpacked in registers. The streams lie far
+    // apart, and the next task's follow on from them.
+    void stream(const Span& span, int first) const {
+        const int gap = divide_up(shape_.panels(), kStreams);
+        for (int index = first; index < least(first + kStreamLength, gap); ++index) {
+            Panel<Block> panels[kStreams];
+            for (int p = 0; p < kStreams; ++p)
+                panels[p] = {panel_of(span, index + p * gap), (index + p * gap) * kWidth};
+            for (const Tile* tile = span.begin; tile < span.end; ++tile) {
+                with_constant<kStreamedTokens>(tile->tokens, [&]<int Tokens>() {
+                    multiply_streams<Tokens>(panels, shape_.blocks(), inputs(*tile), outputs(*tile));
+                });
+            }
         }
-        const TileOutput out = {slots_ + span.first_slot, bias_, int(shape_.rows)};
-        with_constant<kTokens>(span.tokens, [&]<int Tokens>() {
-            multiply_streams<Tokens>(panels, shape_.blocks(), tile_of(span.first_slot), out);
-        });
     }
 
     // Many tokens are bound by arithmetic. The next panels' weights arrive while they run.
     void unpack_and_reuse(const Span& span, int first, Unpacked<Coding>* unpacked) const {
         const int blocks = shape_.blocks(), groups = shape_.groups();
-        const size_t step = least(64 * Coding::kLinesAhead, divide_up(kGroupBytes, divide_up(span.tokens, kTokens)));
+        const size_t step = least(64 * Coding::kLinesAhead, divide_up(kGroupBytes, int(span.end - span.begin)));
         Panel<Unpacked<Coding>> panels[kPanels];
         Unpacked<Coding>* next = unpacked;
         for (int p = 0; p < kPanels; ++p) {
@@ -120,10 +130,10 @@ class Product {
                 for_groups<Block, true>([&](int group) INLINE_LAMBDA { next++->fill(*block, group); });
             }
         }
-        for (int slot = span.first_slot, end = slot + span.tokens; slot < end; slot += kTokens) {
-            const TileOutput out = {slots_ + slot, bias_, int(shape_.rows)};
-            with_constant<kTokens>(
-                end - slot, [&]<int Tokens>() { multiply_tile<Tokens>(panels, groups, tile_of(slot), out, step); });
+        for (const Tile* tile = span.begin; tile < span.end; ++tile) {
+            with_constant<kTokens>(tile->tokens, [&]<int Tokens>() {
+                multiply_tile<Tokens>(panels, groups, inputs(*tile), outputs(*tile), step);
+            });
             for (auto& panel : panels) panel.upcoming += step * groups;
         }
     }
@@ -133,8 +143,10 @@ class Product {
     const float* const bias_;
     Activations<Coding>* x_;
     Slot* slots_;
+    Tile* tiles_;
     Span* spans_;
-    int slot_count_ = 0, span_count_ = 0, longest_ = 0;
+    int tile_count_ = 0, span_count_ = 0;
+    bool all_streamed_ = true;
 };
 
 template <class Block>
@@ -144,8 +156,10 @@ struct Linear {
     const float* bias;
 
     void run(Pool& pool) const {
-        Product<Block> product(pool, weights, bias, x.count(), 1);
-        for (int row = 0; row < x.count(); ++row) product.add(weights.data, {x[row], out[row]});
+        const int rows = x.count();
+        Product<Block> product(pool, weights, bias, rows);
+        for (int row = 0; row < rows; ++row) product.slot(row) = {x[row], out[row]};
+        product.add(weights.data, 0, rows);
         product.run();
     }
 };
@@ -161,14 +175,23 @@ struct RoutedLinear {
     void run(Pool& pool) const {
         const int rows = x.count(), used = int(choices.width);
         const int64_t inputs = x.width == first_expert.columns ? 0 : first_expert.columns;
-        Product<Block> product(pool, first_expert, nullptr, rows * used, int(experts));
-        for (int64_t expert = 0; expert < experts; ++expert) {
-            const Block* weights = first_expert.panel(expert * first_expert.panels());
-            for (int row = 0; row < rows; ++row)
-                for (int rank = 0; rank < used; ++rank)
-                    if (choices[row][rank] == expert)
-                        product.add(weights, {x[row] + rank * inputs, out[row] + rank * first_expert.rows});
+        Product<Block> product(pool, first_expert, nullptr, rows * used);
+
+        // A counting sort by expert. `next` holds each one's count at first, and then its next free slot.
+        int* const next = reinterpret_cast<int*>(relume::thread_scratch(pool, experts * sizeof(int))[0]);
+        __builtin_memset(next, 0, experts * sizeof(int));
+        for (int row = 0; row < rows; ++row)
+            for (int rank = 0; rank < used; ++rank) ++next[choices[row][rank]];
+        for (int expert = 0, first = 0; expert < experts; ++expert) {
+            const int end = first + next[expert];
+            product.add(first_expert.panel(int64_t(expert) * first_expert.panels()), first, end);
+            next[expert] = first;
+            first = end;
         }
+        for (int row = 0; row < rows; ++row)
+            for (int rank = 0; rank < used; ++rank)
+                product.slot(next[choices[row][rank]]++) = {x[row] + rank * inputs,
+                                                            out[row] + rank * first_expert.rows};
         product.run();
     }
 };

@@ -24,7 +24,7 @@ template <class Block>
 struct Panel {
     const Block* blocks;
     int first_row;
-    uintptr_t upcoming;  // weights that will be needed soon, to be prefetched on the way
+    uintptr_t upcoming = 0;  // beside unpacked weights: the packed ones that come next, to be prefetched on the way
 };
 
 template <int Panels, int Tokens, class Block>
@@ -95,13 +95,21 @@ INLINE void for_groups(Body body) {
     }
 }
 
-template <int Lines>
+template <int Lines, CacheLevel Into = CacheLevel::kFirst>
 INLINE void prefetch_lines(uintptr_t address) {
     UNROLL
-    for (int line = 0; line < Lines; ++line) prefetch(address + 64 * line);
+    for (int line = 0; line < Lines; ++line)
+        __builtin_prefetch(reinterpret_cast<const void*>(address + 64 * line), 0, int(Into));
 }
 
-// All panels at once, over unpacked weights. `x` holds `kTokens` tokens for each group. With each group, `step`
+// Each token's results lie in a different place, which the CPU would fetch only when they are stored.
+template <int Tokens, class Block>
+INLINE void prefetch_outputs(const Panel<Block>& panel, const TileOutput& out) {
+    UNROLL
+    for (int t = 0; t < Tokens; ++t) prefetch(uintptr_t(out.slots[t].output) + panel.first_row * sizeof(float));
+}
+
+// All panels at once, over unpacked weights. `x` holds all the tokens for each group. With each group, `step`
 // bytes of each panel's upcoming weights are prefetched.
 template <int Tokens, class Coding>
 OUTLINE void multiply_tile(const Panel<Unpacked<Coding>>* panels, int groups, const Activations<Coding>* x,
@@ -110,10 +118,11 @@ OUTLINE void multiply_tile(const Panel<Unpacked<Coding>>* panels, int groups, co
     Floats totals[kPanels][Tokens];
     UNROLL
     for (int p = 0; p < kPanels; ++p) {
+        prefetch_outputs<Tokens>(panels[p], out);
         UNROLL
         for (int t = 0; t < Tokens; ++t) totals[p][t] = 0.0f;
     }
-    for (size_t group = 0; group < size_t(groups); ++group, x += Coding::kTokens) {
+    for (size_t group = 0; group < size_t(groups); ++group, x += Tokens) {
         UNROLL
         for (int p = 0; p < kPanels; ++p) prefetch_lines<Coding::kLinesAhead>(panels[p].upcoming + group * step);
         add_group<kPanels>(totals, panels, group, 0, x);
@@ -122,22 +131,39 @@ OUTLINE void multiply_tile(const Panel<Unpacked<Coding>>* panels, int groups, co
     for (int p = 0; p < kPanels; ++p) store_panel(totals[p], panels[p], out);
 }
 
-// Memory is faster when it is read in several places at once.
-constexpr int kStreams = 3;
+constexpr int kStreams = kStreaming.streams;
+
+// Asks for one group's share of the weights ahead of `block`.
+template <int Tokens, class Block>
+INLINE void prefetch_ahead(const Block* block, int group) {
+    constexpr int kGroupBytes = sizeof(Block) / Block::kGroups;
+    constexpr int kAttempts = Tokens <= 2 ? 3 : 1;  // more tokens are too slow to fill the queue
+    unroll<kAttempts>([&]<int Attempt>() INLINE_LAMBDA {
+        if constexpr (constexpr int kAhead = kStreaming.bytes_ahead[Attempt]; kAhead > 0) {
+            constexpr int kDistance = most(kAhead, sizeof(Block) + 256);  // a block's fields are not read in order
+            prefetch_lines<divide_up(kGroupBytes, 64), kStreaming.into>(uintptr_t(block) + group * kGroupBytes +
+                                                                        kDistance);
+        }
+    });
+    // With no loop over streams to hold them apart, the compiler would gather a block's prefetches into one burst.
+    if constexpr (kStreams == 1) asm volatile("" ::);
+}
 
 // The panels in turn, a group of each, straight from the packed weights.
 template <int Tokens, class Block>
 OUTLINE void multiply_streams(const Panel<Block>* panels, int blocks, const Activations<typename Block::Coding>* x,
                               const TileOutput& out) {
-    constexpr int kGroupBytes = sizeof(Block) / Block::kGroups;
     Floats totals[kStreams][Tokens];
-    __builtin_memset(static_cast<void*>(totals), 0, sizeof totals);
+    for (int p = 0; p < kStreams; ++p) {
+        prefetch_outputs<Tokens>(panels[p], out);
+        UNROLL
+        for (int t = 0; t < Tokens; ++t) totals[p][t] = 0.0f;
+    }
     for (size_t block = 0; block < size_t(blocks); ++block) {
-        for_groups<Block, Tokens == 1>([&](int group) INLINE_LAMBDA {
+        for_groups<Block, Tokens <= kStreaming.unrolled_tokens>([&](int group) INLINE_LAMBDA {
             ROLLED
             for (int p = 0; p < kStreams; ++p) {
-                prefetch_lines<divide_up(kGroupBytes, 64)>(panels[p].upcoming + block * sizeof(Block) +
-                                                           group * kGroupBytes);
+                prefetch_ahead<Tokens>(panels[p].blocks + block, group);
                 Floats held[Tokens];
                 UNROLL
                 for (int t = 0; t < Tokens; ++t) held[t] = totals[p][t];
@@ -145,7 +171,7 @@ OUTLINE void multiply_streams(const Panel<Block>* panels, int blocks, const Acti
                 UNROLL
                 for (int t = 0; t < Tokens; ++t) totals[p][t] = held[t];
             }
-            x += Block::kTokens;
+            x += Tokens;
         });
     }
     ROLLED

@@ -9,6 +9,7 @@ namespace {
 
 constexpr int kLanes = 8;
 constexpr int kQuantPanels = 1, kQuantTokens = 4, kFloatPanels = 1, kFloatTokens = 6, kFloatAccumulators = 6;
+constexpr Streaming kStreaming = three_streams(kQuantTokens);
 constexpr bool kSpeedBeforeSize = true;
 
 using NativeFloats = Register<float, kLanes>;

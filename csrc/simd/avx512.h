@@ -20,6 +20,13 @@ namespace {
 
 constexpr int kLanes = 16;
 constexpr int kQuantPanels = 2, kQuantTokens = 6, kFloatPanels = 2, kFloatTokens = 12, kFloatAccumulators = 24;
+// Timed on Zen 4.
+constexpr Streaming kStreaming = {.streams = 1,
+                                  .quant_tokens = 8,
+                                  .tiles = 2,
+                                  .unrolled_tokens = 8,
+                                  .into = CacheLevel::kSecond,
+                                  .bytes_ahead = {6144, 8192, 4096}};
 constexpr bool kSpeedBeforeSize = true;
 
 using NativeFloats = Register<float, kLanes>;

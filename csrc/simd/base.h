@@ -2,6 +2,7 @@
 //
 //   kLanes, and through `Register`, NativeFloats and NativeInts
 //   the register tiles: kQuantPanels x kQuantTokens, kFloatPanels x kFloatTokens, kFloatAccumulators
+//   kStreaming                    see `Streaming`
 //   kSpeedBeforeSize              whether to unroll where that takes long to compile
 //   fused, larger, smaller        a * b + c; the maximum and minimum, which pass on a NaN in b
 //   load_halves, store_halves     F16 to and from floats
@@ -31,6 +32,29 @@
 namespace {
 
 using Half = uint16_t;
+
+// The values are those of __builtin_prefetch.
+enum class CacheLevel { kFirst = 3, kSecond = 2 };
+
+// How a few tokens are multiplied straight from the packed weights. None of this changes a result.
+struct Streaming {
+    int streams;          // the places that a thread reads at once
+    int quant_tokens;     // a tile's size over quantised weights
+    int tiles;            // more tiles than this repay unpacking a panel first
+    int unrolled_tokens;  // up to this many, a block's groups are unrolled, which takes long to compile
+    CacheLevel into;      // where prefetched weights go
+    int bytes_ahead[3];   // when they are asked for; a CPU drops prefetches while its queue is full, so maybe again
+};
+
+// For the instruction sets with small tiles. Three streams were faster than one on the AVX2 CPUs that were timed.
+constexpr Streaming three_streams(int tokens) {
+    return {.streams = 3,
+            .quant_tokens = tokens,
+            .tiles = 1,
+            .unrolled_tokens = 1,
+            .into = CacheLevel::kFirst,
+            .bytes_ahead = {800}};
+}
 
 template <class Scalar, int Lanes>
 struct RegisterOf {

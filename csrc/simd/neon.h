@@ -9,6 +9,7 @@ namespace {
 
 constexpr int kLanes = 4;
 constexpr int kQuantPanels = 1, kQuantTokens = 4, kFloatPanels = 1, kFloatTokens = 5, kFloatAccumulators = 5;
+constexpr Streaming kStreaming = three_streams(kQuantTokens);
 constexpr bool kSpeedBeforeSize = true;
 
 using NativeFloats = Register<float, kLanes>;

@@ -7,6 +7,7 @@ namespace {
 
 constexpr int kLanes = 4;
 constexpr int kQuantPanels = 1, kQuantTokens = 1, kFloatPanels = 1, kFloatTokens = 3, kFloatAccumulators = 3;
+constexpr Streaming kStreaming = three_streams(kQuantTokens);
 constexpr bool kSpeedBeforeSize = false;
 
 using NativeFloats = Register<float, kLanes>;

@@ -42,6 +42,7 @@ using Ints = Vector<int32_t>;
 
 INLINE Floats fma(Floats a, Floats b, Floats c) { EACH_PART(Floats, fused(a.part[i], b.part[i], c.part[i])); }
 INLINE Floats max(Floats a, Floats b) { EACH_PART(Floats, larger(a.part[i], b.part[i])); }
+INLINE Ints max(Ints a, Ints b) { EACH_PART(Ints, a.part[i] > b.part[i] ? a.part[i] : b.part[i]); }
 INLINE Floats min(Floats a, Floats b) { EACH_PART(Floats, smaller(a.part[i], b.part[i])); }
 INLINE Floats clamp(Floats x, float low, float high) { return min(high, max(low, x)); }
 
@@ -114,8 +115,8 @@ INLINE Register<Scalar, 4> fold(Vector<Scalar> x, Combine combine) {
 constexpr auto kAdd = [](auto a, auto b) INLINE_LAMBDA { return a + b; };
 constexpr auto kLarger = [](auto a, auto b) INLINE_LAMBDA { return a > b ? a : b; };
 
-template <class Combine>
-INLINE float reduce(Floats x, Combine combine) {
+template <class Scalar, class Combine>
+INLINE Scalar reduce(Vector<Scalar> x, Combine combine) {
     const auto four = fold(x, combine);
     return combine(combine(four[0], four[2]), combine(four[1], four[3]));
 }

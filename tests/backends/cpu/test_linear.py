@@ -132,6 +132,23 @@ def test_experts_give_a_token_the_same_bits_in_any_batch(backend, rng):
         np.testing.assert_array_equal(replayed(backend, forward, x[rows], logits[rows]), together[rows])
 
 
+@pytest.mark.parametrize("stored_as", [TensorType.Q4_K, TensorType.F16], ids=lambda kind: kind.name)
+def test_busy_and_idle_experts_give_the_bits_of_their_own_matrices(backend, rng, stored_as):
+    experts, used, rows, tokens = 256, 8, 48, 150
+    data, _ = random_rows(rng, stored_as, experts * rows, 256)
+    stack, x = pack_matrix(backend, (stored_as, data)), rng.standard_normal((tokens, 256), np.float32)
+    logits = rng.standard_normal((tokens, experts), np.float32) + 12 / np.arange(1, experts + 1, dtype=np.float32)
+    chosen = np.argsort(-logits, axis=1, kind="stable")[:, :used]
+    assert {0, 1, 2, tokens} <= set(np.bincount(chosen.ravel(), minlength=experts))
+
+    def forward(ops, x, logits):
+        return ops.routed_linear(x, stack, ops.route(logits, used, False)[0])
+
+    by_every_expert = linear(backend, stack, x).reshape(tokens, experts, rows)
+    expected = np.take_along_axis(by_every_expert, chosen[..., None], axis=1)
+    np.testing.assert_array_equal(replayed(backend, forward, x, logits), expected.reshape(tokens, -1))
+
+
 def test_shapes_that_would_read_out_of_bounds_are_refused(backend, rng):
     with pytest.raises(ModelError, match="no 16 x 64 Q4_0 matrix"):
         backend.matrix([PackedRows(TensorType.Q4_0, 16, 64, np.zeros(288, np.uint8))])
