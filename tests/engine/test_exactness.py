@@ -30,9 +30,15 @@ CASES = [
 COMMON = {"max_new_tokens": 40, "logprobs": 2, "text": True}
 
 
+@pytest.fixture(scope="module", params=["llama", "gemma2", "qwen3_5_text", "qwen3_5_moe_text"])
+def folder(request, tmp_path_factory):
+    """Full attention alone, beside windows, and beside recurrent states."""
+    return tiny_model(request.param).save(tmp_path_factory.mktemp("exact") / request.param)
+
+
 @pytest.fixture(scope="module")
-def model(tiny_llama):
-    return load_model(tiny_llama, LoadOptions(threads=1))
+def model(folder):
+    return load_model(folder, LoadOptions(threads=1))
 
 
 def engine_for(model, draft=None, prompt_lookup=False, graphs=None, **scheduling):
@@ -81,10 +87,23 @@ def test_preempted(model, alone, split_fuse, caching):
     assert preempted[3] and preempted[4:6].any()  # samples, and beams
 
 
-def test_with_a_cached_prefix(model, alone):
+def test_with_more_threads(folder, alone):
+    run_together(engine_for(load_model(folder, LoadOptions(threads=3))), alone)
+
+
+@pytest.mark.parametrize("slots", [5, 9])
+def test_short_of_states(model, alone, slots):
+    run_together(engine_for(model, num_linear_attention_blocks=slots, enable_prefix_caching=True), alone)
+
+
+def test_with_a_cached_prefix(model, alone, folder):
     engine = engine_for(model, enable_prefix_caching=True)
     run_together(engine, alone)
-    assert [stats.cached_tokens for stats in run_together(engine, alone)] == [269, 0, 49, 44, 34, 63, 0]
+    cached = [stats.cached_tokens for stats in run_together(engine, alone)]
+    if folder.name == "llama":
+        assert cached == [269, 0, 49, 44, 34, 63, 0]
+    else:
+        assert all(most - 16 < found <= most for found, most in zip(cached, [269, 0, 49, 44, 34, 63, 0], strict=True))
 
 
 @pytest.mark.parametrize("blocks", [0, 24])

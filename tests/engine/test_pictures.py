@@ -40,7 +40,7 @@ def folders(tmp_path_factory):
     return cache(lambda family: tiny_vlm(family).save(tmp_path_factory.mktemp(family)))
 
 
-@pytest.fixture(scope="module", params=["idefics3", "qwen2_5_vl", "gemma3"])
+@pytest.fixture(scope="module", params=["idefics3", "qwen2_5_vl", "gemma3", "qwen3_5"])
 def alone(request, folders):
     """A model, and its answers to one request at a time with no prefix cache."""
     folder = folders(request.param)
@@ -95,9 +95,10 @@ def test_threads_graphs_and_speculation(alone, way, tmp_path):
         assert ask(core, [OPENING])[1].stats.drafted_tokens
 
 
-def test_a_replay_never_ends_among_tokens_that_see_each_other(folders, monkeypatch):
+@pytest.mark.parametrize("replay", [19, 5])  # a picture has 16 tokens
+def test_a_replay_never_ends_among_tokens_that_see_each_other(folders, monkeypatch, replay):
     expected = outputs(load_core(folders("gemma3"), device="CPU"), together=True)
-    monkeypatch.setattr("relume.engine.runner.REPLAY_TOKENS", 19)
+    monkeypatch.setattr("relume.engine.runner.REPLAY_TOKENS", replay)
     assert outputs(load_core(folders("gemma3"), device="CPU"), together=True) == expected
 
 
@@ -149,6 +150,15 @@ def test_a_large_tile_runs_without_a_graph_to_the_same_bits(folders, monkeypatch
     core = load_core(folders("qwen2_5_vl"), device="CPU")
     assert ask(core, [OPENING], logprobs=1)[1].results() == expected
     assert core.engine.metrics().graph_captures == 2
+
+
+def test_the_graphs_of_tiles_are_bounded_by_their_bytes(folders, monkeypatch):
+    monkeypatch.setattr("relume.engine.graph_cache.SIZED_BYTES", 1)
+    core = load_core(folders("qwen2_5_vl"), device="CPU")
+    for each in (A, C, B):
+        ask(core, [question("Hm?", each)])
+    metrics = core.engine.metrics()
+    assert (metrics.graph_captures, metrics.graph_evictions) == (5, 2)  # the decoder's two stay
 
 
 def test_a_failure_of_the_tower_ends_its_request_alone(folders, monkeypatch):

@@ -56,7 +56,9 @@ def bench(
     require(processor is not None or not profile, "--profile shows the native kernels; leave it out on this device")
     longest, context = max(prompt_tokens, SHORT_PROMPT + new_tokens) + 1, loaded.decoder.context_length
     require(longest <= context, f"this needs {longest} tokens of context, but there are {context}; ask for fewer")
-    engine = Engine(loaded, SchedulerConfig(max_num_batched_tokens=4096), GraphCache())
+    engine = Engine(
+        loaded, SchedulerConfig(max_num_batched_tokens=4096, cache_size=options.kv_cache_size or 0), GraphCache()
+    )
 
     def measure(count: int, length: int, steps: int) -> _Timing:
         timings = [_run(engine, loaded, processor if profile else None, count, length, steps) for _ in range(rounds)]

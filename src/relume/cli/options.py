@@ -61,6 +61,9 @@ class ModelOptions:
     device: Annotated[str, _option(_MODEL, "The device to run on. Default: CPU.")] = "CPU"
     threads: Annotated[int | None, _option(_MODEL, "Default: one for each physical core.", min=1)] = None
     max_context: Annotated[int | None, _option(_MODEL, "Limit prompt and answer to this many tokens.", min=1)] = None
+    kv_cache_size: Annotated[
+        int | None, _option(_MODEL, "The KV cache, in GiB. Default: as needed, of the memory that is left.", min=1)
+    ] = None
     quantize: Annotated[str | None, _option(_MODEL, "Quantise a float model: q8_0 or q4_0.")] = None
     cache_dir: CacheDir = None
     cache_limit: Annotated[
@@ -81,9 +84,12 @@ class ModelOptions:
 
     def properties(self) -> dict[str, Any]:
         """The keywords for a pipeline."""
-        from relume.runtime.properties import draft_model
+        from relume.runtime.properties import default_scheduler_config, draft_model
 
+        scheduler = default_scheduler_config()
+        scheduler.cache_size = self.kv_cache_size or 0
         return {
+            "scheduler_config": scheduler,
             **{name: getattr(self, name) for name in ("device", "threads", "max_context", "quantize", "cache_limit")},
             "cache_dir": None if self.no_cache else cache_folder(self.cache_dir),
             "draft_model": None if self.draft_model is None else draft_model(self.draft_model),

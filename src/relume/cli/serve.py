@@ -21,17 +21,14 @@ class EngineOptions:
         int,
         Option(help="The most tokens in a step; fewer keep streams smoother.", min=1, max=512, rich_help_panel=_ENGINE),
     ] = 256
-    kv_cache_size: Annotated[
-        int | None, Option(help="In GiB. Default: as needed, up to half of memory.", min=1, rich_help_panel=_ENGINE)
-    ] = None
     no_prefix_caching: Annotated[
         bool, Option("--no-prefix-caching", help="Compute every prompt afresh.", rich_help_panel=_ENGINE)
     ] = False
 
-    def scheduler_config(self) -> SchedulerConfig:
+    def scheduler_config(self, kv_cache_size: int | None) -> SchedulerConfig:
         return SchedulerConfig(
             max_num_batched_tokens=self.max_batched_tokens,
-            cache_size=self.kv_cache_size or 0,
+            cache_size=kv_cache_size or 0,
             enable_prefix_caching=not self.no_prefix_caching,
         )
 
@@ -61,7 +58,8 @@ def serve(
     from relume.server import process
     from relume.server.app import Service
 
-    properties = read_properties((), (), options.properties() | {"scheduler_config": engine.scheduler_config()})
+    scheduler = engine.scheduler_config(options.kv_cache_size)
+    properties = read_properties((), (), options.properties() | {"scheduler_config": scheduler})
     with process.listen(host, port) as listener, ExitStack() as stack:
         if ray.replicas:
             from relume.server.cluster.launch import on_ray

@@ -45,7 +45,7 @@ class TileEncoder:
         if len(inputs[0]) > GRAPH_PATCHES:
             rows = self._backend.run(forward, inputs)
         else:
-            rows = self._graphs.run(self._backend, (self.tower, wanted.grid), forward, inputs)
+            rows = self._graphs.run(self._backend, (self.tower, wanted.grid), forward, inputs, sized=True)
         wanted.rows, wanted.pixels = rows.copy(), None
         self._keep(wanted.key, wanted.rows)
         return True

@@ -12,14 +12,13 @@ from relume.loading.model import LoadedModel, load_model
 from relume.prompts.inputs import Input
 from relume.prompts.prompt import Prompt
 from relume.prompts.prompter import Prompter
-from relume.runtime.properties import Model, Properties
+from relume.runtime.properties import Model, Properties, default_scheduler_config
 from relume.runtime.tower_slot import TowerSlot
 from relume.text.incremental import IncrementalDecoder
 from relume.types.errors import InputError
 from relume.types.generation_config import GenerationConfig
 from relume.types.metrics import LoadReport
-from relume.types.scheduler_config import SchedulerConfig
-from relume.types.settings import MAX, require, unsupported
+from relume.types.settings import require, unsupported
 
 logger = logging.getLogger("relume")
 
@@ -30,14 +29,13 @@ class Core:
     A request is `submit(encode(...), config_for(...))`.
     """
 
-    def __init__(self, model: LoadedModel, properties: Properties) -> None:
+    def __init__(self, model: LoadedModel, properties: Properties, replicas: int = 1) -> None:
+        """`replicas` is how many processes on this host run the same model."""
         spec = properties.draft_model
         draft = load_model(spec.model, spec.load_options(properties.load)) if spec else None
-        scheduler = properties.scheduler_config or SchedulerConfig(
-            max_num_batched_tokens=MAX, enable_prefix_caching=True
-        )
+        scheduler = properties.scheduler_config or default_scheduler_config()
         graphs = GraphCache(properties.graph_cache_capacity)
-        self.engine = Engine(model, scheduler.copy(), graphs, draft, properties.prompt_lookup)
+        self.engine = Engine(model, scheduler.copy(), graphs, draft, properties.prompt_lookup, replicas)
         self.name, self.tokenizer, self.context_length = model.name, model.tokenizer, model.decoder.context_length
         self.load_report, self.progress = model.report, properties.load.progress
         self.tower = TowerSlot(model, self.engine, properties.tower)
@@ -52,8 +50,9 @@ class Core:
             self.default_config = self.config_for(properties.generation_config)
 
     @classmethod
-    def load(cls, model: Model, properties: Properties) -> "Core":
-        return cls(load_model(model, properties.load, properties.tokenizer, properties.tower.required), properties)
+    def load(cls, model: Model, properties: Properties, replicas: int = 1) -> "Core":
+        loaded = load_model(model, properties.load, properties.tokenizer, properties.tower.required)
+        return cls(loaded, properties, replicas)
 
     def config_for(self, config: GenerationConfig | None, fields: Mapping[str, Any] | None = None) -> GenerationConfig:
         """A validated copy of `config`, or else of the default, with `fields` on top and the default's stop tokens."""

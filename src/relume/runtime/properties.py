@@ -11,7 +11,7 @@ from relume.text.tokenizer import Tokenizer
 from relume.types.errors import ConfigError
 from relume.types.generation_config import GenerationConfig
 from relume.types.scheduler_config import SchedulerConfig
-from relume.types.settings import brief, flag, require, unknown_name, unsupported
+from relume.types.settings import MAX, brief, flag, require, unknown_name, unsupported
 
 Model = str | PathLike[str] | bytes  # a GGUF file, a Hugging Face folder, a hub name, or a GGUF's content
 
@@ -41,6 +41,11 @@ def draft_model(models_path: Model, device: str = "", **properties: Any) -> Draf
     options = _load_options("draft model", properties, {"device": device} if device else {})
     LoadOptions(**options)
     return DraftModel(models_path, options)
+
+
+def default_scheduler_config() -> SchedulerConfig:
+    """For one user, whose next prompt is likely to begin as the last one did."""
+    return SchedulerConfig(max_num_batched_tokens=MAX, enable_prefix_caching=True)
 
 
 @dataclass(frozen=True)

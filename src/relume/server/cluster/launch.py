@@ -33,12 +33,13 @@ class Replicas:
     """How many copies of a model to run, and what each takes."""
 
     count: int
+    on_one_host: int  # the most of them, which then share its memory
     model: Model
     properties: Properties
     resources: dict[str, Any]  # as Ray's options name them
 
     def load(self) -> Core:
-        return Core.load(self.model, self.properties)
+        return Core.load(self.model, self.properties, self.on_one_host)
 
     def try_one(self, use: Callable[[Core], _Result]) -> _Result:
         """Load the model once on the cluster: a mistake is then one error, not a replica that restarts for ever."""
@@ -72,9 +73,9 @@ def on_ray(address: str | None, count: int, model: str, properties: Properties, 
         resources = share_out(nodes, count, properties.load.threads, properties.load.device)
         load = replace(properties.load, threads=resources["num_cpus"], progress=False)
         path = Path(model).expanduser()
-        yield Replicas(
-            count, path.absolute() if os.path.lexists(path) else model, replace(properties, load=load), resources
-        )
+        crowd = min(count, max(int(node.get("CPU", 0)) // resources["num_cpus"] for node in nodes))
+        place = path.absolute() if os.path.lexists(path) else model
+        yield Replicas(count, crowd, place, replace(properties, load=load), resources)
     finally:
         ray.shutdown()
 
