@@ -22,7 +22,7 @@ LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_fr
 YARN = {"type": "yarn", "factor": 4.0, **ORIGINAL}
 LONGROPE = {"type": "longrope", "short_factor": [1, 1.1, 1.2, 1.3, 1.5, 2], "long_factor": [1.5, 2, 3, 5, 8, 13]}
 PHI4 = {"partial_rotary_factor": 0.75, "rope_scaling": LONGROPE, "sliding_window": None, **ORIGINAL}
-FULL, SLIDING = "full_attention", "sliding_attention"
+FULL, SLIDING, LINEAR = "full_attention", "sliding_attention", "linear_attention"
 
 BOTH_FORMATS = {
     **{model_type: (model_type, {}) for model_type in CONFIGS},
@@ -35,6 +35,15 @@ BOTH_FORMATS = {
     ),
     "qwen2-yarn": ("qwen2", {"rope_scaling": YARN, "max_position_embeddings": 4 * ORIGINAL_CONTEXT}),
     "phi-longrope": ("phi3", PHI4),
+    "qwen3.5-layer-types": (
+        "qwen3_5_text",
+        {
+            "layer_types": [FULL, LINEAR, FULL],
+            "num_hidden_layers": 3,
+            "mtp_num_hidden_layers": 0,
+            "linear_num_key_heads": 6,
+        },
+    ),
 }
 # Options that GGUF has no key for.
 HF_ONLY = {
@@ -65,6 +74,10 @@ HF_ONLY = {
     ),
     "phi-early-longrope": ("phi3", {**PHI4, "rope_scaling": {**LONGROPE, "type": "yarn"}}),
     "smollm3-window": ("smollm3", {"no_rope_layer_interval": 2, "use_sliding_window": True, "sliding_window": WINDOW}),
+    "qwen3.5-odd-sizes": (
+        "qwen3_5_text",
+        {"linear_key_head_dim": 24, "linear_value_head_dim": 10, "linear_conv_kernel_dim": 3, "attention_bias": True},
+    ),
     "gpt2-unscaled": ("gpt2", {"scale_attn_weights": False, "activation_function": "gelu"}),
 }
 CASES = BOTH_FORMATS | HF_ONLY
@@ -113,6 +126,8 @@ def test_logits_are_those_of_transformers(case, form, reference, tmp_path):
         ("mistral", {"sliding_window": WINDOW + 1}),
         ("qwen2-yarn", {"rope_scaling": {**YARN, "attention_factor": 1.0}}),
         ("qwen3_moe", {"norm_topk_prob": False}),
+        ("qwen3_5_text", {"rope_scaling": {"partial_rotary_factor": 0.5}}),
+        ("qwen3_5_moe_text", {"num_experts_per_tok": 2}),
         ("gemma2", {"attn_logit_softcapping": None}),
         ("gemma2", {"final_logit_softcapping": None}),
         ("gemma3_text", {"rope_scaling": None}),
@@ -148,13 +163,32 @@ def fuse_qkv(tensors):
         tensors[name.replace("attn_q", "attn_qkv")] = np.concatenate(parts)
 
 
+def merge(tensors, whole, first, second, axis=0):
+    for name in [name for name in tensors if f".{first}." in name]:
+        parts = [tensors.pop(name), tensors.pop(name.replace(first, second))]
+        tensors[name.replace(first, whole)] = np.concatenate(parts, axis)
+
+
+def merge_delta_net(tensors):
+    merge(tensors, "attn_qkv_gate", "attn_qkv", "attn_gate")
+    merge(tensors, "ssm_beta_alpha", "ssm_beta", "ssm_alpha")
+
+
+def merge_experts(tensors):
+    merge(tensors, "ffn_gate_up_exps", "ffn_gate_exps", "ffn_up_exps", axis=1)
+
+
+QWEN3_5_SPELLINGS = [("qwen3_5_text", merge_delta_net), ("qwen3_5_text", fuse_qkv), ("qwen3_5_moe_text", merge_experts)]
+
+
 def unstack_experts(tensors):
     for name in [name for name in tensors if "_exps" in name]:
         tensors |= {name.replace("_exps", f".{index}"): expert for index, expert in enumerate(tensors.pop(name))}
 
 
 @pytest.mark.parametrize(
-    ("case", "change"), [("llama-biases", fuse_qkv), ("qwen2", fuse_qkv), ("mixtral", unstack_experts)]
+    ("case", "change"),
+    [("llama-biases", fuse_qkv), ("qwen2", fuse_qkv), ("mixtral", unstack_experts), *QWEN3_5_SPELLINGS],
 )
 def test_other_gguf_spellings(case, change, reference, tmp_path):
     model = to_gguf(build(case))
@@ -171,7 +205,7 @@ def test_head_counts_may_vary_by_layer(reference, tmp_path):
     assert distance(relume_logits(model.save(tmp_path / "model.gguf"), TOKENS), reference("llama")[1]) < TOLERANCE
 
 
-@pytest.mark.parametrize("case", ["llama", "qwen3_moe"])
+@pytest.mark.parametrize("case", ["llama", "qwen3_moe", "qwen3_5_text"])
 def test_the_parts_of_a_matrix_may_differ_in_type(case, reference, tmp_path):
     """Q8_0 rounds weights and activations by about 1%, and a token may change experts: so, the typical logit."""
     path = build(case).save_gguf(
@@ -187,3 +221,12 @@ def test_logits_are_those_of_llama_cpp(case, tmp_path):
     path = build(case).save_gguf(tmp_path / "model.gguf")
     tokens = TOKENS[:WINDOW] if case in ("mistral", "phi3") else TOKENS  # llama.cpp gives these no window
     assert distance(relume_logits(path, tokens), llama_cpp_logits(path, tokens)) < TOLERANCE
+
+
+@pytest.mark.peer
+@pytest.mark.parametrize(("case", "change"), QWEN3_5_SPELLINGS)
+def test_llama_cpp_reads_merged_tensors_alike(case, change, tmp_path):
+    model = to_gguf(build(case))
+    change(model.tensors)
+    path = model.save(tmp_path / "model.gguf")
+    assert distance(relume_logits(path, TOKENS), llama_cpp_logits(path, TOKENS)) < TOLERANCE

@@ -71,6 +71,8 @@ def test_a_config_survives_json(model_type, kind):
 @every_family
 def test_every_tensor_is_needed_and_its_shape_checked(model_type, kind):
     for name, tensor in _original(model_type, kind).tensors.items():
+        if model_type.startswith("qwen3_5") and name.startswith(("mtp.", "blk.5.")):
+            continue  # the block that drafts
         changed = checkpoint(model_type, kind)
         changed.tensors[name] = stored(name, np.zeros((*tensor.shape[:-1], tensor.shape[-1] - 1)))
         assert f"{name!r} has shape" in refusal(changed)
@@ -116,6 +118,14 @@ def test_an_unknown_tensor_is_refused(model_type, kind):
         ("mistral", {"layer_types": ["full_attention", "linear_attention"]}, "layer_types"),
         ("mixtral", {"num_experts_per_tok": 5}, "from 1 to 4"),
         ("qwen3_moe", {"moe_intermediate_size": 24}, "multiples of 16"),
+        ("qwen3_5_text", {"linear_num_key_heads": 4}, "a divisor of the 6 value heads"),
+        ("qwen3_5_text", {"linear_conv_kernel_dim": 1}, "from 2 to 64"),
+        ("qwen3_5_text", {"attn_output_gate": False}, "attn_output_gate to False"),
+        ("qwen3_5_text", {"output_gate_type": "sigmoid"}, "output_gate_type to 'sigmoid'"),
+        ("qwen3_5_text", {"rope_scaling": {"mrope_interleaved": False}}, "mrope_interleaved to False"),
+        ("qwen3_5_text", {"full_attention_interval": 5}, "lacks tensor 'model.layers.3.linear_attn."),
+        ("qwen3_5_moe_text", {"norm_topk_prob": False}, "norm_topk_prob to False"),
+        ("qwen2", {"rope_scaling": {"mrope_interleaved": True}}, "mrope_interleaved to True"),
         ("gemma3_text", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
         ("phi3", {"partial_rotary_factor": 2}, "partial_rotary_factor to 2"),
         ("phi3", {"rope_scaling": {"type": "su", "short_factor": [1], "long_factor": [1]}}, "list of 8 positive"),
@@ -132,6 +142,7 @@ def test_a_bad_config_json_names_its_cause(model_type, keys, cause):
     [
         ({"general.architecture": "clip"}, "mmproj"),
         ({"general.architecture": "bert"}, "'bert' architecture"),
+        ({"prism.hadamard.version": 1}, "Hadamard rotation"),
         ({"general.type": "adapter"}, "LoRA adapter"),
         ({"llama.block_count": 2**32 - 1}, "llama.block_count to 4294967295"),
         ({"llama.attention.head_count": 0}, "llama.attention.head_count to 0"),

@@ -70,6 +70,14 @@ CONFIGS = {
         "moe_intermediate_size": 32,
         "norm_topk_prob": True,
     },
+    "qwen3_5_text": {**_QWEN3_5, "tie_word_embeddings": True},
+    "qwen3_5_moe_text": {
+        **_QWEN3_5,
+        "num_experts": 6,
+        "num_experts_per_tok": 3,
+        "moe_intermediate_size": 32,
+        "shared_expert_intermediate_size": 64,
+    },
     "gemma2": {**_GEMMA, "attn_logit_softcapping": 3.0, "final_logit_softcapping": 5.0},
     "gemma3_text": {
         **_GEMMA,
@@ -87,16 +95,6 @@ CONFIGS = {
     },
     "smollm3": {**_LLAMA, "num_hidden_layers": 5, "tie_word_embeddings": True},
     "gpt2": {"n_embd": 64, "n_head": 4, "n_layer": 2, "n_positions": 256, "layer_norm_epsilon": 1e-5},
-}
-HYBRID_CONFIGS = {
-    "qwen3_5_text": {**_QWEN3_5, "tie_word_embeddings": True},
-    "qwen3_5_moe_text": {
-        **_QWEN3_5,
-        "num_experts": 6,
-        "num_experts_per_tok": 3,
-        "moe_intermediate_size": 32,
-        "shared_expert_intermediate_size": 64,
-    },
 }
 
 
@@ -125,7 +123,7 @@ class TinyModel:
 
 def tiny_model(model_type="llama", seed=0, **config):
     """A random model; `config` overrides keys of its config.json."""
-    config = {"model_type": model_type, **_COMMON, **(CONFIGS | HYBRID_CONFIGS)[model_type], **config}
+    config = {"model_type": model_type, **_COMMON, **CONFIGS[model_type], **config}
     rng = np.random.default_rng(seed)
     shapes = _gpt2_shapes(config) if model_type == "gpt2" else _llama_like_shapes(config)
     return TinyModel(config, {name: _random(rng, name, shape, model_type) for name, shape in shapes})

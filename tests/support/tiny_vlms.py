@@ -16,13 +16,13 @@ from tokenizers import Tokenizer
 from tests.support.tiny_models import TinyModel, tiny_model
 from tests.support.tiny_tokenizer import EOS_ID, VOCAB_SIZE
 
-FAMILIES = ("idefics3", "qwen2_vl", "qwen2_5_vl", "llava", "gemma3")
+FAMILIES = ("idefics3", "qwen2_vl", "qwen2_5_vl", "qwen3_5", "qwen3_5_moe", "llava", "gemma3")
 WIDTH, INNER, LAYERS, HEADS, PATCH, TILE, TEXT_WIDTH = 32, 96, 4, 2, 4, 32, 64
 
 _PLACES = [f"<row_{row}_col_{column}>" for row in (1, 2, 3) for column in (1, 2, 3)]
 # A placeholder first. Their ids follow the tiny tokenizer's.
 _QWEN_TOKENS = ["<|image_pad|>", "<|vision_start|>", "<|vision_end|>", "<|video_pad|>"]
-_QWENS = ("qwen2_vl", "qwen2_5_vl", "qwen3_5", "qwen3_5_moe")
+_QWENS = [family for family in FAMILIES if family.startswith("qwen")]
 TOKENS = {
     "idefics3": ["<image>", "<fake_token_around_image>", "<global-img>", *_PLACES],
     **dict.fromkeys(_QWENS, _QWEN_TOKENS),

@@ -73,6 +73,8 @@ def with_window(config, window):
         ("qwen2_vl", "grid_positions", lambda _: False),
         ("qwen2_5_vl", "config", lambda config: with_window(config, 0)),
         ("qwen2_5_vl", "config", lambda config: with_window(config, config.window)),
+        ("qwen3_5", "grid_positions", lambda _: False),
+        ("qwen3_5", "_side", lambda side: side - 1),  # of the learned positions
         ("gemma3", "mutual", lambda _: False),
         ("llava", "config", lambda config: replace(config, stack=Stack(config.stack.layers[:2]))),
         ("idefics3", "config", lambda config: replace(config, resample=2)),
@@ -86,7 +88,7 @@ def test_a_planted_mistake_shows(family, name, mistake, saved):
     assert compare(core, reference, [question("What is this?", PICTURES[0])])[1] > 5 * TOLERANCE
 
 
-@pytest.mark.parametrize("family", ["idefics3", "qwen2_vl", "llava", "gemma3"])
+@pytest.mark.parametrize("family", ["idefics3", "qwen2_vl", "qwen3_5", "llava", "gemma3"])
 def test_pictures_of_any_shape_become_the_same_patches(family, saved):
     folder, reference = saved(family)
     tower = load_core(folder).tower.prompter().tower
@@ -103,8 +105,8 @@ def test_pictures_of_any_shape_become_the_same_patches(family, saved):
         image = Image.fromarray(picture(*map(int, size)))
         tiles = tower.cut(tower.config, image, tower.tiling(image.size, None))
         expected = np.array(reference.images([image])["pixel_values"])
-        if family == "qwen2_vl":
-            patches, *_, merged = tower.inputs(*tiles)
+        if family.startswith("qwen"):
+            patches, *_, merged = tower.inputs(*tiles)[:7]
             ours = patches[merged.ravel()]
         else:
             ours = ((np.array(tiles) / 255 - tower.config.mean) / tower.config.std).transpose(0, 3, 1, 2)
@@ -137,7 +139,7 @@ def test_extreme_shapes_work(family, size, saved):
 
 
 @pytest.mark.parametrize(
-    ("family", "most", "expected"), [("idefics3", 16, 16), ("idefics3", 100, 80), ("qwen2_vl", 7, 6)]
+    ("family", "most", "expected"), [("idefics3", 16, 16), ("idefics3", 100, 80), ("qwen2_vl", 7, 6), ("qwen3_5", 7, 6)]
 )
 def test_max_image_tokens_is_kept_for_every_shape(family, most, expected, saved):
     core = load_core(saved(family)[0], max_image_tokens=most)
@@ -158,6 +160,7 @@ def test_max_image_tokens_is_kept_for_every_shape(family, most, expected, saved)
         ("gemma3", lambda model: model.config.update(mm_tokens_per_image=9), "mm_tokens_per_image"),
         ("llava", lambda model: model.config.update(vision_feature_layer=[-2, -3]), "vision_feature_layer"),
         ("qwen2_vl", lambda model: model.config["vision_config"].update(num_heads=5), "divisor"),
+        ("qwen3_5", lambda model: model.config["vision_config"].update(deepstack_visual_indexes=[1]), "DeepStack"),
     ],
 )
 def test_what_would_run_wrongly_is_refused(family, change, message, tmp_path):
