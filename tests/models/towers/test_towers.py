@@ -10,7 +10,7 @@ from PIL import Image
 
 import relume
 from relume.models.stack import Stack
-from tests.support.logits import distance
+from tests.support.logits import BLOCK_SIZE, distance
 from tests.support.tiny_tokenizer import VOCAB_SIZE
 from tests.support.tiny_vlms import FAMILIES, TILE, picture, tiny_vlm
 from tests.support.vlm_reference import Reference, ask, embeddings, load_core, question, reply
@@ -59,7 +59,8 @@ def test_two_turns_agree_with_transformers(family, kind, saved, tmp_path):
     chat = [question("What is this?", PICTURES[0])]
     first = check(core, reference, chat)
     second = check(core, reference, [*chat, reply("A small fox."), question("And these?", *PICTURES[1:])])
-    assert second.stats.cached_tokens >= first.stats.prompt_tokens
+    step = BLOCK_SIZE if family.startswith("qwen3_5") else 1  # a recurrent state is kept only where a block ends
+    assert second.stats.cached_tokens >= first.stats.prompt_tokens // step * step > 0
 
 
 def with_window(config, window):
