@@ -95,7 +95,7 @@ def test_a_decoding_step_reads_no_value(family, tmp_path, monkeypatch):
     runner = PlainRunner(load(tiny_model(family).save(tmp_path), meta).decoder, meta, GraphCache(), 8, BLOCK)
     (result,) = runner.run([Chunk([7], 20, [2 * row, 2 * row + 1], 1) for row in range(3)])
     assert result.is_meta and result.shape == (4, 384)
-    with pytest.raises(NotImplementedError, match="[Mm]eta"):  # a prompt does read its batch
+    with pytest.raises(NotImplementedError, match=r"[Mm]eta"):  # a prompt does read its batch
         list(runner.run([Chunk([7, 8], 0, [0], 1)]))
 
 
