@@ -14,6 +14,8 @@ from pathlib import Path
 
 import numpy as np
 
+os.environ["CI"] = "true"  # otherwise importing OpenVINO may report its use to Intel
+
 THREADS = len(os.sched_getaffinity(0))
 CACHE_DIR = str(Path(tempfile.gettempdir(), "relume-race-cache"))
 STEP_TOKENS = 512
