@@ -38,10 +38,10 @@ class Tokens:
         pass
 
 
-def program(api, model):
+def program(api, model, **properties):
     import openvino
 
-    pipe = api.LLMPipeline(model, "CPU", INFERENCE_NUM_THREADS=1)
+    pipe = api.LLMPipeline(model, "CPU", INFERENCE_NUM_THREADS=1, **properties)
     tokenizer, config = pipe.get_tokenizer(), pipe.get_generation_config()
     config.max_new_tokens = 12
     question, pieces = "What is the capital of France?", []
@@ -66,7 +66,9 @@ def program(api, model):
     exact["beams"], close = beams.texts, list(beams.scores)
     del pipe
 
-    batcher = api.ContinuousBatchingPipeline(model, api.SchedulerConfig(), "CPU", {"INFERENCE_NUM_THREADS": 1})
+    batcher = api.ContinuousBatchingPipeline(
+        model, api.SchedulerConfig(), "CPU", {"INFERENCE_NUM_THREADS": 1, **properties}
+    )
     results = batcher.generate([question, "Name a colour."], [config, config])
     exact["batch"] = [(each.m_request_id, each.m_generation_ids, int(each.m_status)) for each in results]
     config.logprobs, config.echo = 1, True
@@ -82,7 +84,9 @@ def program(api, model):
 def test_the_same_program_gives_the_same_results(model):
     import openvino_genai
 
-    (exact, close), (expected_exact, expected_close) = program(relume, model), program(openvino_genai, model)
+    exact, close = program(relume, model)
+    # Where the CPU has BF16, OpenVINO would use it, and be up to 0.4 off transformers' log probabilities.
+    expected_exact, expected_close = program(openvino_genai, model, INFERENCE_PRECISION_HINT="f32")
     assert exact == expected_exact
     assert close == pytest.approx(expected_close, abs=0.05)
 
