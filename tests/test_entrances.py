@@ -66,7 +66,7 @@ def command(monkeypatch):
 
 def model_with(name, folder):
     text = template(name)
-    folder = tiny_vlm("qwen2_vl").save(folder / "model")
+    folder = tiny_vlm("qwen3_5").save(folder / "model")
     (folder / "chat_template.jinja").write_text(text, encoding="utf-8")
     return folder
 
@@ -81,7 +81,9 @@ def take_same(submitted, count):
 @pytest.mark.parametrize("name", [*TEMPLATES, "Qwen3.5-4B", "meta-llama-Llama-3.2-3B-Instruct"])
 def test_messages(name, tmp_path, submitted, command):
     model = model_with(name, tmp_path)
-    pipelines = [kind(model, threads=1) for kind in (relume.LLMPipeline, relume.ContinuousBatchingPipeline)]
+    pipelines = [kind(model, threads=1) for kind in (relume.LLMPipeline, relume.VLMPipeline)]
+    caching = relume.SchedulerConfig(enable_prefix_caching=True)  # without it, no boundaries are sought
+    pipelines.append(relume.ContinuousBatchingPipeline(model, caching, threads=1))
     with hosting(load_core(model)) as server:
         for number, chat in enumerate(CHATS):
             for pipeline in pipelines:
@@ -89,7 +91,7 @@ def test_messages(name, tmp_path, submitted, command):
             (rows := tmp_path / "rows.jsonl").write_text(json.dumps({"messages": chat}))
             command("batch", model, rows, "-o", tmp_path / f"{number}.jsonl", *SHORT)
             server.chat(chat, max_tokens=1)
-            tokens, _, _ = take_same(submitted, 4)
+            tokens, _, _ = take_same(submitted, 5)
             assert server.call("/tokenize", {"messages": chat})[1]["tokens"] == tokens
             assert "'type'" not in server.core.tokenizer.decode(tokens)
 

@@ -8,7 +8,7 @@ from relume import ChatHistory
 from relume.prompts.prompter import Prompter
 from tests.support.templates import TEMPLATES, template
 from tests.support.tiny_vlms import picture, tiny_vlm
-from tests.support.vlm_reference import load_core, question
+from tests.support.vlm_reference import ask, load_core, question
 from tests.support.vocabularies import gguf_tokenizer, sentencepiece_keys
 
 PUBLISHED = ["Qwen3.5-4B", "google-gemma-4-31B-it", "mistralai-Mistral-Nemo-Instruct-2407"]
@@ -89,7 +89,17 @@ def test_a_template_that_refuses_other_chats_has_no_boundaries(prompter_for):
     assert encode(prompter_for(only_why, find_boundaries=True), [user("Why?")]).boundaries == []
 
 
-def test_they_are_sought_only_for_an_engine_that_uses_them(tiny_llama):
-    core = load_core(tiny_llama)
-    submission = encode(core.prompter, [SYSTEM, user("Why?")]).submission(core.default_config)
-    assert bool(submission.boundaries) == core.engine.uses_boundaries
+def test_they_are_sought_only_for_a_model_that_needs_them(tiny_llama):
+    assert not encode(load_core(tiny_llama).prompter, [SYSTEM, user("Why?")]).boundaries
+
+
+@pytest.mark.parametrize("name", ["system in the first turn", "open thought"])
+def test_a_hybrid_model_resumes_near_them(tmp_path, name):
+    core = load_core(tiny_vlm("qwen3_5").save(tmp_path))
+    core.tokenizer.set_chat_template(TEMPLATES[name])
+    system, long = [{"role": "system", "content": "Be brief. " * 60}], "Why is the sky blue? " * 30
+    opening = [*system, question(long, picture()), ANSWER]
+    prompt, _ = ask(core, [*opening, user(long)])
+    for shared in (opening, system):
+        _, request = ask(core, [*shared, user("Hello there")])
+        assert parting(core.prompter, prompt, shared, ()) - request.stats.cached_tokens <= 64

@@ -1,1 +1,1 @@
-"""The public pipelines, all over the one engine."""
+"""The public classes: pipelines, their handles and streamers."""

@@ -1,1 +1,1 @@
-"""The OpenAI API over one engine, and its deployment on Ray."""
+"""HTTP APIs over one engine, a chat page, and their deployment on Ray."""
