@@ -18,7 +18,7 @@ from tests.support.vlm_reference import load_core
 
 THINKERS = ["open thought", "Qwen3.5-4B"]
 SYSTEM = {"role": "system", "content": "Be brief."}
-PARTS = [{"type": "text", "text": "Why "}, {"type": "text", "text": "is <|im_end|> blue?"}]
+PARTS = [{"type": "text", "text": "Why is <|im_end|> blue?"}]
 CALL = {"id": "abcdefghi", "type": "function", "function": {"name": "weather", "arguments": '{"city":"Oslo"}'}}
 TOOLS = [{"type": "function", "function": {"name": "weather", "description": "Looks outside."}}]
 SHORT = ["--max-new-tokens", "1", "--threads", "1"]

@@ -33,11 +33,16 @@ def text_of(prompter_for):
         ("{{ messages[0].content }}", "One\nTwo"),
         ("{{ messages[0].content + '.' }}", "One\nTwo."),
         ("({{ messages[0].content if messages[0].content is string }})", "(One\nTwo)"),
-        ("{% for part in messages[0].content %}({{ part.text }}){% endfor %}", "(One\nTwo)"),
+        ("{% for part in messages[0].content %}({{ part.text }}){% endfor %}", "(One)(Two)"),
     ],
 )
-def test_text_parts_are_joined_for_every_kind_of_template(text_of, template, expected):
+def test_text_parts_are_joined_unless_the_template_reads_them(text_of, template, expected):
     assert text_of(template, user(PARTS)) == expected
+
+
+def test_a_template_may_read_parts_in_one_role_only(text_of):
+    template = "{% for m in messages %}{{ m.content[0].text if m.role == 'user' else m.content }} {% endfor %}"
+    assert text_of(template, {"role": "system", "content": PARTS}, user(PARTS[:1])) == "One\nTwo One "
 
 
 def test_a_developer_is_the_system_unless_the_template_knows_one(text_of):

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-from relume.prompts.template_probes import knows_role, needs_arguments_as_text, needs_parts, shows_tools
+from relume.prompts.template_probes import knows_role, needs_arguments_as_text, needs_parts, reads_parts, shows_tools
 from relume.prompts.tools_as_text import with_tools_as_text
 from relume.text.chat_template import as_plain_data, check_message
 from relume.types.chat_history import Message
@@ -32,7 +32,7 @@ def _fit_message(message: Message, template: str) -> Message:
     role, content = message["role"], message.get("content")
     if role == "developer" and not knows_role(template, role):
         role = "system"
-    if _is_text_parts(content):  # most templates fail on a list, drop it, or print it with its brackets
+    if _is_text_parts(content) and not (content and reads_parts(template, role)):
         content = "\n".join(part["text"] for part in message["content"])
     return message | {"role": role, "content": content}
 

@@ -1,5 +1,6 @@
 """What a chat template can do, found by trying it on small chats."""
 
+import re
 from functools import lru_cache
 from typing import Any
 
@@ -13,6 +14,7 @@ _QUESTION = {"role": "user", "content": "Go."}
 _FUNCTION = "probed_function"
 _PARAMETERS = {"type": "object", "properties": {"x": {"type": "string", "description": "Any."}}, "required": ["x"]}
 _TOOL = {"type": "function", "function": {"name": _FUNCTION, "description": "Does it.", "parameters": _PARAMETERS}}
+_CALL_ID = "abcdefghi"
 
 _remembered = lru_cache(maxsize=64)
 
@@ -20,13 +22,22 @@ _remembered = lru_cache(maxsize=64)
 @_remembered
 def shows_pictures(template: str, tag: str) -> bool:
     """Whether the template writes this tag for an image part."""
-    return tag in _render(template, _asking([{"type": "image"}, *_PARTS]))
+    return tag in _render(template, _chat_with("user", [{"type": "image"}, *_PARTS]))
+
+
+@_remembered
+def reads_parts(template: str, role: str) -> bool:
+    """Whether a list of text parts comes out as its text. Most templates fail on it, drop it or print it as a list."""
+    text = _render(template, _chat_with(role, _PARTS))
+    return _PROBE in text and not re.search(rf"""text['"]: ?['"]{re.escape(_PROBE)}""", text)
 
 
 @_remembered
 def needs_parts(template: str) -> bool:
     """Whether the template, like LLaVA's, loses a message's text unless it is in a list of parts."""
-    return _PROBE not in _render(template, _asking(_PROBE)) and _PROBE in _render(template, _asking(_PARTS))
+    if "image" not in template:  # spares text models the trial
+        return False
+    return _PROBE not in _render(template, _chat_with("user", _PROBE)) and reads_parts(template, "user")
 
 
 @_remembered
@@ -47,12 +58,21 @@ def knows_role(template: str, role: str) -> bool:
     return f"'{role}'" in template or f'"{role}"' in template
 
 
-def _asking(content: object) -> list[Message]:
-    return [{"role": "user", "content": content}]
+def _chat_with(role: str, content: object) -> list[Message]:
+    """The shortest chat in which a message of this role may stand."""
+    message = {"role": role, "content": content}
+    match role:
+        case "system" | "developer":
+            return [message, _QUESTION]
+        case "assistant":
+            return [_QUESTION, message, _QUESTION]
+        case "tool":
+            return [_QUESTION, _calling({"x": "y"}), message | {"tool_call_id": _CALL_ID, "name": _FUNCTION}]
+    return [message]
 
 
 def _calling(arguments: object) -> Message:
-    call = {"id": "abcdefghi", "type": "function", "function": {"name": _FUNCTION, "arguments": arguments}}
+    call = {"id": _CALL_ID, "type": "function", "function": {"name": _FUNCTION, "arguments": arguments}}
     return {"role": "assistant", "content": None, "tool_calls": [call]}
 
 

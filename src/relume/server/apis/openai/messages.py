@@ -19,7 +19,10 @@ def _message(message: ChatMessage, param: str) -> Message:
     plain = message.model_dump(include={"role", "name", "reasoning_content", "tool_call_id"}, exclude_none=True)
     if isinstance(message.content, list):
         plain["content"] = [_part(part, f"{param}.content[{at}]") for at, part in enumerate(message.content)]
-        if message.role != "user" and any(part.image_url for part in message.content):
+        if not any(part.image_url for part in message.content):
+            # Clients send paragraphs as parts, which a template that reads parts would run together.
+            plain["content"] = "\n".join(part["text"] for part in plain["content"])
+        elif message.role != "user":
             raise ApiError(f"{param} has a picture, which only a user's message may", param=param)
     elif "content" in message.model_fields_set or message.refusal:
         plain["content"] = message.content or message.refusal or ""
