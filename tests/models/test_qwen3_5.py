@@ -188,17 +188,18 @@ PROCESSOR |= {"image_std": [0.5] * 3, "patch_size": 16, "temporal_patch_size": 2
 
 
 def without_weights(config):
-    """The names and shapes that transformers gives the model. Matrices are views of one byte."""
+    """The names and shapes that transformers gives the model. All are views of one array, which nothing writes."""
     import torch
     from transformers import AutoConfig, AutoModelForImageTextToText
 
     with torch.device("meta"):
         model = AutoModelForImageTextToText.from_config(AutoConfig.for_model(**config))
-    tensors = {}
-    for name, values in model.named_parameters():
-        size = 2 * values.numel()
-        data = np.zeros(size, np.uint8) if size < 1 << 17 else np.broadcast_to(np.uint8(0), size)
-        tensors[name] = StoredTensor(name, TensorType.BF16, tuple(values.shape), data)
+    parameters = dict(model.named_parameters())
+    zeros = np.zeros(2 * max(values.numel() for values in parameters.values()), np.uint8)
+    tensors = {
+        name: StoredTensor(name, TensorType.BF16, tuple(values.shape), zeros[: 2 * values.numel()])
+        for name, values in parameters.items()
+    }
     tensors["mtp.norm.weight"] = replace(tensors["model.language_model.norm.weight"], name="mtp.norm.weight")
     return Checkpoint("safetensors", config, tensors)
 
