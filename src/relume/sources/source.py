@@ -30,7 +30,7 @@ class Source:
         return f"Source({self.name!r}, {self.kind!r}, roles={list(self.files)})"
 
     @property
-    def format(self) -> "Format":
+    def format(self) -> "ModelFormat":
         return FORMATS[self.kind]
 
     def read_bytes(self, role: str) -> bytes:
@@ -59,7 +59,7 @@ class Source:
 
 
 @dataclass(frozen=True)
-class Format:
+class ModelFormat:
     """How one kind of model files is read, and how its models are published."""
 
     read_metadata: Callable[[Source], dict[str, Any]]
@@ -69,14 +69,14 @@ class Format:
 
 
 # The layers above keep what they know of a format in tables with the same keys.
-FORMATS: dict[Kind, Format] = {
-    "gguf": Format(
+FORMATS: dict[Kind, ModelFormat] = {
+    "gguf": ModelFormat(
         read_metadata=lambda source: read_header(source.map("weights.0")).metadata,
         read_checkpoint=lambda source, shards: read_gguf(shards),
         separate_tower=True,
         one_per_repository=False,
     ),
-    "safetensors": Format(
+    "safetensors": ModelFormat(
         read_metadata=lambda source: source.read_json("config.json"),
         read_checkpoint=lambda source, shards: read_safetensors(shards, source.read_metadata()),
         separate_tower=False,
