@@ -6,6 +6,8 @@
 
 namespace {
 
+constexpr int kMostTaps = 16;
+
 INLINE Floats identity(Floats x) { return x; }
 
 template <Floats (*Function)(Floats)>
@@ -15,20 +17,23 @@ struct CausalConv {
     const float* taps;  // a row for each, the oldest token's first
     int64_t tap_count;
 
+    // All outputs come first, because they read states that may then be updated in place.
     void run(Pool& pool) const {
+        constexpr int kSlice = 2048;
+        const int width = int(x.width), slices = divide_up(width, kSlice);
+        const auto columns = [&](int task) {
+            return Range{0, width}.within({task % slices * kSlice, (task % slices + 1) * kSlice});
+        };
+        for_each_row(pool, x.count() * slices, least(width, kSlice),
+                     [&](int task) { convolve(task / slices, columns(task)); });
+
         Range* const chains = reinterpret_cast<Range*>(relume::shared_scratch(pool, x.count() * sizeof(Range)));
-        const int chain_count = states.find_chains(chains), width = int(x.width);
-        // Wide slices read memory best; long chains take narrow ones, so that all threads have work.
-        const int slice = x.count() > 8 * chain_count ? 192 : 1024, slices = divide_up(width, slice);
-        parallel(pool, chain_count * slices, [&](int task, int) {
+        parallel(pool, states.find_chains(chains) * slices, [&](int task, int) {
             const Range chain = chains[task / slices];
-            const int first = task % slices * slice;
-            const Range columns = {first, least(first + slice, width)};
-            // Of the rows that write one slot, only the last needs to.
+            // Of consecutive rows that write one slot, only the last needs to.
             for (int begin = chain.begin, end = begin + 1; begin < chain.end; ++end) {
                 if (end < chain.end && states.target(end) == states.target(begin)) continue;
-                convolve({begin, end}, columns);
-                remember({begin, end}, columns);
+                remember({begin, end}, columns(task));
                 begin = end;
             }
         });
@@ -41,20 +46,23 @@ struct CausalConv {
         return state ? state + (tap_count - 1 + row - rows.begin) * x.width : nullptr;
     }
 
-    void convolve(Range rows, Range columns) const {
-        const int width = columns.end - columns.begin;
-        for (int row = rows.begin; row < rows.end; ++row) {
-            float* const sums = out[row] + columns.begin;
-            __builtin_memset(sums, 0, width * sizeof(float));
-            for (int tap = 0; tap < tap_count; ++tap) {
-                const float* const from = input(rows, row + tap - int(tap_count - 1));
-                const float* const weights = taps + tap * x.width + columns.begin;
-                map_row(sums, width, [&](auto at) INLINE_LAMBDA {
-                    return fma(from ? at(from + columns.begin) : 0.0f, at(weights), at(sums));
-                });
+    void convolve(int row, Range columns) const {
+        const int count = int(tap_count), oldest = row - (count - 1);
+        Range rows = {row, row + 1};
+        while (rows.begin > oldest && states.continues(rows.begin)) --rows.begin;
+        const float *inputs[kMostTaps], *weights[kMostTaps];
+        int terms = 0;
+        for (int tap = 0; tap < count; ++tap) {
+            if (const float* from = input(rows, oldest + tap)) {
+                inputs[terms] = from + columns.begin;
+                weights[terms++] = taps + tap * x.width + columns.begin;
             }
-            map_row(sums, width, [&](auto at) INLINE_LAMBDA { return Function(at(sums)); });
         }
+        map_row(out[row] + columns.begin, columns.end - columns.begin, [&](auto at) INLINE_LAMBDA {
+            Floats sum = 0.0f;
+            for (int term = 0; term < terms; ++term) sum = fma(at(inputs[term]), at(weights[term]), sum);
+            return Function(sum);
+        });
     }
 
     // Oldest first, so that a state that is updated in place is read before it is written.

@@ -113,7 +113,8 @@ class Strip {
     // often this thread's next task.
     INLINE void prefetch_next_strip(const float* strip, int64_t half_row) const {
         const int64_t row_bytes = width() * sizeof(float);
-        prefetch(uintptr_t(strip) + rule_.key_size * row_bytes + half_row * (row_bytes / 2));
+        const uintptr_t address = uintptr_t(strip) + rule_.key_size * row_bytes + half_row * (row_bytes / 2);
+        __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);  // into L2, as two strips would fill L1
     }
 
     INLINE void prefetch_token(int row) const {

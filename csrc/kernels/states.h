@@ -14,12 +14,14 @@ struct States {
     const float* source(int row) const { return slots[row][0] < 0 ? nullptr : data + slots[row][0] * slot_stride; }
     float* target(int row) const { return data + slots[row][1] * slot_stride; }
 
-    // A chain is the rows of one sequence: each reads what the one before it wrote. Chains are independent.
+    bool continues(int row) const { return row > 0 && slots[row][0] == slots[row - 1][1]; }
+
+    // A chain is the rows of one sequence: each continues the one before it. Chains are independent.
     // Fills `chains`, which has room for one a row, and returns their count.
     int find_chains(Range* chains) const {
         int count = 0;
         for (int row = 0; row < slots.count(); ++row) {
-            if (row == 0 || slots[row][0] != slots[row - 1][1]) chains[count++].begin = row;
+            if (!continues(row)) chains[count++].begin = row;
             chains[count - 1].end = row + 1;
         }
         return count;

@@ -13,6 +13,7 @@ from relume.backends.ops import Activation, Attention, Batch, DeltaRule, LayerCa
 from relume.types.errors import ModelError
 
 NO_ROWS = (0, 0, 0, 0)
+_MOST_TAPS = 16  # as in csrc/kernels/causal_conv.h
 
 
 def _require(fits: bool, op: str) -> None:
@@ -112,7 +113,7 @@ class CpuOps:
     def full_attention(
         self, q: CpuRows, k: CpuRows, v: CpuRows, attention: Attention, first: CpuRows, last: CpuRows
     ) -> CpuRows:
-        """The rows are one sequence in a cache of one block."""
+        """The rows lie in a cache of one block. A span gets the same bits wherever it lies among them."""
         rows, size, zeros = q.count.capacity, attention.head_size, self._recording.zeros
         heads_fit = k.width % size == 0 and q.width % k.width == 0
         _require(heads_fit and self._alike(k, v) and self._same_rows(q, k, first, last), "attention")
@@ -140,7 +141,7 @@ class CpuOps:
     def causal_conv(
         self, x: CpuRows, taps: CpuVector, activation: Activation | None, cache: LayerCache, part: int
     ) -> CpuRows:
-        _require(len(taps) > 0 and len(taps) % x.width == 0, "causal_conv")
+        _require(0 < len(taps) <= _MOST_TAPS * x.width and len(taps) % x.width == 0, "causal_conv")
         self._recording.keep(taps)
         states, out = self._states(x, cache, part, len(taps) - x.width), self._recording.rows(x.count, x.width)
         kernel = "causal_conv silu" if activation == "silu" else "causal_conv"
