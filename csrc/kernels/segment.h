@@ -43,9 +43,9 @@ class Segment {
     static constexpr int kScoreStride = kSegment + 2 * kWidth;
 
   public:
-    // `wanted` covers all that the queries see.
-    Segment(const Pages& pages, int row, int head, int index, Range wanted, float softcap)
-        : range_{index * kSegment, (index + 1) * kSegment},
+    // It starts at cache index `begin`. `wanted` covers all that the queries see.
+    Segment(const Pages& pages, int row, int head, int begin, Range wanted, float softcap)
+        : range_{begin, begin + kSegment},
           head_size_(int(pages.head_size)),
           padded_size_(pages.padded_size()),
           softcap_(softcap) {
@@ -132,7 +132,8 @@ class Segment {
 
     // Turns one query's scores into weights. What lies outside `range` is overwritten, never computed with.
     void soften(int query, Range range, Summary summary) {
-        const int begin = range.begin / kWidth * kWidth, length = round_up(range.end, kWidth) - begin;
+        const int begin = range.begin - (range.begin - range_.begin) % kWidth;  // lanes count from the segment's start
+        const int length = round_up(range.end - begin, kWidth);
         float* const row = scores(query, begin);
         if (softcap_ != 0)
             for (int i = 0; i < length; i += kWidth) store(row + i, soft_cap(load(row + i), softcap_));

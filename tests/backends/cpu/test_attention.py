@@ -5,7 +5,7 @@ import pytest
 
 from relume.backends.caches import KVGroup
 from relume.backends.ops import Attention
-from tests.support.kernels import store_and_attend
+from tests.support.kernels import replayed, store_and_attend
 
 
 def reference(q, k, v, attention, first, last):
@@ -92,3 +92,41 @@ def test_full_attention_within_spans(backend, rng, span):
     inputs = [*qkv, first, last]
     graph = backend.capture(lambda ops, q, k, v, *spans: ops.full_attention(q, k, v, attention, *spans), inputs)
     np.testing.assert_allclose(graph.replay(inputs), reference(*qkv, attention, first, last), atol=2e-5)
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+def test_a_span_gets_the_same_bits_wherever_it_is_packed(backend, rng, threads):
+    backend.processor.threads, attention = threads, Attention(24, 0.3)
+    spans = [random_tokens(rng, length, 2, 1, 24) for length in (5, 270, 1, 40)]
+
+    def packed(*spans):
+        lengths = np.array([len(q) for q, _, _ in spans], np.int32)
+        ends = lengths.cumsum(dtype=np.int32)
+        inputs = (
+            *map(np.concatenate, zip(*spans, strict=True)),
+            (ends - lengths).repeat(lengths),
+            (ends - 1).repeat(lengths),
+        )
+        return replayed(backend, lambda ops, q, k, v, *ends: ops.full_attention(q, k, v, attention, *ends), *inputs)
+
+    np.testing.assert_array_equal(packed(*spans), np.concatenate([packed(span) for span in spans]))
+
+
+def test_a_window_costs_no_more_at_the_end_of_a_huge_context(backend, rng):
+    """Scratch memory for all the segments before it would be hundreds of gigabytes."""
+    attention, block_size = Attention(256, 0.1, window=24), 4096
+    qkv, cache = random_tokens(rng, 40, 7, 7, 256), backend.cache(KVGroup(1, 7, 256, window=24), 2, block_size)
+
+    def forward(ops, q, k, v, indices, starts, table):
+        return store_and_attend(ops, (q, k, v), attention, cache, 0, indices, indices, None, starts, table)
+
+    def last_token(blocks_behind):
+        table = np.array([-1] * blocks_behind + [1, 0], np.int32)
+        indices = np.arange(-30, 10, dtype=np.int32) + (blocks_behind + 1) * block_size
+        starts = np.zeros(40, np.int32)
+        backend.run(forward, [*qkv, indices, starts, table])
+        return backend.run(forward, [*(x[-1:] for x in (*qkv, indices, starts)), table])
+
+    expected = reference(*qkv, attention, np.zeros(40), np.arange(40))[-1:]
+    np.testing.assert_allclose(last_token(0), expected, atol=2e-5)
+    np.testing.assert_array_equal(last_token(2**18), last_token(0))
