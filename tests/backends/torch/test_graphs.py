@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import relume
-from relume.backends.torch.graphs import StreamCapture, recorder_for
+from relume.backends.torch.graphs import StaticInputs, StreamCapture, recorder_for
 from tests.support.recurrent import FRESH, LAYERS, Slots, chain, from_scratch, tokens_for
 from tests.support.tiny_models import tiny_model
 
@@ -88,6 +88,16 @@ def test_recording_a_step_advances_a_state_once(name, plain, rng):
     for row in range(1, 4):
         token[0] = torch.tensor(tokens[row])
         np.testing.assert_allclose(graph.replay([in_place])[0], expected[row], atol=1e-6)
+
+
+def test_the_unused_ends_of_several_long_tables_are_not_sent():
+    inputs = StaticInputs([np.empty(size, np.int32) for size in (10**5, 4, 10**5, 8)], torch.device("cpu"))
+    for tensor in inputs.tensors:
+        tensor.fill_(-7)
+    values = [np.arange(size, dtype=np.int32) + size for size in (5, 4, 6, 8)]
+    inputs.fill(values)
+    for tensor, array in zip(inputs.tensors, values, strict=True):
+        assert tensor[: len(array)].tolist() == array.tolist() and (tensor[len(array) :] == -7).all()
 
 
 def test_cuda_has_what_a_capture_calls():

@@ -4,6 +4,7 @@ import logging
 
 import numpy as np
 import pytest
+import torch
 
 from relume.backends.caches import KVGroup
 from relume.backends.ops import Attention
@@ -128,6 +129,15 @@ def test_rope(agree, head, pairs, rng):
     agree(compute)
 
 
+def test_one_column_of_weights_scales_each_row(agree, rng):
+    def forward(ops, x):
+        values, gate = ops.split(x, [40, 1])
+        return ops.mix(values, ops.activate(gate, "sigmoid"))
+
+    x = normal(rng, 3, 41)
+    agree(lambda backend: backend.run(forward, [x]))
+
+
 def test_ops_on_whole_rows(agree, rng):
     inputs = [normal(rng, 6, 40), normal(rng, 2, 40), integers(4, 1), integers([5, 4], [1, 1], [0, 2])]
     vectors = normal(rng, 40), normal(rng, 40)
@@ -206,6 +216,41 @@ def test_paged_attention(agree, heads, kv_heads, attention, mutual, rng, monkeyp
         return np.concatenate([backend.run(forward, step) for step in steps])
 
     agree(compute, F16)
+
+
+@pytest.mark.parametrize("gone", [-1, -(2**30)], ids=["minus one", "out of bounds"])
+@pytest.mark.parametrize("name", ["native", "plain", "kernels"])
+def test_blocks_behind_a_window_are_never_followed(request, name, gone, rng):
+    backend, attention = request.getfixturevalue(name), Attention(16, 0.3, window=17)
+    cache, x = backend.cache(KVGroup(1, 1, 16, window=17), 7, 16), normal(rng, 90, 64)
+    if hasattr(cache, "slots"):
+        cache.slots.fill_(np.nan)
+
+    def forward(ops, x, *batch):
+        return store_and_attend(ops, ops.split(x, [32, 16, 16]), attention, cache, 0, *batch)
+
+    whole = backend.run(forward, [x, *batch_of([(0, 90)], integers(range(6)), 1)])
+    for first, end in [(48, 90), (64, 65), (79, 80)]:
+        tables = integers([gone if (block + 1) * 16 <= first - 16 else block for block in range(6)])
+        result = backend.run(forward, [x[first:end], *batch_of([(first, end)], tables, 1)])
+        np.testing.assert_allclose(result, whole[first:end], rtol=0, atol=F16 * np.abs(whole).max())
+
+
+def test_a_captured_step_gathers_only_the_window(plain, rng, monkeypatch):
+    attention, cache = Attention(16, 0.3, window=17), plain.cache(KVGroup(1, 1, 16, window=17), 7, 16)
+    cache.slots.fill_(np.nan)
+    x, located, locate = normal(rng, 65, 48), [], cache.locate
+
+    def forward(ops, x, *batch):
+        return store_and_attend(ops, ops.split(x, [16] * 3), attention, cache, 0, *batch)
+
+    whole = plain.run(forward, [x, *batch_of([(0, 65)], integers(range(6)), 1)])
+    monkeypatch.setattr(cache, "locate", lambda *arguments: located.append(locate(*arguments)) or located[-1])
+    table = integers([-1, -1, -1, 3, 4, -1])
+    batch = [*batch_of([(64, 65)], table, 1)[:-1], table]
+    graph = plain.steps.capture(lambda ops, *batch: forward(ops, torch.tensor(x[64:]), *batch), batch)
+    np.testing.assert_allclose(graph.replay(batch), whole[64:], atol=FLOAT32)
+    assert located[-1].tolist() == [list(range(48, 65))]
 
 
 def test_full_attention(agree, rng):

@@ -16,6 +16,7 @@ Step: TypeAlias = Callable[[], Tensor]
 
 _GRAPH_CLASSES = {"cuda": "CUDAGraph", "npu": "NPUGraph"}
 _ALIGNMENT = 4  # int32s; Triton compiles a kernel anew for a pointer that is no multiple of 16 bytes
+_LONGEST_GAP = 1 << 14  # int32s; to send fewer than these costs less than another copy
 _capturing = threading.Lock()  # PyTorch allows one capture at a time in a process
 
 
@@ -75,7 +76,7 @@ def recorder_for(device: torch.device) -> Recorder:
 
 
 class StaticInputs:
-    """int32 inputs in one buffer, filled by one copy. The largest comes last, so its unused end is left out."""
+    """int32 inputs in one buffer, filled by few copies: one, and another after each large input with an unused end."""
 
     def __init__(self, largest: Inputs, device: torch.device) -> None:
         self._starts, size = [0] * len(largest), 0
@@ -92,8 +93,17 @@ class StaticInputs:
         self.tensors = [self._buffer[place].view(shape) for place, shape in places]
 
     def fill(self, inputs: Inputs) -> None:
-        end = 0
+        used = []
         for start, array, values in zip(self._starts, self._arrays, inputs, strict=True):
             array[: len(values)] = values
-            end = max(end, start + values.size)
-        self._buffer[:end].copy_(torch.from_numpy(self._staged[:end]))
+            used.append((start, start + values.size))
+        begin = end = 0
+        for start, stop in sorted(used):
+            if start - end > _LONGEST_GAP:
+                self._send(begin, end)
+                begin = start
+            end = stop
+        self._send(begin, end)
+
+    def _send(self, begin: int, end: int) -> None:
+        self._buffer[begin:end].copy_(torch.from_numpy(self._staged[begin:end]))

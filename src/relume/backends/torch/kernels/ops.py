@@ -20,7 +20,7 @@ _NO_WINDOW = 2**31 - 1
 
 
 class TritonOps(TorchOps):
-    """Never reads a value back, whether or not it is being captured."""
+    """Only the delta rule, which is the plain one, reads a value back, and only when it is not being captured."""
 
     def embed(self, table: TorchMatrix, ids: Tensor) -> Tensor:
         (run,) = table
