@@ -24,7 +24,7 @@ def _message(message: ChatMessage, param: str) -> Message:
             plain["content"] = "\n".join(part["text"] for part in plain["content"])
         elif message.role != "user":
             raise ApiError(f"{param} has a picture, which only a user's message may", param=param)
-    elif "content" in message.model_fields_set or message.refusal:
+    elif "content" in message.model_fields_set or message.refusal or not message.tool_calls:
         plain["content"] = message.content or message.refusal or ""
     else:
         plain["content"] = None  # some templates know a tool call by this
