@@ -129,6 +129,12 @@ def test_an_mmproj_that_states_no_limits_gets_64_to_4096_tokens_of_32_pixels(tmp
     assert plan_tower(resolve(vlm.save_gguf(tmp_path)[1]).open(), {}).config.pixel_range == (64 * 1024, 4096 * 1024)
 
 
+def test_a_folder_without_its_processor_gets_qwen3_5s_colours_and_limits_not_qwen2s(tmp_path):
+    config = plan_tower(resolve(tiny_vlm("qwen3_5").save(tmp_path)).open(), {}).config
+    assert config.mean == config.std == (0.5, 0.5, 0.5)
+    assert config.pixel_range == (64 * 1024, 16384 * 1024)
+
+
 def test_an_mmproj_with_deepstack_is_refused_by_name(tmp_path):
     vlm = tiny_vlm("qwen3_5")
     vlm.config["vision_config"]["deepstack_visual_indexes"] = [1]

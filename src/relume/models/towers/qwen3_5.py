@@ -33,6 +33,7 @@ _OLLAMA = replace(_HF.with_names({"patch_embd": "patch_embed", "attn_output": "a
 _PROJECTOR = "merger.linear_fc1", "merger.linear_fc2"
 # For a GGUF: 64 tokens at least, as Qwen's processor has it. That allows 16,384 at most, and llama.cpp 4,096.
 _PIXEL_RANGE = 64 * 32 * 32, 4096 * 32 * 32
+_PUBLISHED_IMAGES = {**HALVES, "min_pixels": _PIXEL_RANGE[0], "max_pixels": 16384 * 32 * 32}
 
 
 class Qwen35(qwen2_vl.Qwen2VL):
@@ -62,6 +63,8 @@ def _neighbours(count: int, side: int) -> tuple[NDArray[np.int32], NDArray[np.fl
 def from_hf(settings: Metadata, images: Metadata, weights: Weights) -> TowerConfig:
     vision = settings.section("vision_config").with_defaults(_DEFAULTS)
     _refuse_deepstack(vision.get("deepstack_visual_indexes"))
+    if "image_mean" not in images and "size" not in images:  # a fine-tune may have been saved without its processor
+        images = images.with_defaults(_PUBLISHED_IMAGES)
     return _take(*qwen2_vl.read_hf("qwen3_5", vision, images, weights, _HF), *_PROJECTOR)
 
 
