@@ -119,7 +119,7 @@ def test_an_unknown_tensor_is_refused(model_type, kind):
         ("mixtral", {"num_experts_per_tok": 5}, "from 1 to 4"),
         ("qwen3_moe", {"moe_intermediate_size": 24}, "multiples of 16"),
         ("qwen3_5_text", {"linear_num_key_heads": 4}, "a divisor of the 6 value heads"),
-        ("qwen3_5_text", {"linear_conv_kernel_dim": 1}, "from 2 to 64"),
+        ("qwen3_5_text", {"linear_conv_kernel_dim": 1}, "from 2 to 16"),
         ("qwen3_5_text", {"attn_output_gate": False}, "attn_output_gate to False"),
         ("qwen3_5_text", {"output_gate_type": "sigmoid"}, "output_gate_type to 'sigmoid'"),
         ("qwen3_5_text", {"rope_scaling": {"mrope_interleaved": False}}, "mrope_interleaved to False"),

@@ -12,6 +12,7 @@ from relume.cli.main import main
 from relume.formats.checkpoint import Checkpoint
 from relume.formats.tensors import StoredTensor, TensorType
 from relume.models.families import plan_model
+from relume.models.metadata import MAX_TAPS
 from relume.models.towers.families import plan_tower
 from relume.sources.resolve import resolve
 from tests.support.logits import distance, load_transformers, relume_logits, transformers_logits
@@ -53,6 +54,20 @@ def test_the_order_of_value_heads_matters(expected, tmp_path):
     model = to_gguf(tiny_model(MOE))
     model.keys["ssm.v_head_reordered"] = False
     assert distance(relume_logits(model.save(tmp_path / "model.gguf"), TOKENS), expected) > 10 * TOLERANCE
+
+
+def test_a_wrong_count_of_drafting_blocks_drops_no_layer_silently(tmp_path):
+    model = to_gguf(tiny_model(MOE))
+    model.keys["nextn_predict_layers"] += 1
+    with pytest.raises(relume.ModelError, match=r"blk\.4\..*no use for"):
+        plan_model(resolve(model.save(tmp_path / "model.gguf")).open())
+
+
+def test_the_longest_convolution_that_is_planned_also_runs(tmp_path):
+    longest, longer = (tiny_model(MOE, linear_conv_kernel_dim=taps) for taps in (MAX_TAPS, MAX_TAPS + 1))
+    assert np.isfinite(relume_logits(longest.save(tmp_path / "longest"), TOKENS)).all()
+    with pytest.raises(relume.ModelError, match="linear_conv_kernel_dim"):
+        plan_model(resolve(longer.save(tmp_path / "longer")).open())
 
 
 def test_quantised_matrices_keep_their_rows_as_they_are(tmp_path):

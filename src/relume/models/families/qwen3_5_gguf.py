@@ -36,7 +36,9 @@ def _decoder_alone(keys: Metadata, weights: Weights) -> Metadata:
     """Leave out the last blocks, which only draft further tokens (MTP), and the tower that Ollama's files hold."""
     blocks = keys.count("block_count", MAX_LAYERS)
     layers = blocks - keys.count("nextn_predict_layers", blocks - 1, 0, least=0)
-    weights.discard_under("mtp.", "v.", *(GGUF.layer.format(index) for index in range(layers, blocks)))
+    last_blocks = [GGUF.layer.format(index) for index in range(layers, blocks)]
+    drafting = [block for block in last_blocks if block + "nextn.eh_proj.weight" in weights]
+    weights.discard_under("mtp.", "v.", *drafting)
     lists = {key: values[:layers] for key in _BY_LAYER if isinstance(values := keys.get(key), list)}
     return keys.with_values(block_count=layers, **lists)
 
