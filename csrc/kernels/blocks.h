@@ -21,11 +21,12 @@ struct Quantised {
     static constexpr int kColumns = Columns, kLines = Columns / 4, kZero = Zero;
     static constexpr int kPanels = kQuantPanels, kTokens = kQuantTokens, kLinesAhead = 2;
     static constexpr int kStreamedTokens = kStreaming.quant_tokens;
+    static constexpr bool kRare = false;  // a rare type is not worth the time that unrolled tiles take to compile
 };
 
 struct Unquantised {
     using Coding = Unquantised;
-    static constexpr bool kFloat = true;
+    static constexpr bool kFloat = true, kRare = false;
     static constexpr int kColumns = 16, kGroups = 1, kPanels = kFloatPanels, kTokens = kFloatTokens, kLinesAhead = 3;
     static constexpr int kStreamedTokens = kFloatTokens;
 };
@@ -108,6 +109,7 @@ INLINE Ints bit_pairs(const Words* words, int group, int line) {
 }
 
 struct Q2_K : Quantised<16, 0, false, true> {
+    static constexpr bool kRare = true;
     static constexpr int kGroups = 16;
     Words scales[4], low[16];
     Halves d, dmin;
@@ -120,6 +122,7 @@ struct Q2_K : Quantised<16, 0, false, true> {
 };
 
 struct Q3_K : Quantised<16, 4, false, false> {
+    static constexpr bool kRare = true;
     static constexpr int kGroups = 16;
     Words high[8], low[16], scales[3];
     Halves d;

@@ -24,6 +24,7 @@ class Product {
     static constexpr int kGroupBytes = sizeof(Block) / Block::kGroups;
     // Enough tokens to repay unpacking a panel, and few enough to stay in the second-level cache.
     static constexpr int kSpanTokens = round_up(128, kTokens);
+    static constexpr int kMostStreamed = kStreamedTokens * (Block::kRare ? 1 : kStreaming.tiles);
     // The panels in each stream of a task: enough that streaming never needs more tasks than unpacking.
     static constexpr int kStreamLength = divide_up(kPanels, kStreams);
 
@@ -75,7 +76,7 @@ class Product {
 
   private:
     void add_span(const Block* weights, int first, int end) {
-        const bool streamed = end - first <= kStreamedTokens * kStreaming.tiles;
+        const bool streamed = end - first <= kMostStreamed;
         const int size = streamed ? kStreamedTokens : kTokens;
         const Tile* const begin = tiles_ + tile_count_;
         for (int slot = first; slot < end; slot += size) tiles_[tile_count_++] = {slot, least(size, end - slot)};

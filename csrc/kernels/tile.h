@@ -153,6 +153,7 @@ INLINE void prefetch_ahead(const Block* block, int group) {
 template <int Tokens, class Block>
 OUTLINE void multiply_streams(const Panel<Block>* panels, int blocks, const Activations<typename Block::Coding>* x,
                               const TileOutput& out) {
+    constexpr bool kUnrolled = Tokens <= (Block::kRare ? 1 : kStreaming.unrolled_tokens);
     Floats totals[kStreams][Tokens];
     for (int p = 0; p < kStreams; ++p) {
         prefetch_outputs<Tokens>(panels[p], out);
@@ -160,7 +161,7 @@ OUTLINE void multiply_streams(const Panel<Block>* panels, int blocks, const Acti
         for (int t = 0; t < Tokens; ++t) totals[p][t] = 0.0f;
     }
     for (size_t block = 0; block < size_t(blocks); ++block) {
-        for_groups<Block, Tokens <= kStreaming.unrolled_tokens>([&](int group) INLINE_LAMBDA {
+        for_groups<Block, kUnrolled>([&](int group) INLINE_LAMBDA {
             ROLLED
             for (int p = 0; p < kStreams; ++p) {
                 prefetch_ahead<Tokens>(panels[p].blocks + block, group);
