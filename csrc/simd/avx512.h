@@ -20,11 +20,16 @@ namespace {
 
 constexpr int kLanes = 16;
 constexpr int kQuantPanels = 2, kQuantTokens = 6, kFloatPanels = 2, kFloatTokens = 12, kFloatAccumulators = 24;
+#if defined(RELUME_EMULATE_AVX512)
+constexpr int kUnrolledTokens = 1;  // over SIMDe, more would take four times as long to compile
+#else
+constexpr int kUnrolledTokens = 8;
+#endif
 // Timed on Zen 4.
 constexpr Streaming kStreaming = {.streams = 1,
                                   .quant_tokens = 8,
                                   .tiles = 2,
-                                  .unrolled_tokens = 8,
+                                  .unrolled_tokens = kUnrolledTokens,
                                   .into = CacheLevel::kSecond,
                                   .bytes_ahead = {6144, 8192, 4096}};
 constexpr bool kSpeedBeforeSize = true;
