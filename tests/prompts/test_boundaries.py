@@ -56,6 +56,21 @@ def test_the_system_prompt_and_the_last_message(prompter_for, name, system, tool
     assert check(prompter, system, [user("Why?"), ANSWER, user("Why?"), ANSWER, user("Why?")], tools).boundaries
 
 
+def test_after_tool_calls_the_place_from_which_thoughts_will_be_dropped(prompter_for):
+    keeps_this_turns_thoughts = (
+        "{% for m in messages %}<|im_start|>{{ m.role }}\n"
+        "{{ m.reasoning_content if m.reasoning_content and 'user' not in messages[loop.index:]|map(attribute='role') }}"
+        "{{ m.content }}<|im_end|>\n{% endfor %}{# tool #}"
+    )
+    prompter = prompter_for(keeps_this_turns_thoughts, find_boundaries=True)
+    call = [ANSWER | {"reasoning_content": "One more look."}, {"role": "tool", "content": "Blue."}]
+    chat = [SYSTEM, user("Hello"), ANSWER, user("Why?"), *call * 5]
+    prompt = encode(prompter, chat)
+    place = parting(prompter, prompt, [*chat, ANSWER], ())
+    assert place < len(prompt.tokens) - 100
+    assert any(place - NEAR <= boundary <= place for boundary in prompt.boundaries)
+
+
 @pytest.mark.parametrize("parallelism", ["false", "true"])
 def test_with_an_added_bos_and_space_and_tokens_of_single_bytes(tmp_path, monkeypatch, parallelism):
     monkeypatch.setenv("TOKENIZERS_PARALLELISM", parallelism)

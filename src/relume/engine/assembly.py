@@ -35,7 +35,7 @@ def assemble(
         blocks = [next(pools).blocks for _ in model.decoder.cache_groups]
         runners.append(Runner(model.decoder, model.backend, graphs, blocks, config.block_size))
     storages: list[Storage] = [storage for runner in runners for storage in runner.storages]
-    fixed = config.num_kv_blocks or config.cache_size or memory.total is None
+    fixed = config.num_kv_blocks or config.cache_size or memory.on_device
     return runners, CacheManager(config, groups, storages, size, None if fixed else allowance), allowance
 
 

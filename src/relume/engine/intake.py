@@ -73,8 +73,8 @@ class Intake:
             return None
         # In most templates, what ends an answer ends every message. This finds them in a prompt of bare ids too.
         stop_ids = self._tokenizer.stop_token_ids
-        message_ends = (position for position, token in enumerate(tokens, 1) if token in stop_ids)
-        return self._planner.for_prompt(len(tokens), sorted({*boundaries, *message_ends}), self._context_length)
+        message_ends = [position for position, token in enumerate(tokens, 1) if token in stop_ids]
+        return self._planner.for_prompt(len(tokens), boundaries, message_ends, self._context_length)
 
     def _checked(self, prompt: Collection[int]) -> list[int]:
         if not len(prompt):

@@ -16,12 +16,18 @@ _OTHER_TEXT = "31415926535897932384"  # digits pass unchanged through a template
 
 
 def boundary_offsets(text: str, messages: Sequence[Message], render: Callable[[Sequence[Message]], str]) -> list[int]:
-    """How much of `text` is shared by a new chat with the same system prompt, and by one with another last message."""
+    """How much of `text` is shared by a new chat with the same system prompt, and by one with another last message.
+
+    After a tool's result, also by the chat once its user has spoken again: templates then drop the turn's thoughts.
+    """
     system = takewhile(lambda message: message["role"] in ("system", "developer"), messages)
     new_chat = [*system, {"role": "user", "content": _OTHER_TEXT}]
     edited_chat = [*messages[:-1], messages[-1] | {"content": _OTHER_TEXT}]
+    others = [new_chat] if new_chat == edited_chat else [new_chat, edited_chat]
+    if messages[-1]["role"] == "tool":
+        others.append([*messages, {"role": "assistant", "content": "."}, new_chat[-1]])
     offsets = []
-    for other in [new_chat] if new_chat == edited_chat else [new_chat, edited_chat]:
+    for other in others:
         with suppress(InputError):  # a chat that the template refuses will never come
             opening, shown, _ = render(other).partition(_OTHER_TEXT)
             if shown:

@@ -1,5 +1,8 @@
 """Which blocks are held, which are retained, and which go back to the system."""
 
+import gc
+import weakref
+
 import pytest
 
 from relume.types.statuses import GenerationStatus as Status
@@ -70,6 +73,19 @@ def test_an_idle_engine_gives_back_all_that_the_prefix_cache_does_not_keep():
     pools = engine._cache.budget.pools
     kept = [sum(block in pool.index for block in range(pool.capacity)) for pool in pools]
     assert model.resident_blocks() == kept and all(kept)
+
+
+def test_closing_frees_the_blocks_without_the_garbage_collector():
+    model = FakeModel(groups=(STATE, FULL))
+    engine = fake_engine(model, enable_prefix_caching=True)
+    generate(engine, [1] * 9)
+    storages = [weakref.ref(model.caches.pop()) for _ in model.cache_groups]
+    gc.disable()
+    try:
+        engine.close()
+        assert [storage() is None for storage in storages] == [True, True]
+    finally:
+        gc.enable()
 
 
 def test_what_one_group_gives_back_another_can_use(monkeypatch):

@@ -59,14 +59,22 @@ def test_a_long_chat_computes_at_most_64_shared_tokens_again(kind, block_size):
     assert chat.redone(SYSTEM + message(20, 153) + ASKING) <= 64
 
 
-def test_the_system_prompt_outlasts_any_number_of_turns(monkeypatch):
-    monkeypatch.setattr("relume.engine.cache.sizing._MOST_CHECKPOINTS", 8)
-    chat, history = Chat(KINDS["both"]), message(300, 0)
+def test_the_system_prompt_outlasts_any_number_of_turns():
+    chat, history = Chat(KINDS["both"], num_linear_attention_blocks=14), message(300, 0)
     for turn in range(1, 16):
         history = history + message(70, turn) + ASKING
         assert chat.redone(history, 20) <= 1
         history += [*chat.answer, MESSAGE_END]
     assert chat.redone(message(300, 0) + message(20, 99) + ASKING) <= 64
+
+
+def test_long_chats_take_turns_without_pushing_each_other_out():
+    chat = Chat(KINDS["state"], num_linear_attention_blocks=100)
+    histories = [[token for seed in range(40) for token in message(60, 100 * each + seed)] for each in range(5)]
+    for turn in range(3):
+        for each, history in enumerate(histories):
+            assert chat.redone(history + ASKING) <= 64
+            history += [*ASKING[:2], 5, MESSAGE_END, *message(50, 1000 + 10 * each + turn)]
 
 
 def test_a_boundary_that_no_token_shows_can_be_given():

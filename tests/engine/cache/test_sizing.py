@@ -122,6 +122,21 @@ def test_a_cache_that_has_to_shrink_gives_up_its_prefixes_and_then_its_newest_re
     assert generate(engine, prompts[0]).stats.cached_tokens == 0
 
 
+def test_a_request_that_others_leave_no_memory_for_is_told_so(host):
+    engine = open_engine(0)
+    host["available"] = 0
+    assert "other models and programs" in generate(engine, [1] * 250, max_new_tokens=1).reason
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux counts reservations")
+def test_a_process_whose_groups_each_reserve_the_whole_budget_can_fork():
+    script = (
+        "import os; from relume.backends import host_memory, memory; "
+        "kept = [memory.reserve(host_memory.total_memory() * 3 // 4) for _ in range(3)]; os.fork() and os.wait()"
+    )
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
 @pytest.mark.skipif(sys.platform != "linux" or DEVICE != "CPU", reason="elsewhere the limit is not enforced")
 @pytest.mark.parametrize("family", ["llama", "gemma2"])
 def test_the_default_works_under_a_limit_on_address_space(family, tmp_path):

@@ -131,8 +131,8 @@ class KVManager(GroupManager):
         for place in range(sequence.published // size, end):
             if table[place] != NO_BLOCK and table[place] not in pool.index:
                 self._offer(table[place], *sequence.key(place, sequence.computed, size))
-        if ending and not self._window and pool.room[Shelf.LASTING]:
-            pool.room[Shelf.LASTING] = max(pool.room[Shelf.LASTING], len(table))  # or a long chat would lose its end
+        if ending and not self._window:
+            pool.widen(Shelf.LASTING, len(table))  # or a long chat would lose its end at every turn
 
     def keep(self, sequence: Sequence, position: int, shelf: Shelf) -> None:
         if not self._window:
@@ -182,6 +182,9 @@ class StateManager(GroupManager):
 
     Between steps it has one entry. In a step, a token reads the first slot at or after its own position and writes
     the first one after it. So the state is updated in place, and moves on to a new slot only to leave a snapshot.
+
+    From {100: A}, the tokens up to 200 run with {200: A}, or with {128: A, 200: B} to leave a snapshot at 128.
+    If others need A as it is, they run with {100: A, 200: B}.
     """
 
     def blocks_in(self, table: dict[int, int]) -> Iterable[int]:
@@ -211,15 +214,16 @@ class StateManager(GroupManager):
     def prepare(self, sequence: Sequence, end: int) -> None:
         """Snapshots take only what is left over: a checkpoint is skipped if there is no slot for it."""
         pool, table, start = self.pool, sequence.tables[self._number], sequence.computed
-        if end in table:
+        if end in table:  # reserved, since the state is new or shared
             slot = table.pop(end)
-        elif table[start] in pool.index and pool.can_allocate():
+        elif table[start] in pool.index and pool.can_allocate():  # a snapshot, which should stay
             slot = pool.allocate()
-        else:
+        else:  # in place
             pool.forget_content(slot := table.pop(start))
         for position, _ in sequence.checkpoints.between(start, end - 1) if sequence.checkpoints else ():
             if self._snapshot(sequence, position) is None and pool.can_allocate():
-                table[position], slot = slot, pool.allocate()
+                table[position] = slot
+                slot = pool.allocate()
         table[end] = slot
 
     def extend(self, sequence: Sequence, end: int) -> int:

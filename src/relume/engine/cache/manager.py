@@ -61,6 +61,8 @@ class CacheManager:
         """For a request that does not fit even alone."""
         config = self._config
         size, setting = f"{self.budget.limit / 2**20:,.0f} MiB", "cache_size (--kv-cache-size)"
+        if self.budget.limit < self._size.limit:
+            size += ", which is all that other models and programs leave of the memory"
         if config.num_kv_blocks:
             size, setting = f"{config.num_kv_blocks} blocks of {config.block_size} tokens", "num_kv_blocks"
         if config.num_linear_attention_blocks:
@@ -92,7 +94,7 @@ class CacheManager:
         if checkpoints := sequence.checkpoints:
             checkpoints.add([longest])  # two prompts part here, so a third may too
             for position, shelf in checkpoints.between(0, length):
-                if shelf == Shelf.LASTING:  # a system prompt's must not grow old while chats go through it
+                if shelf != Shelf.PASSING:  # a system prompt's must not grow old while chats go through it
                     self._keep(sequence, position, shelf)
 
     def reserve(self, sequence: Sequence, end: int) -> bool:

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from heapq import heappop, heappush
 from itertools import count, groupby
 from typing import NamedTuple, Protocol
+from weakref import proxy
 
 from relume.engine.cache.checkpoints import Shelf
 from relume.engine.cache.index import PrefixIndex
@@ -29,8 +30,9 @@ class BlockPool:
     """A block is used (counted by reference), retained (on a shelf, for the prefix cache), spare, or without memory."""
 
     def __init__(self, size: PoolSize, storage: Storage, budget: "Budget") -> None:
-        self.block_bytes, self.capacity, self.room = size.block_bytes, size.blocks, dict(size.retained)
-        self.storage, self.index, self._budget = storage, PrefixIndex(), budget
+        self.block_bytes, self.capacity, self._room = size.block_bytes, size.blocks, dict(size.retained)
+        self.storage, self.index = storage, PrefixIndex()
+        self._budget: Budget = proxy(budget)  # a cycle would keep the storage's memory after the engine has gone
         self._users: dict[int, int] = {}
         self._shelf_of: dict[int, Shelf] = {}  # where a block goes when its last user drops it
         self._shelves = {shelf: OrderedDict[int, int]() for shelf in Shelf}  # with the time of last use, oldest first
@@ -47,6 +49,11 @@ class BlockPool:
     @property
     def resident(self) -> int:
         return self._untouched - len(self._given_back)
+
+    def widen(self, shelf: Shelf, blocks: int) -> None:
+        """Give a shelf that has any room enough for so many blocks."""
+        if self._room[shelf]:
+            self._room[shelf] = max(self._room[shelf], blocks)
 
     def is_used(self, block: int) -> bool:
         return block in self._users
@@ -130,7 +137,7 @@ class BlockPool:
         shelf = self._shelf_of[block]
         retained = self._shelves[shelf]
         retained[block] = next(self._budget.clock)
-        if len(retained) > self.room[shelf]:
+        if len(retained) > self._room[shelf]:
             self.evict(next(iter(retained)))
 
     def _free(self, block: int) -> None:

@@ -1,5 +1,6 @@
 """How many bytes the cache gets, how many blocks each group, and how much of that the prefix cache may keep."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -13,8 +14,18 @@ GIB = 2**30
 _DEVICE_SHARE = 0.9  # of a device's free memory...
 _STEP_BYTES = 2 * GIB  # ...less this much, for activations, graphs and a vision tower
 _TYPICAL_TOKENS, _TYPICAL_STATES = 8192, 4  # of a sequence: they set the shares of groups that cannot trade memory
-_FEWEST_CHECKPOINTS, _MOST_CHECKPOINTS = 8, 128  # on a shelf
-_LARGE_STATES = 16  # a shelf may exceed 1 GiB to hold this many
+
+
+class _Room(NamedTuple):
+    """How many checkpoints a shelf holds."""
+
+    share: float  # of the budget, or twice that if the user has set the memory aside
+    fewest: int
+    most: int
+
+
+_ROOMS = {Shelf.PASSING: _Room(1 / 8, 2, 128), Shelf.EARLIER: _Room(1 / 32, 2, 16), Shelf.LASTING: _Room(1 / 8, 8, 112)}
+_MOST_CHECKPOINTS = sum(room.most for room in _ROOMS.values())
 
 
 class Memory(NamedTuple):
@@ -23,6 +34,10 @@ class Memory(NamedTuple):
     total: int | None  # a set size above this is refused. None on a device, which refuses for itself
     left: int  # for a cache with no set size
     reservable: int | None  # the most that all groups can reserve together, if there is such a limit
+
+    @property
+    def on_device(self) -> bool:
+        return self.total is None
 
     @classmethod
     def of_device(cls, free: int) -> "Memory":
@@ -42,7 +57,7 @@ class CacheSizer:
     groups: list[CacheGroup]
     block_bytes: list[int]  # of each group
     context_length: int
-    sequences: int  # the most that run at once
+    step_tokens: int  # and so the most sequences that run at once
     memory: Memory
 
     def choose(self) -> CacheSize:
@@ -53,7 +68,7 @@ class CacheSizer:
                 f"a KV cache of {limit / GIB:.1f} GiB is more than this machine's {self.memory.total / GIB:.1f} GiB "
                 f"of memory; lower {'num_kv_blocks' if self.config.num_kv_blocks else 'cache_size (--kv-cache-size)'}"
             )
-        planner = self._planner(limit)
+        planner = self._planner(limit, blocks)
         pools = [
             PoolSize(size, count, self._retained(group, count, planner))
             for group, size, count in zip(self.groups, self.block_bytes, blocks, strict=True)
@@ -62,8 +77,8 @@ class CacheSizer:
 
     def _given_blocks(self) -> tuple[int, list[int]]:
         """`num_kv_blocks` holds for each group of attention layers. States get what memory is left."""
-        blocks = [self.config.num_kv_blocks * isinstance(group, KVGroup) for group in self.groups]
-        state_bytes = self._bytes([isinstance(group, StateGroup) for group in self.groups])
+        blocks = [0 if _is_state(group) else self.config.num_kv_blocks for group in self.groups]
+        state_bytes = self._bytes_of(_is_state)
         left = min(self.memory.left, self.memory.reservable or self.memory.left) - self._bytes(blocks)
         for number, group in enumerate(self.groups):
             if isinstance(group, StateGroup):
@@ -76,7 +91,7 @@ class CacheSizer:
         asked, reservable = self.config.cache_size * GIB, self.memory.reservable
         limit = asked or min(self.memory.left, reservable or self.memory.left)
         blocks = [limit // size for size in self.block_bytes]
-        if reservable is not None and (self.memory.total is None or self._bytes(blocks) > reservable):
+        if reservable is not None and (self.memory.on_device or self._bytes(blocks) > reservable):
             typical = [self._typical(group) for group in self.groups]
             blocks = [count * limit // self._bytes(typical) for count in typical]
         for number, group in enumerate(self.groups):
@@ -89,31 +104,31 @@ class CacheSizer:
     def _usable(self, group: CacheGroup) -> int:
         """The blocks that a full batch and the prefix cache can fill."""
         if isinstance(group, StateGroup):
-            return 2 * self.sequences + len(Shelf) * _MOST_CHECKPOINTS  # a sequence may read one and write another
+            return 2 * self.step_tokens + _MOST_CHECKPOINTS  # a sequence may read one and write another
         reach = min(self.context_length, group.window or self.context_length)
-        return (self.sequences + len(Shelf) * _MOST_CHECKPOINTS) * self._covering(reach)
+        return (self.step_tokens + _MOST_CHECKPOINTS) * self._covering(reach)
 
     def _typical(self, group: CacheGroup) -> int:
         if isinstance(group, StateGroup):
             return _TYPICAL_STATES
         tokens = min(self.context_length, _TYPICAL_TOKENS)
         # A window layer also holds the chunk that is being computed, and checkpoints.
-        return self._covering(min(tokens, 2 * group.window + self.sequences) if group.window else tokens)
+        return self._covering(min(tokens, 2 * group.window + self.step_tokens) if group.window else tokens)
 
-    def _planner(self, limit: int) -> CheckpointPlanner | None:
-        if all(isinstance(group, KVGroup) and not group.window for group in self.groups):
+    def _planner(self, limit: int, blocks: list[int]) -> CheckpointPlanner | None:
+        if all(map(_is_full, self.groups)):
             return None
-        state_bytes = self._bytes([isinstance(group, StateGroup) for group in self.groups])
-        shelf_bytes = min(limit // 8, max(GIB, _LARGE_STATES * state_bytes))
-        room = {}
-        for shelf in Shelf:
-            cost = self._bytes([self._checkpoint_blocks(group, shelf) for group in self.groups])
-            room[shelf] = min(max(shelf_bytes // cost, _FEWEST_CHECKPOINTS), _MOST_CHECKPOINTS)
+        room, set_aside = {}, self.config.cache_size or self.config.num_linear_attention_blocks
+        for shelf, (share, fewest, most) in _ROOMS.items():
+            costs = [self._checkpoint_blocks(group, shelf) for group in self.groups]
+            by_pool = [count // cost for count, cost in zip(blocks, costs, strict=True) if cost]
+            affordable = min(limit // self._bytes(costs), *by_pool)
+            room[shelf] = min(max(int(affordable * share * (2 if set_aside else 1)), fewest), most)
         return CheckpointPlanner(self.config.block_size, self._interval, room)
 
     def _retained(self, group: CacheGroup, blocks: int, planner: CheckpointPlanner | None) -> dict[Shelf, int]:
-        if isinstance(group, KVGroup) and not group.window:
-            return {Shelf.PASSING: 0, Shelf.LASTING: self._retained_in_full(blocks)}
+        if _is_full(group):
+            return {Shelf.LASTING: self._retained_in_full(blocks)}
         assert planner
         first = self._covering(group.window) if isinstance(group, KVGroup) else 0  # which overlaps no other
         return {shelf: first + planner.room[shelf] * self._checkpoint_blocks(group, shelf) for shelf in Shelf}
@@ -123,7 +138,7 @@ class CacheSizer:
             return 0
         if self.config.num_kv_blocks or self.config.cache_size or self.memory.total is None:
             return blocks  # the user has set this memory aside, or it is all resident anyway
-        full = self._bytes([isinstance(group, KVGroup) and not group.window for group in self.groups])
+        full = self._bytes_of(_is_full)
         return max(1, min(GIB, self.memory.total // 8) // full)
 
     def _checkpoint_blocks(self, group: CacheGroup, shelf: Shelf) -> int:
@@ -143,3 +158,15 @@ class CacheSizer:
 
     def _bytes(self, blocks: list[int]) -> int:
         return sum(count * size for count, size in zip(blocks, self.block_bytes, strict=True))
+
+    def _bytes_of(self, kind: Callable[[CacheGroup], bool]) -> int:
+        """Of one block in each group of a kind."""
+        return sum(size for group, size in zip(self.groups, self.block_bytes, strict=True) if kind(group))
+
+
+def _is_full(group: CacheGroup) -> bool:
+    return isinstance(group, KVGroup) and not group.window
+
+
+def _is_state(group: CacheGroup) -> bool:
+    return isinstance(group, StateGroup)
