@@ -80,7 +80,7 @@ print(load_model(sys.argv[1], LoadOptions(cache_dir=sys.argv[2], progress=True))
     cache, *modules = subprocess.run(command, capture_output=True, text=True, check=True).stdout.split()
     assert cache == "hit"
     heavy = {"huggingface_hub", "filelock", "concurrent.futures", "rich", "jinja2", "PIL", "relume.models.families"}
-    assert not heavy & set(modules)
+    assert not (heavy | {"relume.formats.rows", "relume.text.from_gguf"}) & set(modules)
 
 
 def test_max_context_is_checked_cold_and_warm_and_shares_the_entry(tmp_path, tiny_llama):

@@ -4,8 +4,7 @@ import errno
 import logging
 from collections.abc import Callable, Mapping
 from contextlib import closing, suppress
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -35,8 +34,7 @@ LOCK_WAIT_SECONDS = 600.0
 Converted = tuple[Contents, NDArray[np.uint8]]
 
 
-@dataclass(frozen=True, slots=True)
-class LoadedPart:
+class LoadedPart(NamedTuple):
     weights: dict[str, Matrix | Vector]
     details: dict[str, Any]
     tokenizer: TokenizerSpec | None

@@ -3,17 +3,19 @@
 import logging
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from relume.backends.backend import PACK_ROWS, Backend, PackedRows
 from relume.backends.ops import Matrix, Vector
-from relume.formats.rows import SourceRows
 from relume.formats.tensors import TensorType
 from relume.loading.recipe import PlannedWeights
 from relume.types.errors import ConfigError
+
+if TYPE_CHECKING:
+    from relume.formats.rows import SourceRows
 
 log = logging.getLogger("relume")
 
@@ -80,7 +82,7 @@ def place(plan: PlannedWeights, backend: Backend, quantize: str | None) -> Place
     return Placement(matrices, vectors, end)
 
 
-def target_type(matrix: str, part: SourceRows, quantize: str | None) -> TensorType:
+def target_type(matrix: str, part: "SourceRows", quantize: str | None) -> TensorType:
     """The type that a part of a matrix has after conversion."""
     if quantize is None or _stays_float(matrix) or part.columns % 32:
         return part.type

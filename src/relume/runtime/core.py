@@ -2,9 +2,8 @@
 
 import logging
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from relume.answers.answer_format import AnswerFormat
 from relume.engine.engine import Engine
 from relume.engine.graph_cache import GraphCache
 from relume.engine.request import Request
@@ -19,6 +18,9 @@ from relume.types.errors import InputError
 from relume.types.generation_config import GenerationConfig
 from relume.types.metrics import LoadReport
 from relume.types.settings import require, unsupported
+
+if TYPE_CHECKING:
+    from relume.answers.answer_format import AnswerFormat
 
 logger = logging.getLogger("relume")
 
@@ -78,16 +80,18 @@ class Core:
             )
         return config
 
+    @property
+    def answer_format(self) -> "AnswerFormat":
+        from relume.answers.answer_format import AnswerFormat  # only a chat pays for importing it
+
+        return AnswerFormat(self.tokenizer)
+
     def encode(self, prompt: Input, templated: bool) -> Prompt:
         return self.prompter.encode(prompt, templated)
 
     def submit(self, prompt: Prompt, config: GenerationConfig, text: bool = True) -> Request:
         """Without `text`, outputs need not carry any."""
-        if (
-            text
-            and prompt.templating is not None
-            and (form := AnswerFormat(self.tokenizer)).opens_thought(prompt.tokens)
-        ):
+        if text and prompt.templating is not None and (form := self.answer_format).opens_thought(prompt.tokens):
             # Were the thought's closer hidden as a control token, nothing would tell the thought from the answer.
             decoder = IncrementalDecoder(self.tokenizer, shown=form.marker_tokens(with_tools=False))
             return self.engine.submit(prompt.submission(config, text=decoder))

@@ -5,7 +5,6 @@ from contextlib import closing
 from dataclasses import replace
 from time import perf_counter
 
-from relume.answers.answer_format import AnswerFormat
 from relume.engine.pictures import Tile
 from relume.engine.request import Request
 from relume.prompts.inputs import Input
@@ -105,7 +104,7 @@ class GenerateCall:
         """The answer to the first prompt, or its beginning, as the next turn of the chat."""
         if self._configs[0].structured_output_config:  # it holds from the first token, and so leaves no thought
             return {"role": "assistant", "content": answer}
-        return AnswerFormat(self._core.tokenizer).as_message(self._prompts[0].tokens, answer)
+        return self._core.answer_format.as_message(self._prompts[0].tokens, answer)
 
     def raise_if_ignored(self) -> None:
         for index, request in enumerate(self.requests):

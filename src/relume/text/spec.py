@@ -8,18 +8,28 @@ from typing import Any
 from relume.formats.checkpoint import Checkpoint, Kind
 from relume.formats.files import quoted
 from relume.sources.source import Source
-from relume.text.from_gguf import read_gguf_tokenizer
-from relume.text.from_hugging_face import read_hugging_face_tokenizer
 from relume.text.settings import TokenizerSettings
 from relume.types.errors import ModelError
 
 SPEC_VERSION = 1  # raise it whenever the same files would give another spec
 
-# Each gives a definition and settings, from a source and its metadata.
-READERS: dict[Kind, Callable[[Source, dict[str, Any]], tuple[dict[str, Any], TokenizerSettings]]] = {
-    "gguf": lambda source, metadata: read_gguf_tokenizer(metadata, source.name),
-    "safetensors": read_hugging_face_tokenizer,
-}
+Read = tuple[dict[str, Any], TokenizerSettings]  # a definition, and settings
+
+
+# A start from the model cache imports neither reader.
+def _read_gguf(source: Source, metadata: dict[str, Any]) -> Read:
+    from relume.text.from_gguf import read_gguf_tokenizer
+
+    return read_gguf_tokenizer(metadata, source.name)
+
+
+def _read_hugging_face(source: Source, metadata: dict[str, Any]) -> Read:
+    from relume.text.from_hugging_face import read_hugging_face_tokenizer
+
+    return read_hugging_face_tokenizer(source, metadata)
+
+
+READERS: dict[Kind, Callable[[Source, dict[str, Any]], Read]] = {"gguf": _read_gguf, "safetensors": _read_hugging_face}
 
 
 @dataclass(frozen=True)

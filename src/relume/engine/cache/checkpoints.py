@@ -8,6 +8,7 @@ from bisect import bisect_right
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
+from typing import NamedTuple
 
 CLOSE_INTERVAL = 64  # the most tokens that are computed again after an edit to the last message or to the answer
 WIDE_INTERVAL = 1024
@@ -41,8 +42,7 @@ class Checkpoints:
         self.positions[shelf] = sorted({*self.positions[shelf], *rounded} - {0})
 
 
-@dataclass(frozen=True, slots=True)
-class CheckpointPlanner:
+class CheckpointPlanner(NamedTuple):
     block_size: int
     interval: int  # between passing checkpoints
     room: dict[Shelf, int]  # how many checkpoints each shelf holds

@@ -1,7 +1,6 @@
 """How many bytes the cache gets, how many blocks each group, and how much of that the prefix cache may keep."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from relume.backends.caches import CacheGroup, KVGroup, StateGroup
@@ -51,8 +50,7 @@ class CacheSize(NamedTuple):
     checkpoints: CheckpointPlanner | None  # None if every group can be resumed at any token
 
 
-@dataclass(frozen=True, slots=True)
-class CacheSizer:
+class CacheSizer(NamedTuple):
     config: SchedulerConfig
     groups: list[CacheGroup]
     block_bytes: list[int]  # of each group

@@ -8,9 +8,8 @@ import os
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -28,8 +27,7 @@ LOCK = "lock"
 _CONTENTS = (MANIFEST, NEW_MANIFEST, WEIGHTS, TOKENIZER)
 
 
-@dataclass(frozen=True, slots=True)
-class Contents:
+class Contents(NamedTuple):
     """All that an entry holds beside the weights' bytes."""
 
     placement: Placement
