@@ -1,6 +1,6 @@
 """Run the races of docs/performance.md, print its table and draw its chart: python benchmarks/table.py FOLDER CHART
 
-FOLDER is what models.py made. It takes 25 minutes on two cores.
+FOLDER is what models.py made. It takes 20 to 30 minutes on two cores.
 """
 
 import sys
