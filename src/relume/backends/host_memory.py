@@ -3,23 +3,23 @@
 import os
 import resource
 from collections.abc import Iterator
-from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
+
+from relume.backends.system_files import control_groups, read
 
 _ROOT = Path("/")
 
 
 class _CgroupFiles(NamedTuple):
-    mount: str
     limit: str
     in_use: tuple[str, ...]  # the lines of memory.stat that cannot be reclaimed at no cost
 
 
-# By the controller's name in /proc/self/cgroup: none in version 2.
+# By the version of cgroups.
 _CGROUPS = {
-    "": _CgroupFiles("sys/fs/cgroup", "memory.max", ("anon", "file_mapped")),
-    "memory": _CgroupFiles("sys/fs/cgroup/memory", "memory.limit_in_bytes", ("total_rss", "total_mapped_file")),
+    2: _CgroupFiles("memory.max", ("anon", "file_mapped")),
+    1: _CgroupFiles("memory.limit_in_bytes", ("total_rss", "total_mapped_file")),
 }
 
 
@@ -55,23 +55,13 @@ def address_space_left() -> int | None:
 
 def _container_limits(root: Path) -> Iterator[tuple[int, Path, _CgroupFiles]]:
     """The limits of this process's control groups and of those above them, each with its folder."""
-    for line in _lines(root / "proc/self/cgroup"):
-        _, controller, name = line.split(":", 2)
-        if files := _CGROUPS.get(controller):
-            group = Path(name.lstrip("/"))
-            for level in (group, *group.parents):
-                folder = root / files.mount / level
-                for limit in filter(str.isdecimal, _lines(folder / files.limit)):  # or else it is "max"
-                    yield int(limit), folder, files
+    for folder, version in control_groups(root, "memory"):
+        files = _CGROUPS[version]
+        if (limit := read(folder / files.limit).strip()).isdecimal():  # or else it is "max"
+            yield int(limit), folder, files
 
 
 def _figures(path: Path) -> dict[str, int]:
     """Of a file in which each line is a name and a number."""
-    rows = (line.split() for line in _lines(path))
+    rows = (line.split() for line in read(path).splitlines())
     return {row[0].rstrip(":"): int(row[1]) for row in rows if len(row) > 1 and row[1].isdecimal()}
-
-
-def _lines(path: Path) -> list[str]:
-    with suppress(OSError):
-        return os.fsdecode(path.read_bytes()).splitlines()
-    return []
