@@ -51,9 +51,8 @@ class FakeModel:
         self.caches.append(np.full((blocks, 1 if isinstance(group, StateGroup) else block_size, 2), UNWRITTEN))
         return self.caches[-1]
 
-    def copy_blocks(self, cache, copies):
-        for source, target in copies:
-            cache[target] = cache[source]
+    def copy_block(self, cache, source, target):
+        cache[target] = cache[source]
 
     def release_blocks(self, cache, blocks):
         cache[blocks.start : blocks.stop] = UNWRITTEN

@@ -72,8 +72,8 @@ class Backend(Executor[NDArray[np.float32]], Protocol):
     def cache(self, group: CacheGroup, blocks: int, block_size: int) -> Cache:
         """One group's storage, which never moves."""
 
-    def copy_blocks(self, cache: Cache, copies: Sequence[tuple[int, int]]) -> None:
-        """Copy each (source, target) pair of a KV group's blocks, in order."""
+    def copy_block(self, cache: Cache, source: int, target: int) -> None:
+        """Within the cache of a KV group. States are never copied."""
 
     def release_blocks(self, cache: Cache, blocks: range) -> None:
         """Give consecutive blocks' memory back to the system, and lose their content. A device keeps its own memory."""

@@ -33,7 +33,7 @@ class GroupStorage:
         self._backend, self.cache = backend, cache
 
     def copy(self, source: int, target: int) -> None:
-        self._backend.copy_blocks(self.cache, [(source, target)])
+        self._backend.copy_block(self.cache, source, target)
 
     def give_back(self, blocks: range) -> None:
         self._backend.release_blocks(self.cache, blocks)

@@ -1,7 +1,5 @@
 """The CPU back end."""
 
-from collections.abc import Sequence
-
 import numpy as np
 from numpy.typing import NDArray
 
@@ -55,9 +53,8 @@ class CpuBackend:
     def cache(self, group: CacheGroup, blocks: int, block_size: int) -> CpuCache:
         return CpuKVCache(group, blocks, block_size) if isinstance(group, KVGroup) else CpuStateCache(group, blocks)
 
-    def copy_blocks(self, cache: CpuKVCache, copies: Sequence[tuple[int, int]]) -> None:
-        for source, target in copies:
-            cache.blocks[target] = cache.blocks[source]
+    def copy_block(self, cache: CpuKVCache, source: int, target: int) -> None:
+        cache.blocks[target] = cache.blocks[source]
 
     def release_blocks(self, cache: CpuCache, blocks: range) -> None:
         cache.release(blocks)

@@ -132,9 +132,8 @@ class TorchBackend:
                 return TorchKVCache(group, blocks, block_size, self._device)
             return TorchStateCache(group, blocks, self._device)
 
-    def copy_blocks(self, cache: TorchKVCache, copies: Sequence[tuple[int, int]]) -> None:
-        for source, target in copies:
-            cache.block(target).copy_(cache.block(source))
+    def copy_block(self, cache: TorchKVCache, source: int, target: int) -> None:
+        cache.block(target).copy_(cache.block(source))
 
     def release_blocks(self, cache: TorchKVCache | TorchStateCache, blocks: range) -> None:
         cache.release(blocks)
