@@ -23,8 +23,8 @@ def device_under_test():
         """Tests keep many pipelines open at once, and each would take most of what is left of the card."""
         return of_device(min(free, GIB))
 
-    def redirected(device, threads):
-        return open_backend(DEVICE if device == "CPU" else device, threads)
+    def redirected(device, *settings):
+        return open_backend(DEVICE if device == "CPU" else device, *settings)
 
     with pytest.MonkeyPatch.context() as patch:
         if DEVICE != "CPU":

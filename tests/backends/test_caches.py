@@ -9,7 +9,6 @@ import pytest
 
 from relume.backends.caches import KVGroup, StateGroup
 from relume.backends.devices import open_backend
-from relume.formats.tensors import TensorType
 from relume.types.errors import ConfigError
 
 BLOCKS, BLOCK_SIZE = 12, 32
@@ -45,6 +44,6 @@ def test_released_blocks_leave_memory_and_the_others_keep_their_content(device, 
         assert (kept == 7).all()
 
 
-def test_keys_of_another_type_are_refused():
-    with pytest.raises(ConfigError, match="stored as F16, not as Q8_0"):
-        KVGroup(1, 1, 32, type=TensorType.Q8_0)
+def test_pytorch_refuses_keys_of_8_bits():
+    with pytest.raises(ConfigError, match="no u8 KV cache"):
+        open_backend("TORCH:CPU", 1).cache(KVGroup(1, 1, 32, precision="u8"), BLOCKS, BLOCK_SIZE)

@@ -1,10 +1,9 @@
 """What a model remembers of a sequence. It sorts its layers into groups, and each group gets a cache of blocks."""
 
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import Literal, TypeAlias
 
-from relume.formats.tensors import TensorType
-from relume.types.errors import ConfigError
+KVPrecision: TypeAlias = Literal["f16", "u8"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -15,11 +14,7 @@ class KVGroup:
     kv_heads: int
     head_size: int
     window: int = 0  # 0 is full attention
-    type: TensorType = TensorType.F16
-
-    def __post_init__(self) -> None:
-        if self.type is not TensorType.F16:
-            raise ConfigError(f"keys and values are stored as F16, not as {self.type.name}")
+    precision: KVPrecision = "f16"  # of the stored keys and values
 
 
 @dataclass(frozen=True, slots=True)

@@ -3,13 +3,15 @@
 import re
 
 from relume.backends.backend import Backend
+from relume.backends.caches import KVPrecision
 from relume.types.errors import ConfigError
 
 # OpenVINO writes "GPU.1" where PyTorch writes "cuda:1".
 _TORCH_NAME = re.compile(r"(?:(?P<own>cuda|gpu|npu)|torch:(?P<plain>[a-z]+))(?:[:.](?P<index>[0-9]{1,2}))?")
 
 
-def open_backend(device: str = "CPU", threads: int | None = None) -> Backend:
+def open_backend(device: str = "CPU", threads: int | None = None, kv_precision: KVPrecision = "f16") -> Backend:
+    """Refuses a device that cannot keep keys and values in `kv_precision`."""
     if device.upper() in ("CPU", "AUTO"):
         from relume.backends.cpu.backend import CpuBackend
 
@@ -22,7 +24,9 @@ def open_backend(device: str = "CPU", threads: int | None = None) -> Backend:
         raise ConfigError(f"device {device!r} needs PyTorch ({error}); run: pip install 'relume[torch]'") from None
     from relume.backends.torch.backend import TorchBackend
     from relume.backends.torch.device import find_device
+    from relume.backends.torch.storage import require_f16
 
+    require_f16(kv_precision)
     on_cuda = name["own"] in ("cuda", "gpu")
     found = find_device("cuda" if on_cuda else name["own"] or name["plain"], int(name["index"] or 0))
     return TorchBackend(found, threads, triton=on_cuda)

@@ -7,10 +7,11 @@ from typer import Option
 
 from relume.cli.options import ModelArgument
 from relume.cli.terminal import is_terminal, show_answer, show_log
-from relume.loading.options import LoadOptions, format_size
+from relume.loading.options import LoadOptions, format_size, parse_kv_precision
 
 if TYPE_CHECKING:
     from relume.backends.backend import Backend
+    from relume.backends.caches import CacheGroup
     from relume.models.stack import Stack
 
 _BLOCK = 32  # tokens; a back end gives the KV cache's size by the block
@@ -21,10 +22,17 @@ def info(
     device: Annotated[str, Option(help="The device to run on.")] = "CPU",
     quantize: Annotated[str | None, Option(help="Show the model as quantised to q8_0 or q4_0.")] = None,
     max_context: Annotated[int | None, Option(help="Show the memory for this many tokens.", min=1)] = None,
+    kv_cache_type: Annotated[str, Option(help="Show the memory for this KV cache.", metavar="f16|u8")] = "f16",
 ) -> None:
     """Show a model's architecture, tensor types and memory needs, without loading its weights."""
     show_log(verbose=False)
-    options = LoadOptions(device=device, quantize=quantize, max_context=max_context, progress=is_terminal("stderr"))
+    options = LoadOptions(
+        device=device,
+        quantize=quantize,
+        max_context=max_context,
+        kv_cache_type=parse_kv_precision(kv_cache_type),
+        progress=is_terminal("stderr"),
+    )
     for label, value in _facts(model, options).items():
         show_answer(f"{label + ':':14}{value}\n")
 
@@ -38,7 +46,7 @@ def _facts(model: str, options: LoadOptions) -> dict[str, str]:
     from relume.models.families import plan_model
     from relume.models.multimodal import has_tower, holds_own_tower, tower_part
 
-    backend = open_backend(options.device)
+    backend = open_backend(options.device, kv_precision=options.kv_cache_type)
     source = find_model(model, options.progress)
     plan = plan_model(checkpoint := source.open())
     config, placement = plan.config, place(plan, backend, options.quantize)
@@ -51,7 +59,7 @@ def _facts(model: str, options: LoadOptions) -> dict[str, str]:
     values["F32"] += sum(vector.size for name, vector in plan.vectors.items() if not name.startswith("ropes."))
     context = context_length(config, options.max_context)
     stack = config.stack.within(context)
-    cache_facts, context_bytes = _cache_facts(stack, backend, context)
+    cache_facts, context_bytes = _cache_facts(stack.cache_groups_in(options.kv_cache_type), backend, context)
     needed = placement.size + context_bytes
     facts = {
         "Model": f"{source.name} ({source.kind})",
@@ -87,12 +95,12 @@ def _shape(stack: "Stack", width: int) -> str:
     return ", ".join(parts)
 
 
-def _cache_facts(stack: "Stack", backend: "Backend", context: int) -> tuple[dict[str, str], int]:
+def _cache_facts(groups: "list[CacheGroup]", backend: "Backend", context: int) -> tuple[dict[str, str], int]:
     """What a sequence keeps, and how many bytes that is at `context` tokens."""
     from relume.backends.caches import KVGroup
 
     state_bytes, token_bytes = 0, Counter[int]()  # the latter by window
-    for group in stack.cache_groups:
+    for group in groups:
         if isinstance(group, KVGroup):
             token_bytes[group.window] += backend.block_bytes(group, _BLOCK) // _BLOCK
         else:

@@ -28,6 +28,7 @@ ModelArgument = Annotated[
     str, Argument(metavar="MODEL", help="A GGUF file, a Hugging Face folder, or a hub name such as owner/name.")
 ]
 CacheDir = Annotated[Path | None, _option(_MODEL, "Where converted models are kept.", envvar="RELUME_CACHE_DIR")]
+KVCacheType = Annotated[str, _option(_MODEL, "f16, the default, or u8 for about half the memory.", metavar="f16|u8")]
 Raw = Annotated[bool, Option("--raw", help="Continue the text as it is, without the chat template.")]
 
 
@@ -64,6 +65,7 @@ class ModelOptions:
     kv_cache_size: Annotated[
         int | None, _option(_MODEL, "The KV cache, in GiB. Default: as needed, of the memory that is left.", min=1)
     ] = None
+    kv_cache_type: KVCacheType = "f16"
     quantize: Annotated[str | None, _option(_MODEL, "Quantise a float model: q8_0 or q4_0.")] = None
     cache_dir: CacheDir = None
     cache_limit: Annotated[
@@ -91,6 +93,7 @@ class ModelOptions:
         return {
             "scheduler_config": scheduler,
             **{name: getattr(self, name) for name in ("device", "threads", "max_context", "quantize", "cache_limit")},
+            "kv_cache_type": self.kv_cache_type,
             "cache_dir": None if self.no_cache else cache_folder(self.cache_dir),
             "draft_model": None if self.draft_model is None else draft_model(self.draft_model),
             "prompt_lookup": self.prompt_lookup,

@@ -44,7 +44,8 @@ def load_model(
     `with_tower` says that a vision tower will follow, which `quantize` is meant for if the decoder is quantised.
     """
     loader = Loader(options)
-    backend = open_backend(options.device, options.threads)  # first, so that a wrong device costs no download
+    # First, so that a wrong device costs no download.
+    backend = open_backend(options.device, options.threads, options.kv_cache_type)
     with loader.stages.timing("read"):
         source = find_model(model, options.progress)
     return load_decoder(loader, source, backend, tokenizer, with_tower)
@@ -80,7 +81,8 @@ def load_decoder(
         settings["with_tower"] = True
     part = loader.load(source, "decoder", read_recipe, backend, settings)
     config: DecoderConfig = from_json(part.details["config"])
-    decoder = Decoder(config, part.weights, context_length(config, loader.options.max_context))
+    context = context_length(config, loader.options.max_context)
+    decoder = Decoder(config, part.weights, context, loader.options.kv_cache_type)
     if tokenizer is None:
         assert part.tokenizer is not None
         tokenizer = Tokenizer.from_spec(part.tokenizer)

@@ -3,7 +3,9 @@
 import os
 import re
 from dataclasses import dataclass
+from typing import Any, get_args
 
+from relume.backends.caches import KVPrecision
 from relume.types.errors import ConfigError
 
 QUANTIZATIONS = ("q8_0", "q4_0")
@@ -18,6 +20,7 @@ class LoadOptions:
     cache_limit: int | str | None = None  # bytes, or a size such as "20GB"
     quantize: str | None = None
     max_context: int | None = None
+    kv_cache_type: KVPrecision = "f16"
     progress: bool = False
 
     def __post_init__(self) -> None:
@@ -35,10 +38,21 @@ class LoadOptions:
             if str(self.quantize).lower() not in QUANTIZATIONS:
                 raise ConfigError(f"quantize must be {' or '.join(QUANTIZATIONS)}, not {self.quantize!r}.")
             object.__setattr__(self, "quantize", self.quantize.lower())
+        object.__setattr__(self, "kv_cache_type", parse_kv_precision(self.kv_cache_type))
 
     @property
     def cache_limit_bytes(self) -> int:
         return parse_size(DEFAULT_CACHE_LIMIT if self.cache_limit is None else self.cache_limit)
+
+
+def parse_kv_precision(given: Any) -> KVPrecision:
+    """From a name as OpenVINO spells it, or from an `openvino.Type`."""
+    name = given.get_type_name() if hasattr(given, "get_type_name") else given
+    known: tuple[KVPrecision, ...] = get_args(KVPrecision)
+    for precision in known:
+        if precision == str(name).lower().replace("fp", "f"):
+            return precision
+    raise ConfigError(f"kv_cache_type (KV_CACHE_PRECISION) must be {' or '.join(known)}, not {name!r}.")
 
 
 def parse_size(size: int | str) -> int:

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from relume.backends.caches import KVPrecision
 from relume.backends.ops import Batch, Cache, Matrix, Ops, Rows, Vector
 from relume.models.blocks.block import Scope
 from relume.models.blocks.norm import Norm
@@ -44,7 +45,13 @@ class DecoderConfig:
 
 
 class Decoder:
-    def __init__(self, config: DecoderConfig, weights: Mapping[str, Matrix | Vector], context_length: int) -> None:
+    def __init__(
+        self,
+        config: DecoderConfig,
+        weights: Mapping[str, Matrix | Vector],
+        context_length: int,
+        kv_precision: KVPrecision = "f16",
+    ) -> None:
         """`weights` has the names of a `ModelPlan`."""
         if config.learned_positions and context_length > config.context_length:
             raise ConfigError(
@@ -54,7 +61,7 @@ class Decoder:
         self.context_length = context_length
         self.weights = weights
         self._stack = config.stack.within(context_length)
-        self.cache_groups = self._stack.cache_groups
+        self.cache_groups = self._stack.cache_groups_in(kv_precision)
 
     def forward(self, ops: Ops, batch: Batch, caches: Sequence[Cache]) -> Rows:
         """The logits of `batch.logit_rows`. There is a cache for each of `cache_groups`."""

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from itertools import count
 from typing import TYPE_CHECKING, Any, Self
 
-from relume.backends.caches import CacheGroup
+from relume.backends.caches import CacheGroup, KVGroup, KVPrecision
 from relume.backends.ops import Batch, Cache, LayerCache, Rows
 from relume.models.blocks.block import Context, FeedForward, Mixer, Scope, Span
 from relume.models.blocks.norm import Norm
@@ -76,6 +76,10 @@ class Stack:
         """Layers that remember alike form a group. The groups are in the order of their first layers."""
         kinds = Counter(layer.mixer.cache_group for layer in self.layers)
         return [replace(kind, layers=layers) for kind, layers in kinds.items()]
+
+    def cache_groups_in(self, precision: KVPrecision) -> list[CacheGroup]:
+        """With keys and values in this precision. States have no choice."""
+        return [replace(each, precision=precision) if isinstance(each, KVGroup) else each for each in self.cache_groups]
 
     def take(self, take: "Taker") -> None:
         for index, layer in enumerate(self.layers):

@@ -6,7 +6,7 @@ from os import PathLike
 from typing import Any
 
 from relume.engine.graph_cache import choose_capacity
-from relume.loading.options import LoadOptions
+from relume.loading.options import LoadOptions, parse_kv_precision
 from relume.text.tokenizer import Tokenizer
 from relume.types.errors import ConfigError
 from relume.types.generation_config import GenerationConfig
@@ -16,9 +16,9 @@ from relume.types.settings import MAX, brief, flag, require, unknown_name, unsup
 Model = str | PathLike[str] | bytes  # a GGUF file, a Hugging Face folder, a hub name, or a GGUF's content
 
 _LOAD_OPTIONS = {each.name for each in fields(LoadOptions)}
-_OPENVINO_NAMES = {"CACHE_DIR": "cache_dir", "INFERENCE_NUM_THREADS": "threads"}
+_OPENVINO_NAMES = {"CACHE_DIR": "cache_dir", "INFERENCE_NUM_THREADS": "threads", "KV_CACHE_PRECISION": "kv_cache_type"}
 # OpenVINO's properties that are accepted with the one value that describes Relume.
-_FIXED: dict[str, Any] = {"ATTENTION_BACKEND": "PA", "KV_CACHE_PRECISION": "f16", "enable_save_ov_model": False}
+_FIXED: dict[str, Any] = {"ATTENTION_BACKEND": "PA", "enable_save_ov_model": False}
 _UNSUPPORTED = {"adapters": "LoRA adapters", "extensions": "OpenVINO extensions"}
 _PROPERTY_DICTS = ("config", "properties")
 _OTHER_DICTS = ("tokenizer_properties", "vision_encoder_properties", "DEVICE_PROPERTIES")
@@ -37,7 +37,7 @@ class DraftModel:
 
 
 def draft_model(models_path: Model, device: str = "", **properties: Any) -> DraftModel:
-    """The value for a pipeline's `draft_model` property. Device, threads and cache default to the pipeline's."""
+    """The value for a pipeline's `draft_model` property. Device, threads and caches default to the pipeline's."""
     options = _load_options("draft model", properties, {"device": device} if device else {})
     LoadOptions(**options)
     return DraftModel(models_path, options)
@@ -109,6 +109,7 @@ def read_properties(names: Sequence[str], arguments: Sequence[Any], keywords: Ma
     shared = LoadOptions(**{name: given.pop(name) for name in _LOAD_OPTIONS & given.keys()})
     for_tower = _load_options("vision encoder", for_tower)
     require("max_context" not in for_tower, "max_context is the decoder's; for the tower, set max_image_tokens")
+    require(for_tower.pop("kv_cache_type", "f16") == "f16", "a vision tower has no KV cache; set it for the decoder")
     load, tower_load = _for_each_part(shared, for_tower, by_device)
     tower = {name: value for name in _TOWER_OPTIONS if (value := given.pop(name, None)) is not None}
     return Properties(load, TowerOptions(tower_load, required=bool(tower or for_tower), **tower), **given)
@@ -152,6 +153,10 @@ def _in_own_names(groups: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
         if name == "INFERENCE_NUM_THREADS":  # OpenVINO takes text too, and 0 for its own choice
             value = (int(value) or None) if str(value).isdecimal() else value
         own_name = _OPENVINO_NAMES.get(name, name)
+        if own_name == "kv_cache_type":
+            value = parse_kv_precision(value)
+            if merged.get(own_name) == value:
+                continue  # programs may repeat it
         if own_name in merged:
             raise ConfigError(f"{own_name} is given twice; keep one")
         merged[own_name] = value

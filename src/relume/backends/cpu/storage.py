@@ -4,6 +4,7 @@ from relume.backends import memory, paging
 from relume.backends.caches import CacheGroup, KVGroup, StateGroup
 from relume.backends.cpu.operands import VALUE_BYTES, address_of
 from relume.backends.cpu.packing import round_up
+from relume.types.errors import ConfigError
 
 SHEET_TOKENS = 16
 _HALF_BYTES = 2
@@ -22,6 +23,8 @@ def _part_bytes(group: StateGroup) -> list[int]:
 
 def block_bytes(group: CacheGroup, block_size: int) -> int:
     if isinstance(group, KVGroup):
+        if group.precision != "f16":
+            raise ConfigError(f"the CPU has no kernels for a {group.precision} KV cache; use f16")
         layer = kv_layer_bytes(group.kv_heads, group.head_size, block_size)
     else:
         layer = sum(_part_bytes(group))

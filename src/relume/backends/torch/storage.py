@@ -4,11 +4,18 @@ import torch
 from torch import Tensor
 
 from relume.backends import paging
-from relume.backends.caches import CacheGroup, KVGroup, StateGroup
+from relume.backends.caches import CacheGroup, KVGroup, KVPrecision, StateGroup
+from relume.types.errors import ConfigError
+
+
+def require_f16(precision: KVPrecision) -> None:
+    if precision != "f16":
+        raise ConfigError(f'PyTorch devices have no {precision} KV cache; use f16, or the device "CPU"')
 
 
 def block_bytes(group: CacheGroup, block_size: int) -> int:
     if isinstance(group, KVGroup):
+        require_f16(group.precision)
         return group.layers * 2 * block_size * group.kv_heads * group.head_size * torch.float16.itemsize
     return group.layers * sum(group.sizes) * torch.float32.itemsize
 

@@ -62,6 +62,8 @@ def batch(
     settings = {"system": chat.system or None, "thinking": chat.thinking, "raw": raw or None, **_plain(fields)}
     settings |= {"quantize": properties.load.quantize, "max_context": options.max_context}
     settings["max_image_tokens"] = options.max_image_tokens
+    if properties.load.kv_cache_type != "f16":  # files from before there was a choice must keep their hash
+        settings["kv_cache_type"] = properties.load.kv_cache_type
     files = [resolve(part, properties.load.progress).files for part in (model, options.mmproj) if part is not None]
     weights = [
         path for each in files for role, path in each.items() if role.startswith("weights.") and isinstance(path, Path)
