@@ -60,7 +60,7 @@ def with_option_groups(command: Callable[..., None]) -> Callable[..., None]:
 @dataclass(frozen=True)
 class ModelOptions:
     device: Annotated[str, _option(_MODEL, "The device to run on. Default: CPU.")] = "CPU"
-    threads: Annotated[int | None, _option(_MODEL, "Default: one for each physical core.", min=1)] = None
+    threads: Annotated[int | None, _option(_MODEL, "Default: one for each fast physical core.", min=1)] = None
     max_context: Annotated[int | None, _option(_MODEL, "Limit prompt and answer to this many tokens.", min=1)] = None
     kv_cache_size: Annotated[
         int | None, _option(_MODEL, "The KV cache, in GiB. Default: as needed, of the memory that is left.", min=1)
