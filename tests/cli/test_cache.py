@@ -26,7 +26,7 @@ def test_list_names_each_model(cache, capsys):
     assert total.startswith("2 entries")
 
 
-@pytest.mark.parametrize("name", ["weights.bin", "tokenizer.json", "manifest.json"])
+@pytest.mark.parametrize("name", ["weights.bin", "tokenizer.json", "vocabulary.bin", "manifest.json"])
 def test_verify_finds_a_flipped_byte_and_removes_that_entry(cache, name, capsys, monkeypatch):
     assert main(["cache", "verify"]) == 0
     damaged, sound = entry_folders(cache)

@@ -48,7 +48,7 @@ DAMAGE = {
 
 
 @pytest.mark.parametrize("damage", DAMAGE)
-@pytest.mark.parametrize("name", ["manifest.json", "tokenizer.json", "weights.bin"])
+@pytest.mark.parametrize("name", ["manifest.json", "tokenizer.json", "vocabulary.bin", "weights.bin"])
 def test_a_damaged_entry_is_replaced(tmp_path, model, expected, name, damage, caplog):
     load(model, tmp_path)
     DAMAGE[damage](entry_folders(tmp_path)[0] / name)

@@ -13,12 +13,13 @@ from relume.loading.options import LoadOptions
 from relume.loading.placement import CONVERTER_VERSION
 from relume.sources.resolve import resolve
 from relume.text.spec import SPEC_VERSION
+from relume.text.vocabulary_index import build_index
 from tests.support.loading import PlainBackend, entry_folders
 from tests.support.tiny_models import tiny_model
 
 # Add lines for a new version. Change a line only if this test's own inputs have changed.
-ENTRIES = {1: "683ad697b01a6ec4", 2: "f5b6fb95c56d6d48"}
-TOKENIZERS = {1: "711d66bf848841ff"}
+ENTRIES = {1: "683ad697b01a6ec4", 2: "f5b6fb95c56d6d48", 3: "f5b6fb95c56d6d48"}
+TOKENIZERS = {1: "711d66bf848841ff", 2: "67212aead481f80d"}
 PACKINGS = {"cpu-1": "fa873dfbde31ea70"}
 
 FAMILIES = [
@@ -76,6 +77,8 @@ def test_stored_tokenizers_change_only_with_their_version(tmp_path):
         definition = json.loads((entry / "tokenizer.json").read_bytes())
         del definition["model"]["vocab"], definition["model"]["merges"]  # trained by the tokenizers library
         digest.update(json.dumps([definition, manifest["tokenizer"]], sort_keys=True).encode())
+    model = {"vocab": {"a": 0, "é": 1, "aé": 2}, "merges": ["a é"]}
+    digest.update(build_index({"model": model, "added_tokens": []}))
     assert TOKENIZERS.get(SPEC_VERSION) == digest.hexdigest(), "raise SPEC_VERSION and add a line for it"
 
 

@@ -73,7 +73,8 @@ def load_decoder(
         context_length(plan.config, loader.options.max_context)  # refused before converting, not after
         details = {"config": to_json(plan.config), "generation": read_generation_defaults(source, checkpoint.metadata)}
         with loader.stages.timing("tokenizer"):
-            spec = read_tokenizer_spec(source, checkpoint) if tokenizer is None else None
+            indexed = bool(loader.options.cache_dir)
+            spec = read_tokenizer_spec(source, checkpoint, indexed) if tokenizer is None else None
         return Recipe(plan, details, spec, keep_types=with_tower and is_quantized(plan))
 
     settings = {"tokenizer": SPEC_VERSION if tokenizer is None else None}

@@ -27,6 +27,7 @@ class Service:
 
     def __init__(self, core: Core, api_key: str | None, max_queue: int) -> None:
         self._api_key = api_key
+        core.tokenizer.warm_up()
         _index_vocabulary(core)
         self.engine_loop = EngineLoop(core.engine, max_queue)
         self.app = app = FastAPI(openapi_url=None)

@@ -4,11 +4,14 @@ import os
 import re
 from bisect import bisect_left
 from collections.abc import Sequence
+from threading import Lock
 
 from tokenizers import Encoding, Tokenizer, normalizers
 
 from relume.text.control import ControlTokens
+from relume.text.excerpts import Excerpts
 from relume.text.settings import TokenizerSettings
+from relume.text.vocabulary_index import VocabularyIndex
 from relume.types.errors import InputError, ModelError
 from relume.types.settings import brief
 
@@ -21,24 +24,34 @@ _BYTE_TOKEN = re.compile("<0x([0-9A-Fa-f]{2})>")
 
 
 class Codec:
-    """The library's batch calls start a thread pool, which does not survive a fork, so they need it turned off."""
+    """With an index of the vocabulary, the first texts are encoded by excerpts, and the whole is built only later.
 
-    def __init__(self, definition: str, settings: TokenizerSettings) -> None:
-        try:
-            self._library = Tokenizer.from_str(definition)
-        except Exception as error:  # the library has no error class of its own
-            raise ModelError(
-                f"the model's tokenizer is damaged: {str(error)[:200]!r}; "
-                "download it again, or pass another as tokenizer="
-            ) from error
-        self._settings = settings
+    The library's batch calls start a thread pool, which does not survive a fork, so they need it turned off.
+    """
+
+    def __init__(self, definition: bytes, index: bytes | None, settings: TokenizerSettings) -> None:
+        self._definition, self._settings = definition, settings
+        self._index = VocabularyIndex(index) if index else None
+        self._library = _parse(self._index.frame.encode() if self._index else definition)
         self._unused = frozenset(settings.unused_ids)
         self._added = self._library.get_added_tokens_decoder()
         self._bytes: dict[int, bytes] = {}
         self.control_ids = frozenset(token_id for token_id, token in self._added.items() if token.special)
         self.control = ControlTokens([self._added[token_id].content for token_id in self.control_ids])
-        unmark, normalizer = normalizers.Replace(self.control.mark, ""), self._library.normalizer
-        self._library.normalizer = unmark if normalizer is None else normalizers.Sequence([unmark, normalizer])
+        self._remove_marks_in(self._library)
+        self._excerpts = Excerpts(self._index, self._library) if self._index else None  # None once the library is whole
+        self._excerpts_lock = Lock()
+
+    def build_whole(self) -> None:
+        with self._excerpts_lock:
+            if self._excerpts:
+                whole = _parse(self._definition)
+                self._remove_marks_in(whole)
+                self._library, self._excerpts = whole, None
+
+    def _remove_marks_in(self, library: Tokenizer) -> None:
+        unmark, normalizer = normalizers.Replace(self.control.mark, ""), library.normalizer
+        library.normalizer = unmark if normalizer is None else normalizers.Sequence([unmark, normalizer])
 
     def encode(self, texts: list[str], add_special_tokens: bool, most: int | None = None) -> list[int]:
         """The ids of one text or a pair. `most` cuts the texts' ends, never the special tokens around them."""
@@ -76,6 +89,10 @@ class Codec:
                 f"the text is not valid Unicode: it has a lone surrogate, U+{ord(text[error.start]):04X}, "
                 f"at character {error.start}; check the encoding that it was read with"
             ) from None
+        with self._excerpts_lock:
+            if self._excerpts and (encoding := self._excerpts.encode(text)) is not None:
+                return encoding
+        self.build_whole()
         if os.environ.get("TOKENIZERS_PARALLELISM") == "false":  # only a batch call lets other threads run meanwhile
             encode_batch = self._library.encode_batch if with_offsets else self._library.encode_batch_fast
             return encode_batch([text], add_special_tokens=False)[0]
@@ -88,7 +105,7 @@ class Codec:
 
     def _spell(self, token_id: int) -> bytes:
         is_used = 0 <= token_id < self._settings.vocab_size and token_id not in self._unused
-        text: str = (is_used and self._library.id_to_token(token_id)) or ""
+        text = self._token(token_id) if is_used else ""
         if token_id in self.control_ids:
             return text.encode()
         if self._settings.byte_level:
@@ -96,6 +113,20 @@ class Codec:
             return text.encode() if is_plain else bytes(_BYTE_OF[character] for character in text)
         byte = _BYTE_TOKEN.fullmatch(text)
         return bytes.fromhex(byte[1]) if byte else text.replace("▁", " ").encode()
+
+    def _token(self, token_id: int) -> str:
+        if self._index and token_id not in self._added:
+            return self._index.token(token_id)
+        return self._library.id_to_token(token_id) or ""
+
+
+def _parse(definition: bytes) -> Tokenizer:
+    try:
+        return Tokenizer.from_str(definition.decode())
+    except Exception as error:  # the library has no error class of its own
+        raise ModelError(
+            f"the model's tokenizer is damaged: {str(error)[:200]!r}; download it again, or pass another as tokenizer="
+        ) from error
 
 
 def _truncate(parts: list[Encoding], room: int) -> None:

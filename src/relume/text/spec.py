@@ -9,9 +9,10 @@ from relume.formats.checkpoint import Checkpoint, Kind
 from relume.formats.files import quoted
 from relume.sources.source import Source
 from relume.text.settings import TokenizerSettings
+from relume.text.vocabulary_index import build_index
 from relume.types.errors import ModelError
 
-SPEC_VERSION = 1  # raise it whenever the same files would give another spec
+SPEC_VERSION = 2  # raise it whenever the same files would give another spec
 
 Read = tuple[dict[str, Any], TokenizerSettings]  # a definition, and settings
 
@@ -34,27 +35,30 @@ READERS: dict[Kind, Callable[[Source, dict[str, Any]], Read]] = {"gguf": _read_g
 
 @dataclass(frozen=True)
 class TokenizerSpec:
-    """`definition` is the JSON that `tokenizers` loads. `settings` holds the fields of `settings.TokenizerSettings`."""
+    definition: bytes = field(repr=False)  # the JSON that `tokenizers` loads
+    settings: dict[str, Any]  # the fields of `TokenizerSettings`
+    index: bytes | None = field(default=None, repr=False)  # what `VocabularyIndex` reads
 
-    definition: str = field(repr=False)
-    settings: dict[str, Any]
 
+def read_tokenizer_spec(source: Source, checkpoint: Checkpoint | None = None, indexed: bool = False) -> TokenizerSpec:
+    """`checkpoint`, if the source is already open, saves parsing its header again.
 
-def read_tokenizer_spec(source: Source, checkpoint: Checkpoint | None = None) -> TokenizerSpec:
-    """`checkpoint`, if the source is already open, saves parsing its header again."""
+    An index takes about as long to build as the tokenizer, so only a spec that will be stored gains by `indexed`.
+    """
     metadata = checkpoint.metadata if checkpoint else source.read_metadata()
     try:
         definition, settings = READERS[source.kind](source, metadata)
         if "merges" in definition["model"]:
             definition["model"]["merges"] = _ready_merges(definition)
-        text = json.dumps(definition, ensure_ascii=False, separators=(",", ":"))
-        text.encode()  # JSON can spell half a surrogate pair, which nothing can store
+        # Encoding can fail, since JSON can spell half a surrogate pair.
+        stored = json.dumps(definition, ensure_ascii=False, separators=(",", ":")).encode()
+        index = build_index(definition) if indexed else None
     except (AttributeError, LookupError, TypeError, ValueError) as error:
         fault = f"it lacks {quoted(error.args[0])}" if isinstance(error, KeyError) else str(error)[:200]
         raise ModelError(
             f"the tokenizer of {source.name} is damaged: {fault}; download it again, or pass another as tokenizer="
         ) from error
-    return TokenizerSpec(text, vars(settings))
+    return TokenizerSpec(stored, vars(settings), index)
 
 
 def _ready_merges(definition: dict[str, Any]) -> list[Any]:

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any, Self, overload
+from typing import TYPE_CHECKING, Any, Self, cast, overload
 
 import numpy as np
 
@@ -41,7 +41,7 @@ class Tokenizer:
         return tokenizer
 
     def _adopt(self, spec: TokenizerSpec) -> None:
-        self._definition = spec.definition
+        self._spec = spec
         self._settings = TokenizerSettings(**spec.settings)
         self._templates = self._settings.chat_templates
 
@@ -49,7 +49,17 @@ class Tokenizer:
     def _codec(self) -> "Codec":
         from relume.text.codec import Codec
 
-        return Codec(self._definition, self._settings)
+        codec = Codec(self._spec.definition, self._spec.index, self._settings)
+        # Threads that get here together must share one, since each codec has its own mark.
+        return cast("Codec", vars(self).setdefault("_codec", codec))
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy makes its own codec, which holds a lock."""
+        return {name: value for name, value in vars(self).items() if name != "_codec"}
+
+    def warm_up(self) -> None:
+        """Build all of the tokenizer now, so that no later call has to. That holds up every thread for a moment."""
+        self._codec.build_whole()
 
     def encode(self, *args: Any, **options: Any) -> TokenizedInputs:
         """Encode a text, a list of texts, a list of pairs or two lists into padded `[batch, length]` tensors.
@@ -220,7 +230,7 @@ class Tokenizer:
     @property
     def definition(self) -> str:
         """The tokenizer as the JSON of the `tokenizers` library."""
-        return self._definition
+        return self._spec.definition.decode()
 
     @property
     def vocab_size(self) -> int:

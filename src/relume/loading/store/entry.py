@@ -23,8 +23,8 @@ from relume.loading.store.records import encode_record, read_record
 from relume.text.spec import TokenizerSpec
 
 MANIFEST, NEW_MANIFEST, WEIGHTS, TOKENIZER = "manifest.json", "manifest.new", "weights.bin", "tokenizer.json"
-LOCK = "lock"
-_CONTENTS = (MANIFEST, NEW_MANIFEST, WEIGHTS, TOKENIZER)
+VOCABULARY, LOCK = "vocabulary.bin", "lock"
+_CONTENTS = (MANIFEST, NEW_MANIFEST, WEIGHTS, TOKENIZER, VOCABULARY)
 
 
 class Contents(NamedTuple):
@@ -64,17 +64,16 @@ class Entry:
                     if self._index.digest(self.folder / WEIGHTS, file) != manifest["digests"][WEIGHTS]:
                         return None
                     data = map_file(file)
-            tokenizer = None
-            if TOKENIZER in manifest["digests"]:
-                with stages.timing("tokenizer"):
-                    definition = (self.folder / TOKENIZER).read_bytes()
-                    if xxh3_128_hexdigest(definition) != manifest["digests"][TOKENIZER]:
-                        return None
-                    tokenizer = TokenizerSpec(definition.decode(), manifest["tokenizer"])
+            with stages.timing("tokenizer"):
+                digests = manifest["digests"]
+                files = {name: (self.folder / name).read_bytes() for name in (TOKENIZER, VOCABULARY) if name in digests}
+                if any(xxh3_128_hexdigest(content) != digests[name] for name, content in files.items()):
+                    return None
         except OSError:
             return None
         with suppress(OSError):
             os.utime(self.folder / MANIFEST)
+        tokenizer = TokenizerSpec(files[TOKENIZER], manifest["tokenizer"], files.get(VOCABULARY)) if files else None
         return Contents(Placement(**manifest["layout"]), manifest["details"], tokenizer), data
 
     def is_sound(self) -> bool:
@@ -117,9 +116,10 @@ class Entry:
         digests = {WEIGHTS: weights_digest}
         manifest = {"entry": self.folder.name, **label, "digests": digests, "details": contents.details}
         if contents.tokenizer:
-            definition = contents.tokenizer.definition.encode()
-            self._write_file(TOKENIZER, definition)
-            digests[TOKENIZER] = xxh3_128_hexdigest(definition)
+            for name, content in ((TOKENIZER, contents.tokenizer.definition), (VOCABULARY, contents.tokenizer.index)):
+                if content:
+                    self._write_file(name, content)
+                    digests[name] = xxh3_128_hexdigest(content)
             manifest["tokenizer"] = contents.tokenizer.settings
         self._write_file(NEW_MANIFEST, encode_record(manifest | {"layout": contents.placement._asdict()}))
         (self.folder / NEW_MANIFEST).replace(self.folder / MANIFEST)
