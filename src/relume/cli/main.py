@@ -1,5 +1,7 @@
 """The `relume` command."""
 
+import atexit
+import gc
 import io
 import os
 import sys
@@ -44,6 +46,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     """Returns the exit status. A fault that is not Relume's own is one line on standard error."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding=None if sys.stdout.isatty() else "utf-8", errors="backslashreplace")
+    if arguments is None:  # the process is ours, and a last search for garbage would be a tenth of a short run
+        atexit.register(gc.freeze)
     given = list(sys.argv[1:] if arguments is None else arguments)
     command = typer.main.get_command(app)
     try:
