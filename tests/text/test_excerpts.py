@@ -11,6 +11,8 @@ from dataclasses import replace
 import pytest
 import tokenizers
 
+from relume.runtime.core import Core
+from relume.runtime.properties import read_properties
 from relume.sources.resolve import resolve
 from relume.text import excerpts
 from relume.text.settings import added_token
@@ -19,6 +21,7 @@ from relume.text.tokenizer import Tokenizer
 from relume.text.vocabulary_index import build_index
 from relume.types.errors import ModelError
 from tests.support.loading import load
+from tests.support.server import hosting
 from tests.support.vocabularies import byte_level_keys, mixed_texts, outside_data, sentencepiece_keys, write_vocabulary
 
 BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": True, "trim_offsets": True, "use_regex": True}
@@ -178,5 +181,10 @@ def test_only_a_cached_model_starts_with_excerpts(tmp_path, tiny_llama, only_exc
     uncached, missed, hit = (load(tiny_llama, cache).tokenizer for cache in (None, tmp_path, tmp_path))
     assert uncached.encode_ids("Why?") == missed.encode_ids("Why?") == hit.encode_ids("Why?")
     assert [is_whole(each) for each in (uncached, missed, hit)] == [True, False, False]
-    hit.warm_up()
-    assert is_whole(hit)
+
+
+def test_a_server_builds_the_whole_before_any_request(tmp_path, tiny_llama):
+    core = Core.load(tiny_llama, read_properties((), (), {"cache_dir": tmp_path}))
+    assert not is_whole(core.tokenizer)
+    with hosting(core):
+        assert is_whole(core.tokenizer)
