@@ -71,7 +71,7 @@ async def clients(port: int, waves: Waves, new_tokens: int) -> None:
 
 def seconds_for(engine: str, model: str, waves: Waves, new_tokens: int) -> float:
     if engine == "server":
-        with serving(model, "--threads", str(THREADS)) as port:
+        with serving(model, "--threads", str(THREADS), "--no-prompt-lookup") as port:
             asyncio.run(clients(port, [[[100] * 8]], 4))
             began = time.perf_counter()
             asyncio.run(clients(port, waves, new_tokens))

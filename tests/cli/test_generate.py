@@ -26,6 +26,7 @@ def pipe(tiny_llama):
         (["--top-k", 9, "--seed", 0], {"do_sample": True, "top_k": 9}),
         (["--regex", "yes|no"], {"structured_output_config": relume.StructuredOutputConfig(regex="yes|no")}),
         (["--prompt-lookup"], {}),
+        (["--no-prompt-lookup"], {}),
     ],
 )
 def test_the_text_is_the_librarys(relume_command, tiny_llama, pipe, options, fields):

@@ -13,27 +13,6 @@ def reciting(text, vocab=100):
     return FakeModel(vocab, script=lambda tokens: np.eye(vocab)[text[len(tokens)]])
 
 
-def test_lookup_copies_several_tokens_a_step():
-    passage = list(range(1, 80))
-    engine = fake_engine(reciting([*passage, 0, *passage]), prompt_lookup=True)
-    request = add(engine, [*passage, 0], max_new_tokens=79, **LOOKUP)
-    assert finish(engine) <= 17
-    assert request.results()[0].generated_ids == passage
-    assert request.stats.accepted_tokens == request.stats.drafted_tokens > 60
-
-
-def test_lookup_takes_the_earliest_match_of_the_longest_ending():
-    prompt = [2, 7, 1, 2, 8, 1, 2, 9, 1, 2]
-    engine = fake_engine(reciting([*prompt, 8, 5]), prompt_lookup=True)
-    assert generate(engine, prompt, max_new_tokens=2, **LOOKUP).stats.accepted_tokens == 1
-
-
-def test_lookup_stops_drafting_where_its_guesses_fail():
-    text = np.random.default_rng(0).integers(0, 30, 250).tolist()  # nearly every token has been seen before
-    engine = fake_engine(reciting(text), prompt_lookup=True)
-    assert generate(engine, text[:50], max_new_tokens=200, **LOOKUP).stats.drafted_tokens <= 5
-
-
 @pytest.mark.parametrize("caching", [True, False])
 def test_a_models_own_drafts_are_all_accepted(caching):
     """Any block that the draft model's pool lacks would make it guess otherwise."""

@@ -11,7 +11,7 @@ from relume.types.scheduler_config import SchedulerConfig
 from relume.types.statuses import GenerationStatus as Status
 from relume.types.structured_output import StructuredOutputConfig
 from tests.support.accelerators import DEVICE
-from tests.support.fake_engine import add, finish, generate
+from tests.support.fake_engine import add, finish, free_drafts, generate
 from tests.support.tiny_models import tiny_model
 
 pytestmark = pytest.mark.skipif(DEVICE != "CPU", reason="only the CPU back end is exact")
@@ -42,7 +42,10 @@ def model(folder):
 
 
 def engine_for(model, draft=None, prompt_lookup=False, graphs=None, **scheduling):
-    return Engine(model, SchedulerConfig(**{"block_size": 16, **scheduling}), GraphCache(graphs), draft, prompt_lookup)
+    with free_drafts():
+        return Engine(
+            model, SchedulerConfig(**{"block_size": 16, **scheduling}), GraphCache(graphs), draft, prompt_lookup
+        )
 
 
 @pytest.fixture(scope="module")

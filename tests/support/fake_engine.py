@@ -5,6 +5,7 @@ logits depend on those numbers. A wrong, stale or missing block therefore change
 """
 
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import numpy as np
 
@@ -31,7 +32,7 @@ def window(tokens):
 class FakeModel:
     """Its own decoder and back end. `script(tokens)`, if given, makes the logits that follow `tokens`."""
 
-    weight_bytes = 0
+    weight_bytes, routed = 0, False
 
     def __init__(self, vocab=VOCAB, context=256, noise=0.7, script=None, tokenizer=_TOKENIZER, groups=(FULL,)):
         self.name, self.tokenizer, self.report = "fake", tokenizer, LoadReport()
@@ -131,9 +132,16 @@ def fake_pictures(*tiles, **kinds):
     return Pictures([Tile(start, grid, ~number, None) for start, grid, number in tiles], **kinds)
 
 
+def free_drafts():
+    """An engine that is made within this checks every guess of prompt lookup, however poor, in any batch."""
+    costs = SimpleNamespace(full_step=np.inf, least_ever=1e-9, least_chance=lambda rows, length: 0)
+    return patch("relume.engine.engine.DraftCosts", lambda model, block_size: costs)
+
+
 def fake_engine(model=None, draft=None, prompt_lookup=False, **scheduling):
     config = SchedulerConfig(**{"num_kv_blocks": 512, "block_size": 4, **scheduling})
-    engine = Engine(model or FakeModel(), config, GraphCache(0), draft, prompt_lookup)
+    with free_drafts():
+        engine = Engine(model or FakeModel(), config, GraphCache(0), draft, prompt_lookup)
     engine.tile_encoder = FakeTileEncoder()
     return engine
 

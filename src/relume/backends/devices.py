@@ -10,9 +10,14 @@ from relume.types.errors import ConfigError
 _TORCH_NAME = re.compile(r"(?:(?P<own>cuda|gpu|npu)|torch:(?P<plain>[a-z]+))(?:[:.](?P<index>[0-9]{1,2}))?")
 
 
+def is_native(device: str) -> bool:
+    """Whether Relume's own CPU kernels run it, whose results do not depend on what else is in a step."""
+    return device.upper() in ("CPU", "AUTO")
+
+
 def open_backend(device: str = "CPU", threads: int | None = None, kv_precision: KVPrecision = "f16") -> Backend:
     """Refuses a device that cannot keep keys and values in `kv_precision`."""
-    if device.upper() in ("CPU", "AUTO"):
+    if is_native(device):
         from relume.backends.cpu.backend import CpuBackend
 
         return CpuBackend(threads)

@@ -37,7 +37,7 @@ def chat(
     from relume.runtime.properties import read_properties
 
     fields = generation.fields(default_seed=int.from_bytes(os.urandom(4)))
-    core = Core.load(model, read_properties((), (), options.properties()))
+    core = Core.load(model, read_properties((), (), options.properties(lookup_by_default=True)))
     options.report(core.load_report)
     if not core.tokenizer.chat_template:
         raise ModelError(f"{model} has no chat template; take an instruct model, or use `relume generate --raw`")

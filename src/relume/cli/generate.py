@@ -39,7 +39,7 @@ def generate(
         from relume.prompts.picture import PictureReader
 
         fields["images"] = PictureReader().read(*image)  # before the load, so that a wrong path costs none
-    pipeline = (VLMPipeline if image else LLMPipeline)(model, **options.properties())
+    pipeline = (VLMPipeline if image else LLMPipeline)(model, **options.properties(lookup_by_default=True))
     options.report(pipeline.get_metrics().load_report)
     chat.check_template(pipeline.get_tokenizer().chat_template)
     given = chat.history(text) if chat.given else [text]

@@ -73,7 +73,13 @@ class ModelOptions:
     ] = None
     no_cache: Annotated[bool, _option(_MODEL, "Convert in memory and write nothing.", "--no-cache")] = False
     draft_model: Annotated[str | None, _option(_MODEL, "Speculate with this smaller model of the same family.")] = None
-    prompt_lookup: Annotated[bool, _option(_MODEL, "Speculate from the text so far.", "--prompt-lookup")] = False
+    prompt_lookup: Annotated[
+        bool,
+        _option(
+            _MODEL, "Speculate from the text so far, as generate, chat and serve do on the CPU.", "--prompt-lookup"
+        ),
+    ] = False
+    no_prompt_lookup: Annotated[bool, _option(_MODEL, "Do not speculate from the text.", "--no-prompt-lookup")] = False
     mmproj: Annotated[str | None, _option(_PICTURES, "A GGUF's vision tower. Default: the one beside it.")] = None
     max_image_tokens: Annotated[int | None, _option(_PICTURES, "Scale pictures down to this many tokens.", min=1)] = (
         None
@@ -83,8 +89,11 @@ class ModelOptions:
 
     def __post_init__(self) -> None:
         show_log(self.verbose)
+        require(
+            not (self.prompt_lookup and self.no_prompt_lookup), "give --prompt-lookup or --no-prompt-lookup, not both"
+        )
 
-    def properties(self) -> dict[str, Any]:
+    def properties(self, lookup_by_default: bool = False) -> dict[str, Any]:
         """The keywords for a pipeline."""
         from relume.runtime.properties import default_scheduler_config, draft_model
 
@@ -96,12 +105,18 @@ class ModelOptions:
             "kv_cache_type": self.kv_cache_type,
             "cache_dir": None if self.no_cache else cache_folder(self.cache_dir),
             "draft_model": None if self.draft_model is None else draft_model(self.draft_model),
-            "prompt_lookup": self.prompt_lookup,
+            "prompt_lookup": self.prompt_lookup or (lookup_by_default and self._suits_lookup()),
             "mmproj": self.mmproj,
             "max_image_tokens": self.max_image_tokens,
             "vision_encoder_properties": {} if self.vision_device is None else {"device": self.vision_device},
             "progress": is_terminal("stderr"),
         }
+
+    def _suits_lookup(self) -> bool:
+        """On other devices, drafts may change an answer, and each padded size of a step is another graph to capture."""
+        from relume.backends.devices import is_native
+
+        return not self.no_prompt_lookup and self.draft_model is None and is_native(self.device)
 
     def report(self, load: LoadReport) -> None:
         """Say so if loading wrote to the user's disk."""

@@ -59,7 +59,7 @@ def serve(
     from relume.server.app import Service
 
     scheduler = engine.scheduler_config(options.kv_cache_size)
-    properties = read_properties((), (), options.properties() | {"scheduler_config": scheduler})
+    properties = read_properties((), (), options.properties(lookup_by_default=True) | {"scheduler_config": scheduler})
     with process.listen(host, port) as listener, ExitStack() as stack:
         if ray.replicas:
             from relume.server.cluster.launch import on_ray

@@ -2,15 +2,15 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from typing import Protocol
 from weakref import WeakKeyDictionary
 
-from relume.engine.cache.index import shared_length
+from relume.engine.draft_costs import DraftCosts
 from relume.engine.jobs.job import Job
+from relume.engine.repeats import Repeats
 from relume.engine.replay import Chunk
 from relume.engine.runner import Runner
-from relume.engine.scheduler import StepPlan, Work
+from relume.engine.scheduler import Scheduler, StepPlan, Work
 from relume.sampling.logits import Logits, log_softmax
 from relume.types.errors import ConfigError
 from relume.types.generation_config import GenerationConfig
@@ -18,77 +18,56 @@ from relume.types.generation_config import GenerationConfig
 DEFAULT_DRAFTS = 5
 DEFAULT_NGRAM = 3
 _MOST_CONFIDENT_DRAFTS = 16  # the limit under assistant_confidence_threshold
-_WORTH_CHECKING = 0.4  # the chance of acceptance below which a drafted token costs more than it saves
-_FORGETTING = 0.2  # the weight of the latest guess in the hit rate
 
 
 class Drafter(Protocol):
     def limit(self, config: GenerationConfig) -> int:
         """The most tokens to draft in one step, for a request with one sequence."""
 
-    def propose(self, plan: StepPlan) -> None:
-        """Add drafts to the works that have room for them."""
+    def propose(self, plan: StepPlan, scheduler: Scheduler) -> None:
+        """Add drafts to the works, as far as the scheduler makes room for them."""
 
     def review(self, plan: StepPlan) -> None:
         """Called when the plan has run."""
 
 
-@dataclass(slots=True)
-class _Lookup:
-    text: str = ""  # a character for each token, so that `str.find` does the search
-    guess: list[int] = field(default_factory=list)  # at what follows `text`
-    hit_rate: float = 0.6
-
-
 class PromptLookup:
     """Guesses that what followed the last few tokens before will follow them again.
 
-    Every guess is scored, whether or not it was sent to the model, and only as much of it is sent as the
-    recent hit rate justifies. Text that repeats nothing therefore costs only the search.
+    A guess goes to the model only as far as it is likely to pay, and takes no blocks before that. So text that repeats
+    nothing costs only the looking, and a full batch not even that.
     """
 
-    def __init__(self) -> None:
-        self._lookups: WeakKeyDictionary[Job, _Lookup] = WeakKeyDictionary()
+    def __init__(self, costs: DraftCosts) -> None:
+        self._costs = costs
+        self._repeats: WeakKeyDictionary[Job, Repeats] = WeakKeyDictionary()
 
     def limit(self, config: GenerationConfig) -> int:
         if config.assistant_confidence_threshold:
             raise ConfigError("assistant_confidence_threshold needs a draft model; set num_assistant_tokens instead")
         return config.num_assistant_tokens or DEFAULT_DRAFTS
 
-    def propose(self, plan: StepPlan) -> None:
+    def propose(self, plan: StepPlan, scheduler: Scheduler) -> None:
+        if plan.tokens >= self._costs.full_step:
+            return
         for work in plan.works:
-            if work.draft_room:
-                lookup, tokens = self._lookups.setdefault(work.job, _Lookup()), work.sequence.tokens
-                _catch_up(lookup, tokens[len(lookup.text) :])
-                start = _after_match(lookup.text, work.job.rules.config.max_ngram_size or DEFAULT_NGRAM)
-                found = tokens[start : start + work.draft_room]
-                # A match near the end is a loop, which goes on.
-                lookup.guess = (found * work.draft_room)[: work.draft_room]
-                worth = math.log(_WORTH_CHECKING) / math.log(min(max(lookup.hit_rate, 0.01), 0.99))
-                work.add_drafts(lookup.guess[: int(worth)])
+            # The first token does not wait for the prompt to be indexed.
+            if work.job.draft_limit and work.job.stats.generated_tokens and (guess := self._guess(work, plan)):
+                scheduler.make_draft_room(work, plan, len(guess), evict=False)
+                work.add_drafts(guess[: work.draft_room])
 
     def review(self, plan: StepPlan) -> None:
         pass
 
-
-def _catch_up(lookup: _Lookup, new: list[int]) -> None:
-    hits = shared_length(lookup.guess, new)
-    lookup.hit_rate = 1 - (1 - lookup.hit_rate) * (1 - _FORGETTING) ** hits
-    if hits < min(len(lookup.guess), len(new)):
-        lookup.hit_rate *= 1 - _FORGETTING
-    lookup.text += "".join(map(chr, new))
-
-
-def _after_match(text: str, longest: int) -> int:
-    """Where the earliest other occurrence of the longest possible ending ends, or the end if there is none."""
-    end = len(text)
-    start = 0
-    for size in range(1, min(longest, len(text) - 1) + 1):
-        # A longer ending cannot end earlier than the shorter one did.
-        if (start := text.find(text[-size:], max(0, start - 1), len(text) - 1)) < 0:
-            break
-        end = start + size
-    return end
+    def _guess(self, work: Work, plan: StepPlan) -> list[int]:
+        job, tokens = work.job, work.sequence.tokens
+        if (repeats := self._repeats.get(job)) is None:
+            repeats = self._repeats[job] = Repeats(job.rules.config.max_ngram_size or DEFAULT_NGRAM)
+        repeats.read(tokens)
+        if repeats.best_chance() < self._costs.least_ever:
+            return []
+        most = min(job.draft_limit, plan.budget)
+        return repeats.guess(tokens, most, self._costs.least_chance(plan.tokens, len(tokens)))
 
 
 class ModelDrafter:
@@ -108,7 +87,9 @@ class ModelDrafter:
             return _MOST_CONFIDENT_DRAFTS
         return config.num_assistant_tokens or DEFAULT_DRAFTS
 
-    def propose(self, plan: StepPlan) -> None:
+    def propose(self, plan: StepPlan, scheduler: Scheduler) -> None:
+        for work in plan.works:
+            scheduler.make_draft_room(work, plan, work.job.draft_limit, evict=True)
         works = [work for work in plan.works if work.chunk.start < self._context_length]
         chunks = [self._tail(work, len(work.chunk.tokens), self._wants_more(work)) for work in works]
         while chunks:

@@ -11,6 +11,7 @@ import numpy as np
 
 from relume.backends.backend import Draw, Drawn
 from relume.engine.assembly import assemble, host_bytes
+from relume.engine.draft_costs import DraftCosts
 from relume.engine.drafters import Drafter, ModelDrafter, PromptLookup
 from relume.engine.graph_cache import GraphCache
 from relume.engine.guards import TurnLock, fork_watchers, interrupts_held
@@ -65,7 +66,7 @@ class Engine:
             raise ConfigError("draft_model and prompt_lookup cannot be used together; choose one")
         runners, cache, self._allowance = assemble([model, draft] if draft else [model], config, graphs, replicas)
         self._runner: Runner | None = runners[0]
-        self._drafter: Drafter | None = PromptLookup() if prompt_lookup else None
+        self._drafter: Drafter | None = PromptLookup(DraftCosts(model, config.block_size)) if prompt_lookup else None
         if draft:
             self._drafter = ModelDrafter(runners[1], _shared_vocabulary(model, draft), draft.decoder.context_length)
         self._scheduler, self._cache = Scheduler(config, cache), cache
@@ -220,7 +221,7 @@ class Engine:
         """Returns the seconds spent on drafting, on the model and on sampling."""
         started = perf_counter()
         if self._drafter:
-            self._drafter.propose(plan)
+            self._drafter.propose(plan, self._scheduler)
         proposed = perf_counter()
         rows = runner.run([work.chunk for work in plan.works], _draws(plan) if runner.can_draw else ())
         sampling = sum(self._read_rows(work, rows) for work in plan.works)

@@ -44,6 +44,7 @@ class Work:
 @dataclass(slots=True)
 class StepPlan:
     budget: int  # the tokens not yet spent
+    tokens: int = 0  # in the works, without drafts
     works: list[Work] = field(default_factory=list)
     too_large: list[Job] = field(default_factory=list)  # these do not fit the cache even alone
     short_of_blocks: bool = False
@@ -91,10 +92,16 @@ class Scheduler:
                 self._serve_running(plan)
         if self.running and not (plan.works or plan.wanted):
             plan.too_large.append(self.running[0])  # it has preempted all the others, to no avail
-        for work in plan.works:
-            if work.job.draft_limit:
-                self._make_draft_room(work, plan)
         return plan
+
+    def make_draft_room(self, work: Work, plan: StepPlan, wanted: int, evict: bool) -> None:
+        """Drafts get only what the plan has left of the budget and the blocks; with `evict`, the prefix cache's too."""
+        rules, sequence = work.job.rules, work.sequence
+        known = len(sequence.tokens)
+        room = min(wanted, plan.budget, len(rules.prompt) + rules.budget - known - 1)
+        if room > 0 and sequence.computed == known:
+            work.draft_room = self.cache.extend(sequence, known + room, evict) - known
+            plan.budget -= work.draft_room
 
     def _serve_running(self, plan: StepPlan) -> None:
         for job in self.running:  # preemption shortens the list, but only behind `job`
@@ -111,6 +118,7 @@ class Scheduler:
                 logit_rows = max(0, end - max(start, job.first_logits(sequence)))
                 chunk = Chunk(sequence.tokens[start:end], start, sequence.tables, logit_rows, sequence.pictures)
                 plan.works.append(Work(job, sequence, chunk))
+                plan.tokens += end - start
                 plan.budget -= min(end - start, plan.budget)  # a tile that cannot be split may overrun it
                 self.cache.promise(sequence, end)
 
@@ -167,15 +175,6 @@ class Scheduler:
         debt = len(sequence.tokens) - sequence.computed
         self.cache.release(sequence, keep=False)
         return debt <= plan.budget
-
-    def _make_draft_room(self, work: Work, plan: StepPlan) -> None:
-        """Drafts get only what is left over of the budget and the blocks."""
-        job, sequence = work.job, work.sequence
-        known = len(sequence.tokens)
-        room = min(job.draft_limit, plan.budget, len(job.rules.prompt) + job.rules.budget - known - 1)
-        if room > 0 and sequence.computed == known:
-            work.draft_room = self.cache.extend(sequence, known + room) - known
-            plan.budget -= work.draft_room
 
 
 def _chunk_end(sequence: Sequence, budget: int) -> tuple[int, Tile | None]:

@@ -62,6 +62,7 @@ class Decoder:
         self.weights = weights
         self._stack = config.stack.within(context_length)
         self.cache_groups = self._stack.cache_groups_in(kv_precision)
+        self.routed = any(layer.feed_forward.routed for layer in self._stack.layers)
 
     def forward(self, ops: Ops, batch: Batch, caches: Sequence[Cache]) -> Rows:
         """The logits of `batch.logit_rows`. There is a cache for each of `cache_groups`."""

@@ -48,6 +48,8 @@ class Core:
             self.tokenizer, self.tower.prompter, properties.allow_control_tokens, self.engine.uses_boundaries
         )
         self.default_config = GenerationConfig.from_model_defaults(model.generation_defaults)
+        if properties.prompt_lookup:
+            self.default_config.assistant_confidence_threshold = 0.0  # a model's own is for when it has a draft model
         if properties.generation_config:
             self.default_config = self.config_for(properties.generation_config)
 

@@ -48,8 +48,11 @@ class GroupManager(ABC):
         """Make the table ready for that, once all groups have reserved."""
 
     @abstractmethod
-    def extend(self, sequence: Sequence, end: int) -> int:
-        """Get what there is for drafts from `computed` up to `end`, and return how far that reaches."""
+    def extend(self, sequence: Sequence, end: int, evict: bool) -> int:
+        """Get what there is for drafts from `computed` up to `end`, and return how far that reaches.
+
+        Only with `evict` may that cost the prefix cache anything.
+        """
 
     @abstractmethod
     def publish(self, sequence: Sequence, ending: bool) -> None:
@@ -119,9 +122,9 @@ class KVManager(GroupManager):
         filled = slice(sequence.computed // self._block_size, end // self._block_size)
         self.promised.update(sequence.tables[self._number][filled])
 
-    def extend(self, sequence: Sequence, end: int) -> int:
+    def extend(self, sequence: Sequence, end: int, evict: bool) -> int:
         table = sequence.tables[self._number]
-        while len(table) < self._places(end) and self.pool.can_allocate():
+        while len(table) < self._places(end) and self.pool.can_allocate(evict):
             table.append(self.pool.allocate())
         return min(end, len(table) * self._block_size)
 
@@ -148,6 +151,8 @@ class KVManager(GroupManager):
 
     def trim(self, sequence: Sequence) -> None:
         table, place = sequence.tables[self._number], self._first_needed(sequence.computed) - 1
+        while len(table) > self._places(len(sequence.tokens)):  # for drafts that were wrong
+            self.pool.drop(table.pop())
         while place >= 0 and table[place] != NO_BLOCK:
             self.pool.drop(table[place])
             table[place] = NO_BLOCK
@@ -226,10 +231,10 @@ class StateManager(GroupManager):
                 slot = pool.allocate()
         table[end] = slot
 
-    def extend(self, sequence: Sequence, end: int) -> int:
+    def extend(self, sequence: Sequence, end: int, evict: bool) -> int:
         """Each draft gets a slot, so that the sequence can go on from whichever is accepted last."""
         table, reach = sequence.tables[self._number], sequence.computed
-        while reach < end and self.pool.can_allocate():
+        while reach < end and self.pool.can_allocate(evict):
             reach += 1
             table[reach] = self.pool.allocate()
         return reach

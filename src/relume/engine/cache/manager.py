@@ -112,10 +112,10 @@ class CacheManager:
         sequence.computed = end
         self._publish(sequence)
 
-    def extend(self, sequence: Sequence, end: int) -> int:
+    def extend(self, sequence: Sequence, end: int, evict: bool) -> int:
         """After `promise`, add what blocks there are for drafts up to `end`, and return how far they reach."""
         for group in self._groups:
-            end = group.extend(sequence, end)
+            end = group.extend(sequence, end, evict)
         return end
 
     def fork(self, sequence: Sequence) -> Sequence:

@@ -61,8 +61,12 @@ class BlockPool:
     def is_shared(self, block: int) -> bool:
         return self._users[block] > 1
 
-    def can_allocate(self) -> bool:
-        return self._budget.fits([(self, 1)])
+    def can_allocate(self, evict: bool = True) -> bool:
+        """With `evict`, at the cost of what is retained."""
+        budget = self._budget
+        if not (evict or self._spare):
+            return self.resident < self.capacity and budget.resident + self.block_bytes <= budget.limit
+        return budget.fits([(self, 1)])
 
     def allocate(self) -> int:
         """The caller has made sure that it fits."""

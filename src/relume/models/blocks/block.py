@@ -71,6 +71,10 @@ class Mixer(Protocol):
 class FeedForward(Protocol):
     """The half of a layer that works on each token alone."""
 
+    @property
+    def routed(self) -> bool:
+        """Whether a token uses only some of the weights, and another token others."""
+
     def take(self, take: "Taker") -> None: ...
 
     def forward(self, scope: Scope, x: Rows) -> Rows: ...

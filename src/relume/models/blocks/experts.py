@@ -25,6 +25,10 @@ class Experts:
     renormalise: bool = True  # whether the chosen experts' probabilities are scaled to sum to one
     shared: Dense | None = None  # an expert for every token, behind a sigmoid gate
 
+    @property
+    def routed(self) -> bool:
+        return True
+
     def take(self, take: "Taker") -> None:
         if self.inner_width % PACK_ROWS or take.width % PACK_ROWS:
             raise ModelError(

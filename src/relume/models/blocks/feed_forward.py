@@ -16,6 +16,10 @@ class Dense:
     activation: Activation = "silu"
     gated: bool = True
 
+    @property
+    def routed(self) -> bool:
+        return False
+
     def take(self, take: "Taker", suffix: str = "") -> None:
         """`suffix` ends the tensors' names, where a layer has more than one network."""
         gate, up, fused, down = (f"ffn_{role}{suffix}" for role in ("gate", "up", "gate_up", "down"))
