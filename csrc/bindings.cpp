@@ -1,11 +1,12 @@
 // The Python module: lists of kernel calls, and their replay.
 #include <nanobind/nanobind.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
-#include <algorithm>
 #include <cstring>
+#include <span>
 #include <stdexcept>
 
 #include "instruction_sets.h"
@@ -25,9 +26,8 @@ class Program {
     }
 
     void append(std::string_view name, const nb::bytes& arguments) {
-        const Kernel* end = table_->kernels + table_->count;
-        const Kernel* kernel = std::find_if(table_->kernels, end, [&](const Kernel& k) { return name == k.name; });
-        if (kernel == end || kernel->argument_bytes != arguments.size())
+        const Kernel* kernel = find(name);
+        if (!kernel || kernel->argument_bytes != arguments.size())
             throw std::invalid_argument("no kernel " + std::string(name) + " takes these arguments");
         const size_t start = words_.size();
         words_.resize(start + arguments.size() / sizeof(uint64_t));
@@ -36,9 +36,14 @@ class Program {
     }
 
     void replay(int threads) const {
-        with_pool(threads, [&](Pool& pool) {
-            for (const Call& call : calls_) call.kernel->run(&words_[call.arguments], pool);
-        });
+        with_pool(threads, [&](Pool& pool) { run(pool); });
+    }
+
+    std::vector<std::pair<int, double>> rehearse(int threads) const {
+        std::vector<std::pair<int, double>> rounds;
+        for (const Round round : relume::rehearse(threads, [&](Pool& pool) { run(pool); }))
+            rounds.emplace_back(round.tasks, round.seconds);
+        return rounds;
     }
 
     std::vector<double> profile(int threads) const {
@@ -54,6 +59,17 @@ class Program {
     }
 
   private:
+    const Kernel* find(std::string_view name) const {
+        for (const KernelTable* table = table_; table; table = table->rest)
+            for (const Kernel& kernel : std::span(table->kernels, table->count))
+                if (name == kernel.name) return &kernel;
+        return nullptr;
+    }
+
+    void run(Pool& pool) const {
+        for (const Call& call : calls_) call.kernel->run(&words_[call.arguments], pool);
+    }
+
     struct Call {
         const Kernel* kernel;
         size_t arguments;
@@ -71,10 +87,13 @@ NB_MODULE(_native, module) {
         for (const auto& [name, table] : runnable_tables()) names.push_back(name);
         return names;
     });
+    module.def("cpu_model", cpu_model);
+    module.attr("MAX_THREADS") = kMostThreads;
     nb::class_<Program>(module, "Program")
         .def(nb::init<const std::string&>())
         .def("append", &Program::append)
         .def("replay", &Program::replay, nb::call_guard<nb::gil_scoped_release>())
+        .def("rehearse", &Program::rehearse, nb::call_guard<nb::gil_scoped_release>())
         .def("profile", &Program::profile, nb::call_guard<nb::gil_scoped_release>());
     nb::set_leak_warnings(false);  // a pipeline may outlive the interpreter's clean-up
 }

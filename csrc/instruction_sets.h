@@ -8,7 +8,12 @@
 
 namespace relume {
 
-// The kernel tables that this CPU can run, by name, fastest first.
-std::vector<std::pair<std::string, const KernelTable*>> runnable_tables();
+using NamedTables = std::vector<std::pair<std::string, const KernelTable*>>;
+
+// The kernel tables that this CPU can run, fastest first.
+const NamedTables& runnable_tables();
+
+// The maker's name, a space, and whatever tells its CPUs apart.
+std::string cpu_model();
 
 }  // namespace relume

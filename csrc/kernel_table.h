@@ -26,8 +26,11 @@ struct Kernel {
 struct KernelTable {
     const Kernel* kernels;
     size_t count;
+    const KernelTable* rest;  // has the kernels that this one leaves out
 };
 
-extern const KernelTable kernels_portable, kernels_avx2, kernels_avx512, kernels_avx512_emulated, kernels_neon;
+extern const KernelTable kernels_portable, kernels_neon, kernels_neon_i8mm;
+extern const KernelTable kernels_avx2, kernels_avx_vnni, kernels_avx512, kernels_avx512_bf16;
+extern const KernelTable kernels_avx_vnni_emulated, kernels_avx512_emulated;
 
 }  // namespace relume

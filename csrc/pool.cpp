@@ -11,6 +11,8 @@
 namespace relume {
 namespace {
 
+using Clock = std::chrono::steady_clock;
+
 // Long enough to cross Python's gap between two steps.
 constexpr auto kSpinTime = std::chrono::microseconds(1000);
 
@@ -71,12 +73,18 @@ void with_pool(int threads, const std::function<void(Pool&)>& work) {
     static std::once_flag registered;
     std::call_once(registered, forget_pool_in_children);
     const std::lock_guard lock(process_mutex);
-    if (!process_pool || process_pool->size() != threads) {
-        const std::unique_ptr<Pool> old(process_pool);
-        process_pool = nullptr;
-        process_pool = new Pool(threads);
-    }
+    if (!process_pool) process_pool = new Pool(kMostThreads);
+    process_pool->resize(threads);
     work(*process_pool);
+}
+
+std::vector<Round> rehearse(int threads, const std::function<void(Pool&)>& work) {
+    const FloatModeScope mode;
+    thread_local Pool alone(1);
+    std::vector<Round> rounds;
+    alone.pretend(threads, &rounds);
+    work(alone);
+    return rounds;
 }
 
 char* Scratch::reserve(size_t bytes) {
@@ -87,31 +95,37 @@ char* Scratch::reserve(size_t bytes) {
     return reinterpret_cast<char*>(lines_.get());
 }
 
-Pool::Pool(int threads) : separate_starts(threads), shares_(threads) {
-    try {
-        for (int thread = 1; thread < threads; ++thread) workers_.emplace_back(&Pool::serve, this, thread);
-    } catch (...) {
-        stop();
-        throw;
-    }
-}
-
-Pool::~Pool() { stop(); }
-
-void Pool::stop() {
+Pool::~Pool() {
     {
         const std::lock_guard lock(sleep_mutex_);
         stopping_ = true;
         ++round_;
     }
     wake_.notify_all();
+    grown_.notify_all();
     for (auto& worker : workers_) worker.join();
+}
+
+void Pool::resize(int threads) {
+    const int before = size_;
+    if (threads == before) return;
+    while (int(workers_.size()) + 1 < threads) workers_.emplace_back(&Pool::serve, this, int(workers_.size()) + 1);
+    {
+        const std::lock_guard lock(sleep_mutex_);
+        size_ = threads;
+    }
+    if (threads > before) grown_.notify_all();
+    // A worker that is left out may still be looking for tasks of the last round. It must not find the next one's.
+    for (int thread = threads; thread < before; ++thread)
+        while (!spin_until([&] { return !shares_[thread].owner_works; })) continue;
 }
 
 void Pool::run(int tasks, Task task, const void* closure) {
     const int threads = size();
-    if (tasks <= 1 || threads == 1) {
+    if (tasks <= 1 || threads == 1 || rounds_) {
+        const auto began = rounds_ ? Clock::now() : Clock::time_point();
         for (int index = 0; index < tasks; ++index) task(closure, index, 0);
+        if (rounds_) rounds_->push_back({tasks, std::chrono::duration<double>(Clock::now() - began).count()});
         return;
     }
     task_ = task;
@@ -126,16 +140,16 @@ void Pool::run(int tasks, Task task, const void* closure) {
         const std::lock_guard lock(sleep_mutex_);
         wake_.notify_all();
     }
-    work(0);
+    work(0, threads);
     // Only claimed tasks are awaited, so a worker that is asleep or off its core delays nobody.
     while (!spin_until([&] { return unfinished_.load(std::memory_order_acquire) == 0; })) continue;
 }
 
-void Pool::work(int thread) {
+void Pool::work(int thread, int threads) {
     const auto has_task = [](uint64_t range) { return uint32_t(range) < range >> 32; };
     int finished = 0;
-    for (int offset = 0; offset < size(); ++offset) {
-        auto& share = shares_[(thread + offset) % size()].range;
+    for (int offset = 0; offset < threads; ++offset) {
+        auto& share = shares_[(thread + offset) % threads].range;
         while (has_task(share.load(std::memory_order_relaxed))) {
             const uint64_t claim = share.fetch_add(1, std::memory_order_acquire);
             if (!has_task(claim)) break;
@@ -148,17 +162,24 @@ void Pool::work(int thread) {
 
 void Pool::serve(int thread) {
     const FloatModeScope mode;
-    for (uint64_t seen = 0; !stopping_; work(thread)) {
-        const auto called = [&] { return round_ != seen; };
-        const auto deadline = std::chrono::steady_clock::now() + kSpinTime;
+    for (uint64_t seen = 0; !stopping_;) {
+        if (thread >= size_) {
+            std::unique_lock lock(sleep_mutex_);
+            grown_.wait(lock, [&] { return thread < size_ || stopping_; });
+        }
+        const auto called = [&] { return round_ != seen || stopping_; };
+        const auto deadline = Clock::now() + kSpinTime;
         while (!spin_until(called)) {
-            if (std::chrono::steady_clock::now() < deadline) continue;
+            if (Clock::now() < deadline) continue;
             std::unique_lock lock(sleep_mutex_);
             ++sleepers_;
             wake_.wait(lock, called);
             --sleepers_;
         }
         seen = round_;
+        shares_[thread].owner_works = true;
+        if (const int threads = size_; thread < threads) work(thread, threads);
+        shares_[thread].owner_works.store(false, std::memory_order_release);
     }
 }
 
@@ -171,6 +192,7 @@ char* shared_scratch(Pool& pool, size_t bytes) { return pool.shared.reserve(byte
 char* const* thread_scratch(Pool& pool, size_t bytes_each) {
     const size_t stride = (bytes_each / 4096 + 2) * 4096;  // a page apart, out of reach of hardware prefetch
     char* const start = pool.separate.reserve(stride * pool.size());
+    pool.separate_starts.resize(pool.size());
     for (int thread = 0; thread < pool.size(); ++thread) pool.separate_starts[thread] = start + thread * stride;
     return pool.separate_starts.data();
 }

@@ -14,6 +14,8 @@
 
 namespace relume {
 
+constexpr int kMostThreads = 1024;
+
 // Calls `work` with a pool of `threads` threads, the caller among them, all in one floating-point mode.
 void with_pool(int threads, const std::function<void(Pool&)>& work);
 
@@ -30,12 +32,26 @@ class Scratch {
     size_t count_ = 0;
 };
 
+// One `run` of a pool.
+struct Round {
+    int tasks;
+    double seconds;
+};
+
+// Calls `work` with a pool that has kernels cut their work for `threads` threads, but does it all on the caller's.
+// The rounds then show how well it could be shared.
+std::vector<Round> rehearse(int threads, const std::function<void(Pool&)>& work);
+
 class Pool {
   public:
-    explicit Pool(int threads);
+    explicit Pool(int most_threads) : shares_(most_threads) {}
     ~Pool();
 
-    int size() const { return static_cast<int>(shares_.size()); }
+    // Starts the workers that are missing. Those beyond `threads` stay, asleep.
+    void resize(int threads);
+    void pretend(int threads, std::vector<Round>* rounds) { size_ = threads, rounds_ = rounds; }
+
+    int size() const { return size_; }
     void run(int tasks, Task task, const void* closure);
 
     Scratch shared, separate;
@@ -46,18 +62,20 @@ class Pool {
     // The end is in the high half and the next task in the low: one addition claims a task.
     struct alignas(128) Share {
         std::atomic<uint64_t> range{0};
+        std::atomic<bool> owner_works{false};
     };
 
-    void work(int thread);
+    void work(int thread, int threads);
     void serve(int thread);
-    void stop();
 
     std::vector<Share> shares_;
     std::vector<std::thread> workers_;
     std::mutex sleep_mutex_;
-    std::condition_variable wake_;
+    std::condition_variable wake_, grown_;
+    std::vector<Round>* rounds_ = nullptr;
 
     alignas(128) std::atomic<uint64_t> round_{0};
+    std::atomic<int> size_{1};
     Task task_ = nullptr;
     const void* closure_ = nullptr;
     std::atomic<bool> stopping_{false};

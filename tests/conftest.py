@@ -29,8 +29,7 @@ def device_under_test():
     with pytest.MonkeyPatch.context() as patch:
         if DEVICE != "CPU":
             patch.setattr(Memory, "of_device", modest)
-            for module in ("loading.model", "runtime.tower_slot"):
-                patch.setattr(f"relume.{module}.open_backend", redirected)
+            patch.setattr("relume.loading.options.open_backend", redirected)
         yield
 
 

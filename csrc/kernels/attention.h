@@ -5,10 +5,12 @@
 
 namespace {
 
+template <class Sheet>
 struct Attention {
-    Pages pages;
+    Pages<Sheet> pages;
     Rows out, q;
     Indices cache_indices, first_visible, last_visible;
+    Indices wanted;  // the rows to compute; with no data, all
     int64_t window;
     double scale, softcap;
 
@@ -22,24 +24,26 @@ struct Attention {
         int segment_start(int segment) const {
             return visible.begin - (visible.begin - origin) % kSegment + segment * kSegment;
         }
+        Place place(int segment) const { return {first_row, segment_start(segment), visible}; }
         int segments() const { return divide_up(visible.end - segment_start(0), kSegment); }
     };
 
     // A band with all the query heads of one KV head.
     struct Job {
-        const Band& band;
+        const Band &band, &next_band;
         int head, queries;
     };
 
-    // The count of bands, and the most queries and segments that any has.
+    // The most rows that a band may have, the count of bands, and the most queries and segments that any has.
     struct Sizes {
-        int bands = 0, queries = 0, segments = 0;
+        int band_rows, bands = 0, queries = 0, segments = 0;
     };
 
     // A thread's memory for one job.
     struct Workspace {
-        float *queries, *summaries, *tile_summaries;
-        Range* visible;
+        char* tiles;
+        float *query, *summaries, *tile_summaries;
+        int32_t* keys;
     };
 
     // The jobs, and the scratch memory that they run in.
@@ -52,24 +56,26 @@ struct Attention {
               parts_a_job_(parts),
               part_floats_(size_t(sizes.queries) * attention.summary_floats()) {
             Carver shared;
-            const size_t bands_at = shared.add<Band>(band_count_),
+            const size_t bands_at = shared.add<Band>(sizes.bands),
                          parts_at = shared.add<float>(part_floats_ * parts * attention.job_count(sizes));
             char* const scratch = relume::shared_scratch(pool, shared.bytes);
             parts_ = reinterpret_cast<float*>(scratch + parts_at);
             Band* next = bands_ = reinterpret_cast<Band*>(scratch + bands_at);
-            attention.cut_bands([&](const Band& band) { *next++ = band; });
+            attention.cut_bands(sizes.band_rows, [&](const Band& band) { *next++ = band; });
 
             Carver own;
-            queries_at_ = own.add<float>(sizes.queries * attention.pages.head_size);
+            const int size = attention.pages.padded_size();
+            tiles_at_ = own.add<char>(sizes.queries / kTileQueries * QueryTile::bytes(size));
+            query_at_ = own.add<float>(size);
             summaries_at_ = own.add<float>(part_floats_);
             tile_summaries_at_ = own.add<float>(kTileQueries * attention.summary_floats());
-            visible_at_ = own.add<Range>(sizes.queries);
+            keys_at_ = own.add<int32_t>(Segment<Sheet>::unpacked_words(attention.pages));
             thread_starts_ = relume::thread_scratch(pool, own.bytes);
         }
 
         Job operator[](int index) const {
             const Band& band = bands_[index % band_count_];
-            return {band, index / band_count_, band.rows * group_};
+            return {band, bands_[(index + 1) % band_count_], index / band_count_, band.rows * group_};
         }
 
         float* part(int job, int segment) const {
@@ -79,8 +85,8 @@ struct Attention {
         Workspace workspace(int thread) const {
             char* const start = thread_starts_[thread];
             const auto floats = [&](size_t offset) { return reinterpret_cast<float*>(start + offset); };
-            return {floats(queries_at_), floats(summaries_at_), floats(tile_summaries_at_),
-                    reinterpret_cast<Range*>(start + visible_at_)};
+            return {start + tiles_at_, floats(query_at_), floats(summaries_at_), floats(tile_summaries_at_),
+                    reinterpret_cast<int32_t*>(start + keys_at_)};
         }
 
       private:
@@ -89,20 +95,28 @@ struct Attention {
         Band* bands_;
         float* parts_;
         char* const* thread_starts_;
-        size_t queries_at_, summaries_at_, tile_summaries_at_, visible_at_;
+        size_t tiles_at_, query_at_, summaries_at_, tile_summaries_at_, keys_at_;
     };
 
+    static constexpr int kJobsAThread = 4;
+    static constexpr size_t kMostPartBytes = 64 << 20;
+
+    // However the work is cut, the bits are the same.
     void run(Pool& pool) const {
-        Sizes sizes;
-        cut_bands([&](const Band& band) {
+        const int threads = relume::thread_count(pool), enough = kJobsAThread * threads;
+        // A tall band unpacks each key for more queries, but there must be jobs for all threads.
+        int tiles = 32;
+        while (tiles > 4 && divide_up(wanted_count(), rows_in(tiles)) * pages.heads < 2 * enough) tiles /= 2;
+        Sizes sizes = {rows_in(tiles)};
+        cut_bands(sizes.band_rows, [&](const Band& band) {
             ++sizes.bands;
             sizes.queries = most(sizes.queries, round_up(band.rows * group(), kTileQueries));
             sizes.segments = most(sizes.segments, band.segments());
         });
-        // With few jobs, as when one long sequence is decoded, segments are shared out too. The bits are the same.
-        const int threads = relume::thread_count(pool);
-        if (sizes.segments > 1 && threads > 1 && job_count(sizes) < 4 * threads)
-            share_segments(pool, sizes);
+        // With few jobs, as when one long sequence is decoded, segments are shared out too.
+        const size_t part_bytes = sizeof(float) * job_count(sizes) * sizes.segments * sizes.queries * summary_floats();
+        if (sizes.segments > 1 && threads > 1 && job_count(sizes) < enough && part_bytes <= kMostPartBytes)
+            share_segments(pool, sizes, most(1, job_count(sizes) * sizes.segments / (2 * enough)));
         else
             share_jobs(pool, sizes);
     }
@@ -120,16 +134,17 @@ struct Attention {
         });
     }
 
-    // Any thread summarises any segment, and then each job's summaries are merged in order.
-    void share_segments(Pool& pool, Sizes sizes) const {
+    // Any thread summarises any `stretch` of segments, and then each job's summaries are merged in order.
+    void share_segments(Pool& pool, Sizes sizes, int stretch) const {
         const Jobs jobs(*this, pool, sizes, sizes.segments);
-        parallel(pool, job_count(sizes) * sizes.segments, [&](int task, int thread) {
-            const int index = task / sizes.segments, segment = task % sizes.segments;
+        const int stretches = divide_up(sizes.segments, stretch);
+        parallel(pool, job_count(sizes) * stretches, [&](int task, int thread) {
+            const int index = task / stretches, first = task % stretches * stretch;
             const Job job = jobs[index];
-            if (segment >= job.band.segments()) return;
             const Workspace space = jobs.workspace(thread);
             gather(job, space);
-            attend(job, segment, space, jobs.part(index, segment));
+            for (int segment = first; segment < least(first + stretch, job.band.segments()); ++segment)
+                attend(job, segment, space, jobs.part(index, segment));
         });
         parallel(pool, job_count(sizes), [&](int index, int thread) {
             const Job job = jobs[index];
@@ -141,9 +156,11 @@ struct Attention {
         });
     }
 
+    int wanted_count() const { return wanted.data ? wanted.count() : q.count(); }
+    int wanted_row(int index) const { return wanted.data ? *wanted[index] : index; }
     int job_count(Sizes sizes) const { return sizes.bands * int(pages.heads); }
     int group() const { return int(q.width / (pages.heads * pages.head_size)); }
-    int band_rows() const { return most(1, 8 * kTileQueries / group()); }
+    int rows_in(int tiles) const { return most(1, tiles * kTileQueries / group()); }
     int summary_floats() const { return Summary::floats(pages.padded_size()); }
 
     Range visible(int row) const {
@@ -157,12 +174,14 @@ struct Attention {
 
     // Calls `found(band)` for each band.
     template <class Found>
-    void cut_bands(Found found) const {
-        for (int row = 0; row < q.count();) {
-            Band band = {row, 0, visible(row), *first_visible[row]};
-            for (; row < q.count() && band.rows < band_rows() && same_sequence(row, band.first_row); ++row) {
+    void cut_bands(int band_rows, Found found) const {
+        for (int next = 0; next < wanted_count();) {
+            const int first = wanted_row(next);
+            Band band = {first, 0, visible(first), *first_visible[first]};
+            for (; next < wanted_count() && band.rows < band_rows; ++next, ++band.rows) {
+                const int row = wanted_row(next);
+                if (row != first + band.rows || !same_sequence(row, first)) break;
                 band.visible = band.visible.around(visible(row));
-                ++band.rows;
             }
             found(band);
         }
@@ -172,27 +191,31 @@ struct Attention {
 
     int64_t column_of(int head, int query) const { return (head * group() + query % group()) * pages.head_size; }
 
-    // Scales the queries, and lays them out a tile at a time.
+    QueryTile& tile_of(const Workspace& space, int query) const {
+        return *reinterpret_cast<QueryTile*>(space.tiles +
+                                             query / kTileQueries * QueryTile::bytes(pages.padded_size()));
+    }
+
+    // Lays the queries out a tile at a time.
     void gather(const Job& job, const Workspace& space) const {
         for (int query = 0; query < job.queries; ++query) {
             const int row = job.band.first_row + query / group(), place = query % kTileQueries;
-            const float* from = q[row] + column_of(job.head, query);
-            float* to = space.queries + (query - place) * pages.head_size + place;
-            for (int column = 0; column < pages.head_size; ++column)
-                to[column * kTileQueries] = from[column] * float(scale * kLog2E);
-            space.visible[query] = visible(row);
+            Sheet::turn(pages.pad(space.query, q[row] + column_of(job.head, query)), pages.padded_size());
+            tile_of(space, query).set(place, space.query, pages.padded_size(), float(scale * kLog2E));
+            tile_of(space, query).visible[place] = visible(row);
         }
     }
 
     // Writes one segment's summaries to `part`. Without one, it merges them into the workspace's.
     void attend(const Job& job, int index, const Workspace& space, float* part) const {
         const Band& band = job.band;
-        Segment segment(pages, band.first_row, job.head, band.segment_start(index), band.visible,
-                        float(softcap * kLog2E));
+        const Place later = index + 1 < band.segments() ? band.place(index + 1) : job.next_band.place(0);
+        Segment<Sheet> segment(pages, job.head, band.place(index), later, float(softcap * kLog2E));
+        if (job.queries > 2 * kTileQueries) segment.unpack_keys(space.keys);
         for (int first = 0; first < job.queries; first += kTileQueries) {
             with_constant<kTileQueries>(job.queries - first, [&]<int Queries>() {
-                segment.attend<Queries>(space.queries + first * pages.head_size, space.visible + first,
-                                        part ? summary(part, first).data : space.tile_summaries);
+                segment.template attend<Queries>(tile_of(space, first),
+                                                 part ? summary(part, first).data : space.tile_summaries);
                 if (!part) merge(summary(space.summaries, first).data, space.tile_summaries, Queries);
             });
         }

@@ -14,21 +14,37 @@ using Words = int32_t[kWidth];
 using Halves = Half[kWidth];
 
 // How a type's groups are multiplied; the activations' form depends on this alone.
-template <int Columns, int Zero, bool Signed, bool Minimum>
+template <int Columns, int Zero, bool Signed, bool Minimum, bool Precise = false>
 struct Quantised {
     using Coding = Quantised;
-    static constexpr bool kFloat = false, kSigned = Signed, kMinimum = Minimum;
+    static constexpr bool kFloat = false, kSigned = Signed, kMinimum = Minimum, kMinimaApart = false;
     static constexpr int kColumns = Columns, kLines = Columns / 4, kZero = Zero;
     static constexpr int kPanels = kQuantPanels, kTokens = kQuantTokens, kLinesAhead = 2;
-    static constexpr int kStreamedTokens = kStreaming.quant_tokens;
+    static constexpr int kStreamedTokens = kStreamedQuantTokens;
     static constexpr bool kRare = false;  // a rare type is not worth the time that unrolled tiles take to compile
+    // Scaling activations by powers of two saves a product a group (see activations.h) and costs half a bit of
+    // their eight. That is lost in the error of the weights, unless those are as precise.
+    static constexpr bool kScaledSums = kWideSums && !Precise;
 };
 
+// Q4_K's minima are small integers under one factor. Times the groups' sums of activations they make one short
+// product for the block, which follows its groups as if it were one more.
+struct MinimaApart : Quantised<32, 0, false, false> {
+    using Coding = MinimaApart;
+    static constexpr bool kMinimaApart = true;
+    static constexpr int kBlockGroups = 8, kMinimaLines = 4;
+};
+
+// Types whose codes take all eight bits.
+template <bool Precise>
+using WholeBytes = Quantised<32, kByteZero, kByteZero == 0, false, Precise>;
+
+// A float type's group is a number of steps, each with one `operand` that `Activations::add_product` takes.
 struct Unquantised {
     using Coding = Unquantised;
-    static constexpr bool kFloat = true, kRare = false;
+    static constexpr bool kFloat = true, kRare = false, kMinimaApart = false;
     static constexpr int kColumns = 16, kGroups = 1, kPanels = kFloatPanels, kTokens = kFloatTokens, kLinesAhead = 3;
-    static constexpr int kStreamedTokens = kFloatTokens;
+    static constexpr int kStreamedTokens = kFloatTokens, kSteps = kColumns;
 };
 
 // From each byte, `Count` bits starting at `from`, moved to start at `To`.
@@ -46,17 +62,20 @@ INLINE Ints nibbles(const Words* words, int line) { return byte_bits<4>(words[li
 
 struct F32 : Unquantised {
     float values[kColumns][kWidth];
-    INLINE Floats column(int index) const { return load(values[index]); }
+    INLINE Floats operand(int index) const { return load(values[index]); }
 };
 
 struct F16 : Unquantised {
     Halves values[kColumns];
-    INLINE Floats column(int index) const { return load_f16(values[index]); }
+    INLINE Floats operand(int index) const { return load_f16(values[index]); }
 };
 
 struct BF16 : Unquantised {
-    Halves values[kColumns];
-    INLINE Floats column(int index) const { return from_bits(widen(values[index]) << 16); }
+    Words pairs[kColumns / 2];
+    INLINE Floats operand(int index) const {
+        const Ints pair = load(pairs[index / 2]);
+        return from_bits(index % 2 ? pair & int32_t(0xFFFF0000) : pair << 16);
+    }
 };
 
 struct Q4_0 : Quantised<32, 8, false, false> {
@@ -94,11 +113,11 @@ struct Q5_1 : Quantised<32, 16, false, true> {
     INLINE Floats minimum(int) const { return fma(scale(0), 16.0f, load_f16(m)); }
 };
 
-struct Q8_0 : Quantised<32, 0, true, false> {
+struct Q8_0 : WholeBytes<true> {
     static constexpr int kGroups = 1;
     Halves d;
     Words bytes[8];
-    INLINE Ints codes(int, int line) const { return load(bytes[line]); }
+    INLINE Ints codes(int, int line) const { return load(bytes[line]) ^ int32_t(0x01010101u * kZero); }
     INLINE Floats scale(int) const { return load_f16(d); }
 };
 
@@ -143,13 +162,20 @@ INLINE Floats six_bits(const Words* scales, int group, int which) {
     return to_floats(word_bits(scales[2], byte + 4 * which, 4) | word_bits(scales[which], byte + 6, 2) << 4);
 }
 
-struct Q4_K : Quantised<32, 0, false, true> {
+struct Q4_K : MinimaApart {
     static constexpr int kGroups = 8;
     Halves d, dmin;
     Words scales[3], low[32];
     INLINE Ints codes(int group, int line) const { return byte_bits<4>(low[group / 2 * 8 + line], group % 2 * 4); }
     INLINE Floats scale(int group) const { return load_f16(d) * six_bits(scales, group, 0); }
-    INLINE Floats minimum(int group) const { return 0.0f - load_f16(dmin) * six_bits(scales, group, 1); }
+    INLINE Floats minimum(int group) const { return minima_scale() * six_bits(scales, group, 1); }
+    INLINE Floats minima_scale() const { return 0.0f - load_f16(dmin); }
+    // As int16, those of the groups 0 and 2, 1 and 3, 4 and 6, or 5 and 7.
+    INLINE Ints minima(int line) const {
+        const Ints four =
+            line < 2 ? byte_bits<6>(scales[1], 0) : byte_bits<4>(scales[2], 4) | byte_bits<2, 4>(scales[1], 6);
+        return byte_pairs(four, line % 2);
+    }
 };
 
 struct Q5_K : Quantised<32, 16, false, true> {
@@ -178,9 +204,12 @@ struct Q6_K : Quantised<16, 32, false, false> {
     }
 };
 
-constexpr int8_t kNonLinearLevels[16] = {-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113};
+template <int... Levels>
+constexpr int8_t kCodesOf[] = {int8_t(Levels + kByteZero)...};
+constexpr const int8_t* kNonLinearLevels =
+    kCodesOf<-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113>;
 
-struct IQ4_NL : Quantised<32, 0, true, false> {
+struct IQ4_NL : WholeBytes<false> {
     static constexpr int kGroups = 1;
     Halves d;
     Words low[4];
@@ -188,7 +217,7 @@ struct IQ4_NL : Quantised<32, 0, true, false> {
     INLINE Floats scale(int) const { return load_f16(d); }
 };
 
-struct IQ4_XS : Quantised<32, 0, true, false> {
+struct IQ4_XS : WholeBytes<false> {
     static constexpr int kGroups = 8;
     Halves d, scales_high;
     Words scales_low, low[32];
@@ -220,11 +249,26 @@ struct Unpacked : Coding {
     INLINE Ints codes(int, int line) const { return load(lines[line]); }
     INLINE Floats scale(int) const { return load(factors[0]); }
     INLINE Floats minimum(int) const { return load(factors[Coding::kMinimum]); }
+    INLINE Ints minima(int line) const { return codes(0, line); }
+    INLINE Floats minima_scale() const { return scale(0); }
+
+    template <class Block>
+    INLINE void fill_minima(const Block& block) {
+        UNROLL
+        for (int line = 0; line < Block::kMinimaLines; ++line) store(lines[line], block.minima(line));
+        store(factors[0], block.minima_scale());
+    }
 
     template <class Block>
     INLINE void fill(const Block& block, int group) {
+#if defined(RELUME_OWN_INTEGER_TILE)
+        UNROLL
+        for (int line = 0; line < Coding::kLines; line += 2)
+            store_two_lines(lines[line], block.codes(group, line).part, block.codes(group, line + 1).part);
+#else
         UNROLL
         for (int line = 0; line < Coding::kLines; ++line) store(lines[line], block.codes(group, line));
+#endif
         store(factors[0], block.scale(group));
         if constexpr (Coding::kMinimum) store(factors[1], block.minimum(group));
     }
@@ -235,7 +279,7 @@ struct Unpacked<Unquantised> : F32 {
     template <class Block>
     INLINE void fill(const Block& block, int) {
         UNROLL
-        for (int index = 0; index < kColumns; ++index) store(values[index], block.column(index));
+        for (int index = 0; index < kColumns; ++index) store(values[index], block.operand(index));
     }
 };
 

@@ -9,6 +9,11 @@ namespace {
 
 using relume::Pool;
 
+template <class Arguments>
+constexpr relume::Kernel kernel(const char* name) {
+    return {name, [](const void* arguments, Pool& pool) { read<Arguments>(arguments).run(pool); }, sizeof(Arguments)};
+}
+
 template <class Scalar>
 struct RowsOf {
     Scalar* data;
@@ -26,6 +31,7 @@ struct Range {
     int begin, end;
 
     bool empty() const { return begin >= end; }
+    bool holds(int index) const { return begin <= index && index < end; }
     Range within(Range other) const { return {most(begin, other.begin), least(end, other.end)}; }
     Range around(Range other) const { return {least(begin, other.begin), most(end, other.end)}; }
 };

@@ -21,12 +21,10 @@ template <class Block>
 class Product {
     using Coding = typename Block::Coding;
     static constexpr int kTokens = Block::kTokens, kStreamedTokens = Block::kStreamedTokens, kPanels = Block::kPanels;
-    static constexpr int kGroupBytes = sizeof(Block) / Block::kGroups;
-    // Enough tokens to repay unpacking a panel, and few enough to stay in the second-level cache.
-    static constexpr int kSpanTokens = round_up(128, kTokens);
-    static constexpr int kMostStreamed = kStreamedTokens * (Block::kRare ? 1 : kStreaming.tiles);
-    // The panels in each stream of a task: enough that streaming never needs more tasks than unpacking.
-    static constexpr int kStreamLength = divide_up(kPanels, kStreams);
+    static constexpr int kBlockGroups = Block::kGroups + Block::kMinimaApart,
+                         kGroupBytes = sizeof(Block) / Block::kGroups;
+    // Preparing a piece of activations should be worth a task, and there should be enough pieces for many threads.
+    static constexpr int kPieceValues = 16384;
 
     // Consecutive slots that go through the registers together. Their activations are interleaved, group by group.
     struct Tile {
@@ -41,10 +39,10 @@ class Product {
     };
 
   public:
-    Product(Pool& pool, const Matrix<Block>& shape, const float* bias, int tokens)
-        : pool_(pool), shape_(shape), bias_(bias) {
+    Product(Pool& pool, const Matrix<Block>& shape, const float* bias, const Tuning& tuning, int tokens)
+        : pool_(pool), shape_(shape), bias_(bias), tuning_(tuning) {
         Carver carver;
-        const size_t x = carver.add<Activations<Coding>>(size_t(tokens) * shape.groups());
+        const size_t x = carver.add<Activations<Coding>>(size_t(tokens) * groups());
         const size_t slots = carver.add<Slot>(tokens), tiles = carver.add<Tile>(tokens),
                      spans = carver.add<Span>(tokens);
         char* const scratch = relume::shared_scratch(pool, carver.bytes);
@@ -58,42 +56,73 @@ class Product {
 
     // The slots from `first` up to `end` are to be multiplied with `weights`.
     void add(const Block* weights, int first, int end) {
-        for (; first < end; first += kSpanTokens) add_span(weights, first, least(end, first + kSpanTokens));
+        cut_evenly(first, end, int(tuning_.span_tokens), [&](int from, int to) { add_span(weights, from, to); });
     }
 
-    void run() const {
-        for_each_row(pool_, tile_count_, shape_.columns * kTokens, [&](int tile) { prepare(tiles_[tile]); });
-        const int shares = divide_up(shape_.panels(), all_streamed_ ? kStreams * kStreamLength : kPanels);
-        char* const* scratch = relume::thread_scratch(pool_, sizeof(Unpacked<Coding>) * shape_.groups() * kPanels);
+    void run() {
+        if (most_tokens_ > 1) tuning_.streams = 1;
+        prepare();
+        char* const* scratch = relume::thread_scratch(pool_, sizeof(Unpacked<Coding>) * groups() * kPanels);
+        const int shares = divide_up(shape_.panels(), all_streamed_ ? int(tuning_.streams) : kPanels);
         parallel(pool_, span_count_ * shares, [&](int task, int thread) {
             const Span& span = spans_[task / shares];
-            if (span.streamed)
-                stream(span, task % shares * kStreamLength);
-            else
-                unpack_and_reuse(span, task % shares * kPanels, reinterpret_cast<Unpacked<Coding>*>(scratch[thread]));
+            const int share = task % shares;
+            if (tuning_.streams > 1) return stream_apart(span, share, shares);
+            if (all_streamed_) return stream(span, share, 1);
+            if (span.streamed) return stream(span, share * kPanels, kPanels);
+            unpack_and_reuse(span, share * kPanels, reinterpret_cast<Unpacked<Coding>*>(scratch[thread]));
         });
     }
 
   private:
-    void add_span(const Block* weights, int first, int end) {
-        const bool streamed = end - first <= kMostStreamed;
-        const int size = streamed ? kStreamedTokens : kTokens;
-        const Tile* const begin = tiles_ + tile_count_;
-        for (int slot = first; slot < end; slot += size) tiles_[tile_count_++] = {slot, least(size, end - slot)};
-        spans_[span_count_++] = {weights, begin, tiles_ + tile_count_, streamed};
-        all_streamed_ &= streamed;
+    // Calls `found(from, to)` for the fewest pieces of at most `limit`, whose sizes differ by one at most.
+    template <class Found>
+    static void cut_evenly(int first, int end, int limit, Found found) {
+        for (int left = divide_up(end - first, limit); left > 0; --left) {
+            const int next = first + divide_up(end - first, left);
+            found(first, next);
+            first = next;
+        }
     }
 
-    Activations<Coding>* inputs(const Tile& tile) const { return x_ + size_t(tile.first_slot) * shape_.groups(); }
+    void add_span(const Block* weights, int first, int end) {
+        const bool streamed = end - first <= kStreamedTokens * (Block::kRare ? 1 : tuning_.streamed_tiles);
+        const Tile* const begin = tiles_ + tile_count_;
+        cut_evenly(first, end, streamed ? kStreamedTokens : least(kTokens, int(tuning_.tile_tokens)),
+                   [&](int from, int to) { tiles_[tile_count_++] = {from, to - from}; });
+        spans_[span_count_++] = {weights, begin, tiles_ + tile_count_, streamed};
+        all_streamed_ &= streamed;
+        most_tokens_ = most(most_tokens_, end - first);
+        tokens_ += end - first;
+    }
+
+    int groups() const { return shape_.blocks() * kBlockGroups; }
+    Activations<Coding>* inputs(const Tile& tile) const { return x_ + size_t(tile.first_slot) * groups(); }
     TileOutput outputs(const Tile& tile) const { return {slots_ + tile.first_slot, bias_, int(shape_.rows)}; }
 
-    void prepare(Tile tile) const {
-        const int columns = int(shape_.columns);
+    // A task takes several small tiles, or some columns of a large one.
+    void prepare() const {
+        if (!tile_count_) return;
+        const int blocks = shape_.blocks(), values = divide_up(tokens_, tile_count_) * int(shape_.columns);
+        const int cuts = divide_up(values, kPieceValues), piece = divide_up(blocks, cuts);
+        for_each_row(pool_, tile_count_ * cuts, values / cuts, [&](int task) {
+            const int first = task % cuts * piece;
+            prepare(tiles_[task / cuts], {first, least(blocks, first + piece)});
+        });
+    }
+
+    void prepare(Tile tile, Range blocks) const {
         for (int token = 0; token < tile.tokens; ++token) {
             const float* const input = slots_[tile.first_slot + token].input;
-            Activations<Coding>* x = inputs(tile) + token;
-            for (int column = 0; column < columns; column += Block::kColumns, x += tile.tokens)
-                x->fill(input + column, columns - column);
+            Activations<Coding>* x = inputs(tile) + blocks.begin * kBlockGroups * tile.tokens + token;
+            for (int block = blocks.begin; block < blocks.end; ++block, x += kBlockGroups * tile.tokens) {
+                ROLLED
+                for (int group = 0; group < Block::kGroups; ++group) {
+                    const int column = (block * Block::kGroups + group) * Block::kColumns;
+                    x[group * tile.tokens].fill(input + column, int(shape_.columns) - column);
+                }
+                if constexpr (Block::kMinimaApart) x[Block::kGroups * tile.tokens].fill_sums(x, tile.tokens);
+            }
         }
     }
 
@@ -102,25 +131,29 @@ class Product {
         return span.weights + size_t(least(index, shape_.panels() - 1)) * shape_.blocks();
     }
 
-    // Few tokens are bound by memory: each byte is read from it once, and unpacked in registers. The streams lie far
-    // apart, and the next task's follow on from them.
-    void stream(const Span& span, int first) const {
-        const int gap = divide_up(shape_.panels(), kStreams);
-        for (int index = first; index < least(first + kStreamLength, gap); ++index) {
-            Panel<Block> panels[kStreams];
-            for (int p = 0; p < kStreams; ++p)
-                panels[p] = {panel_of(span, index + p * gap), (index + p * gap) * kWidth};
+    // Few tokens are bound by memory: each byte is read from it once, and unpacked in registers.
+    void stream(const Span& span, int first, int count) const {
+        for (int index = first; index < least(first + count, shape_.panels()); ++index) {
+            const Panel<Block> panel = {panel_of(span, index), index * kWidth};
             for (const Tile* tile = span.begin; tile < span.end; ++tile) {
                 with_constant<kStreamedTokens>(tile->tokens, [&]<int Tokens>() {
-                    multiply_streams<Tokens>(panels, shape_.blocks(), inputs(*tile), outputs(*tile));
+                    multiply_packed<Tokens>(panel, shape_.blocks(), inputs(*tile), outputs(*tile), tuning_);
                 });
             }
         }
     }
 
+    // For one token. The streams lie `gap` panels apart, so that the next task's follow on from them.
+    void stream_apart(const Span& span, int first, int gap) const {
+        Panel<Block> panels[kMostStreams];
+        for (int p = 0; p < tuning_.streams; ++p)
+            panels[p] = {panel_of(span, first + p * gap), (first + p * gap) * kWidth};
+        multiply_streams(panels, shape_.blocks(), inputs(*span.begin), outputs(*span.begin), tuning_);
+    }
+
     // Many tokens are bound by arithmetic. The next panels' weights arrive while they run.
     void unpack_and_reuse(const Span& span, int first, Unpacked<Coding>* unpacked) const {
-        const int blocks = shape_.blocks(), groups = shape_.groups();
+        const int blocks = shape_.blocks();
         const size_t step = least(64 * Coding::kLinesAhead, divide_up(kGroupBytes, int(span.end - span.begin)));
         Panel<Unpacked<Coding>> panels[kPanels];
         Unpacked<Coding>* next = unpacked;
@@ -129,24 +162,26 @@ class Product {
             const Block* weights = panel_of(span, first + p);
             for (const Block* block = weights; block < weights + blocks; ++block) {
                 for_groups<Block, true>([&](int group) INLINE_LAMBDA { next++->fill(*block, group); });
+                if constexpr (Block::kMinimaApart) next++->fill_minima(*block);
             }
         }
         for (const Tile* tile = span.begin; tile < span.end; ++tile) {
             with_constant<kTokens>(tile->tokens, [&]<int Tokens>() {
-                multiply_tile<Tokens>(panels, groups, inputs(*tile), outputs(*tile), step);
+                multiply_tile<Tokens>(panels, groups(), inputs(*tile), outputs(*tile), step);
             });
-            for (auto& panel : panels) panel.upcoming += step * groups;
+            for (auto& panel : panels) panel.upcoming += step * blocks * Block::kGroups;
         }
     }
 
     Pool& pool_;
     const Matrix<Block> shape_;
     const float* const bias_;
+    Tuning tuning_;
     Activations<Coding>* x_;
     Slot* slots_;
     Tile* tiles_;
     Span* spans_;
-    int tile_count_ = 0, span_count_ = 0;
+    int tile_count_ = 0, span_count_ = 0, tokens_ = 0, most_tokens_ = 0;
     bool all_streamed_ = true;
 };
 
@@ -155,10 +190,11 @@ struct Linear {
     Rows out, x;
     Matrix<Block> weights;
     const float* bias;
+    Tuning tuning;
 
     void run(Pool& pool) const {
         const int rows = x.count();
-        Product<Block> product(pool, weights, bias, rows);
+        Product<Block> product(pool, weights, bias, tuning, rows);
         for (int row = 0; row < rows; ++row) product.slot(row) = {x[row], out[row]};
         product.add(weights.data, 0, rows);
         product.run();
@@ -172,11 +208,12 @@ struct RoutedLinear {
     Matrix<Block> first_expert;
     int64_t experts;
     Indices choices;
+    Tuning tuning;
 
     void run(Pool& pool) const {
         const int rows = x.count(), used = int(choices.width);
         const int64_t inputs = x.width == first_expert.columns ? 0 : first_expert.columns;
-        Product<Block> product(pool, first_expert, nullptr, rows * used);
+        Product<Block> product(pool, first_expert, nullptr, tuning, rows * used);
 
         // A counting sort by expert. `next` holds each one's count at first, and then its next free slot.
         int* const next = reinterpret_cast<int*>(relume::thread_scratch(pool, experts * sizeof(int))[0]);
@@ -194,39 +231,6 @@ struct RoutedLinear {
                 product.slot(next[choices[row][rank]]++) = {x[row] + rank * inputs,
                                                             out[row] + rank * first_expert.rows};
         product.run();
-    }
-};
-
-// Copies out the rows that `ids` names. The matrix may be one part of a table, starting at `first_id`.
-template <class Block>
-struct Embed {
-    Rows out;
-    Indices ids;
-    Matrix<Block> table;
-    int64_t first_id;
-
-    void run(Pool& pool) const {
-        for_each_row(pool, ids.count(), table.columns, [&](int row) {
-            const int64_t id = *ids[row] - first_id;
-            if (id < 0 || id >= table.rows) return;
-            const Block* panel = table.panel(id / kWidth);
-            Unpacked<typename Block::Coding> group;
-            for (int index = 0; index < table.groups(); ++index) {
-                group.fill(panel[index / Block::kGroups], index % Block::kGroups);
-                const int first = index * Block::kColumns;
-                for (int column = 0; column < least(Block::kColumns, int(table.columns) - first); ++column)
-                    out[row][first + column] = weight(group, column, int(id % kWidth));
-            }
-        });
-    }
-
-    static INLINE float weight(const Unpacked<typename Block::Coding>& group, int column, int lane) {
-        if constexpr (Block::kFloat) {
-            return group.values[column][lane];
-        } else {
-            const int code = int8_t(group.lines[column / 4][lane] >> column % 4 * 8) - Block::kZero;
-            return group.factors[0][lane] * float(code) + (Block::kMinimum ? group.factors[Block::kMinimum][lane] : 0);
-        }
     }
 };
 

@@ -12,6 +12,44 @@ constexpr float kRounder = 0x1.8p23f;
 
 constexpr float kLog2E = 1.44269504f;
 
+// The least power of two that is not below `size`, nor tiny. Infinity and NaN give NaN.
+INLINE float power_of_two_above(float size) {
+    const uint32_t bits = __builtin_bit_cast(uint32_t, size > 0x1p-100f ? size : 0x1p-100f);
+    return __builtin_bit_cast(float, (bits + 0x7FFFFF) & 0x7F800000) + (size - size);
+}
+
+// One over a power of two.
+INLINE float inverse_power(float power) {
+    return __builtin_bit_cast(float, 0x7F000000 - __builtin_bit_cast(uint32_t, power));
+}
+
+// The largest size among `count` vectors. As integers, sizes keep their order, and NaN is the largest.
+INLINE float largest_size(const float* values, int count) {
+    Ints sizes = bits_of(abs(load(values)));
+    for (int index = 1; index < count; ++index) sizes = max(sizes, bits_of(abs(load(values + index * kWidth))));
+    return __builtin_bit_cast(float, reduce(sizes, kLarger));
+}
+
+// Takes sizes up to `largest` to 127. A NaN must reach the logits, so it goes into `step` and cannot hide in a code.
+struct ByteScale {
+    float step, factor;
+
+    INLINE explicit ByteScale(float largest)
+        : step(largest * (1.0f / 127) + (largest - largest)), factor(largest > 1e-30f ? 127 / largest : 0) {}
+
+    // The next coarser scale that is a power of two.
+    static INLINE ByteScale binary(float largest) {
+        const float step = power_of_two_above(largest * (1 / 127.4f));
+        return {step, inverse_power(step)};
+    }
+
+  private:
+    INLINE ByteScale(float step, float factor) : step(step), factor(factor) {}
+};
+
+// `x * factor` to the nearest int8, which it must fit.
+INLINE Ints nearest_byte(Floats x, float factor) { return bits_of(fma(x, factor, kRounder)) << 24 >> 24; }
+
 // 2 to the power of `x`, which is below 127. It is exactly 1 at 0, and exactly 0 from -127 down. The
 // polynomial is a minimax fit, with a relative error below 1e-7.
 INLINE Floats exp2(Floats x) {

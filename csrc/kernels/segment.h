@@ -2,10 +2,9 @@
 //
 // A query and a segment give a `Summary`, from a fresh state, and summaries merge left to right. So a result
 // does not depend on which queries or segments are computed together, nor on the size of a block.
-// Scores are in base 2: the queries and the soft cap come multiplied by log2(e).
+// Scores are in base 2: the queries' steps and the soft cap come multiplied by log2(e).
 #pragma once
 
-#include "math.h"
 #include "pages.h"
 
 namespace {
@@ -38,51 +37,122 @@ struct Summary {
     }
 };
 
+// Up to `kTileQueries` queries, as int16.
+struct QueryTile {
+    Range visible[kTileQueries];
+    float steps[kTileQueries];
+
+    static size_t bytes(int padded_size) { return sizeof(QueryTile) + padded_size * kTileQueries * sizeof(int16_t); }
+
+    // Each two columns of all the queries lie together, after the fields above.
+    const char* pair(size_t index, int query) const {
+        return reinterpret_cast<const char*>(this + 1) + (index * kTileQueries + query) * sizeof(int32_t);
+    }
+
+    void set(int query, const float* values, int size, float scale) {
+        const float step = step_for_int16(values, size);
+        steps[query] = step * scale;
+        for (int column = 0; column < size; column += kWidth) {
+            int32_t rounded[kWidth];
+            store(rounded, bits_of(fma(load(values + column), inverse_power(step), kRounder)));
+            UNROLL
+            for (int i = 0; i < kWidth; i += 2)
+                write(const_cast<char*>(pair((column + i) / 2, query)), (rounded[i] & 0xFFFF) | rounded[i + 1] << 16);
+        }
+    }
+};
+
+// Where a segment lies: in the sequence of the batch's row `row`, from cache index `begin`.
+struct Place {
+    int row, begin;
+    Range wanted;  // all that the queries see, also of other segments
+};
+
+template <class Sheet>
 class Segment {
+    using Code = typename Sheet::Code;
+    using Found = FoundSheet<Sheet>;
     // Sheets may hang over either end of the segment.
     static constexpr int kScoreStride = kSegment + 2 * kWidth;
 
   public:
-    // It starts at cache index `begin`. `wanted` covers all that the queries see.
-    Segment(const Pages& pages, int row, int head, int begin, Range wanted, float softcap)
-        : range_{begin, begin + kSegment},
-          head_size_(int(pages.head_size)),
-          padded_size_(pages.padded_size()),
-          softcap_(softcap) {
-        const Range here = wanted.within(range_);
+    // The keys of `later`, which is likely to be computed next, are prefetched on the way.
+    Segment(const Pages<Sheet>& pages, int head, Place place, Place later, float softcap)
+        : range_{place.begin, place.begin + kSegment}, size_(pages.padded_size()), softcap_(softcap) {
+        const Range here = place.wanted.within(range_);
         for (int next = here.begin; next < here.end; ++count_) {
-            sheets_[count_] = pages.find(row, head, next);
-            upcoming_[count_] = pages.find(row, head, next + kSegment < wanted.end ? next + kSegment : next).keys;
-            next = sheets_[count_].first + sheets_[count_].tokens;
+            const Found found = sheets_[count_] = pages.find(place.row, head, next);
+            const int ahead = next - place.begin + later.begin;
+            upcoming_[count_] = later.wanted.holds(ahead) ? pages.find(later.row, head, ahead).sheet : found.sheet;
+            next = found.first + found.tokens;
+            if constexpr (Sheet::kValueSteps) store(value_steps(found.first), load(found.sheet->value_steps));
         }
     }
 
-    // `queries` holds `kTileQueries` floats for each column. The summaries lie end to end.
+    // The room that `unpack_keys` needs. Each block may end in a short sheet.
+    static size_t unpacked_words(const Pages<Sheet>& pages) {
+        const int sheets = least(kSegment, kSegment / kWidth + kSegment / int(pages.block_size) + 4);
+        return size_t(sheets) * pages.padded_size() / 2 * kWidth;
+    }
+
+    // Pays when several tiles follow.
+    OUTLINE void unpack_keys(int32_t* room) {
+        unpacked_ = room;
+        for (int index = 0; index < count_; ++index) {
+            const auto keys = sheets_[index].sheet->keys();
+            for (size_t four = 0; four < size_t(size_) / 4; ++four, room += 2 * kWidth) {
+                prefetch_four(index, index + 2, four);
+                store(room, keys.pair(four, 0));
+                store(room + kWidth, keys.pair(four, 1));
+            }
+        }
+    }
+
+    // The summaries lie end to end.
     template <int Queries>
-    void attend(const float* queries, const Range* visible, float* summaries) {
-        const int stride = Summary::floats(padded_size_);
+    void attend(const QueryTile& tile, float* summaries) {
+        const int stride = Summary::floats(size_);
         Range own[Queries], any = {range_.end, range_.begin}, all = range_;
         for (int q = 0; q < Queries; ++q) {
-            Summary{summaries + q * stride}.clear(padded_size_);
-            own[q] = visible[q].within(range_);
+            Summary{summaries + q * stride}.clear(size_);
+            own[q] = tile.visible[q].within(range_);
             if (!own[q].empty()) any = any.around(own[q]);
             all = all.within(own[q]);
         }
         if (any.empty()) return;
-        score<Queries>(queries, any);
+        if (unpacked_)
+            score<Queries, true>(tile, any);
+        else
+            score<Queries, false>(tile, any);
         if (all.empty()) all = {range_.end, range_.end};
+        // All peaks come first, so that no query's weights wait for its own.
+        for (int q = 0; q < Queries; ++q)
+            if (!own[q].empty()) Summary{summaries + q * stride}.peak() = mask(q, own[q]);
+        for (int q = 0; q < Queries; ++q)
+            if (!own[q].empty()) soften(q, own[q], {summaries + q * stride});
         // Each query sums its keys in order: those before the shared ones, the shared ones, and those after.
-        for (int q = 0; q < Queries; ++q) {
-            if (own[q].empty()) continue;
-            soften(q, own[q], {summaries + q * stride});
-            weigh<1>(q, {own[q].begin, least(own[q].end, all.begin)}, summaries);
-        }
+        for (int q = 0; q < Queries; ++q)
+            if (own[q].begin < all.begin) weigh<1>(q, {own[q].begin, least(own[q].end, all.begin)}, summaries);
         weigh<Queries>(0, all, summaries);
-        for (int q = 0; q < Queries; ++q) weigh<1>(q, {all.end, own[q].end}, summaries);
+        for (int q = 0; q < Queries; ++q)
+            if (own[q].end > all.end) weigh<1>(q, {all.end, own[q].end}, summaries);
     }
 
   private:
     float* scores(int query, int index) { return scores_ + query * kScoreStride + kWidth + (index - range_.begin); }
+
+    float* value_steps(int index) { return scores(kTileQueries, index); }
+    Code* values_of(Sheet* sheet) const { return sheet->codes() + size_ * kWidth; }
+
+    // Asks for four columns' worth of one sheet's values, and of a later sheet's keys.
+    INLINE void prefetch_four(int index, int later, size_t four) const {
+        UNROLL
+        for (size_t line = 0; line < sizeof(Code); ++line) {
+            const size_t offset = (four * sizeof(Code) + line) * 64;
+            prefetch(uintptr_t(values_of(sheets_[index].sheet)) + offset);
+            prefetch(uintptr_t(sheets_[least(later, count_ - 1)].sheet) + offset);
+        }
+    }
 
     // Calls `body.operator()<N>(first)` to cover `count` vectors, N at a time where the registers allow.
     template <int Queries, class Body>
@@ -94,60 +164,85 @@ class Segment {
             for (; first < count; ++first) body.template operator()<1>(first);
     }
 
-    template <int Queries>
-    OUTLINE void score(const float* queries, Range range) {
+    template <bool Unpacked>
+    INLINE auto keys_of(int index) const {
+        if constexpr (Unpacked)
+            return UnpackedKeys{unpacked_ + size_t(index) * size_ / 2 * kWidth};
+        else
+            return sheets_[index].sheet->keys();
+    }
+
+    template <int Queries, bool Unpacked>
+    OUTLINE void score(const QueryTile& tile, Range range) {
         int count = count_;
         while (sheets_[count - 1].first >= range.end) --count;
         in_bundles<Queries>(count, [&]<int Sheets>(int first) INLINE_LAMBDA {
-            const Half* keys[Sheets];
-            uintptr_t values[Sheets], next_keys[Sheets];
-            Floats sums[Sheets][Queries];
+            decltype(keys_of<Unpacked>(0)) keys[Sheets];
+            Ints sums[Sheets][Queries];
             UNROLL
             for (int s = 0; s < Sheets; ++s) {
-                keys[s] = sheets_[first + s].keys;
-                values[s] = uintptr_t(keys[s] + padded_size_ * kWidth);
-                next_keys[s] = uintptr_t(sheets_[least(first + Sheets + s, count - 1)].keys);
+                keys[s] = keys_of<Unpacked>(first + s);
                 UNROLL
-                for (int q = 0; q < Queries; ++q) sums[s][q] = 0.0f;
+                for (int q = 0; q < Queries; ++q) sums[s][q] = 0;
             }
-            for (size_t column = 0; column < size_t(head_size_); ++column) {
+            for (size_t four = 0; four < size_t(size_) / 4; ++four) {
                 UNROLL
-                for (int s = 0; s < Sheets; ++s) {
-                    prefetch(values[s] + column * sizeof(Half) * kWidth);
-                    prefetch(next_keys[s] + column * sizeof(Half) * kWidth);
-                    const Floats key = load_f16(keys[s] + column * kWidth);
+                for (int odd = 0; odd < 2; ++odd) {
+                    Ints pairs[Sheets];
+                    UNROLL
+                    for (int s = 0; s < Sheets; ++s) {
+                        if (!Unpacked && !odd) prefetch_four(first + s, first + Sheets + s, four);
+                        pairs[s] = keys[s].pair(four, odd);
+                    }
                     UNROLL
                     for (int q = 0; q < Queries; ++q) {
-                        sums[s][q] = fma(key, queries[column * kTileQueries + q], sums[s][q]);
+                        const int32_t query = read<int32_t>(tile.pair(2 * four + odd, q));
+                        UNROLL
+                        for (int s = 0; s < Sheets; ++s) sums[s][q] = add_pair_products(sums[s][q], pairs[s], query);
                     }
                 }
             }
             UNROLL
             for (int s = 0; s < Sheets; ++s) {
+                const Floats key_steps = load(sheets_[first + s].sheet->key_steps);
+                float* const to = scores(0, sheets_[first + s].first);
                 UNROLL
-                for (int q = 0; q < Queries; ++q) store(scores(q, sheets_[first + s].first), sums[s][q]);
+                for (int q = 0; q < Queries; ++q)
+                    store(to + q * kScoreStride, to_floats(sums[s][q]) * key_steps * tile.steps[q]);
             }
         });
     }
 
-    // Turns one query's scores into weights. What lies outside `range` is overwritten, never computed with.
-    void soften(int query, Range range, Summary summary) {
-        const int begin = range.begin - (range.begin - range_.begin) % kWidth;  // lanes count from the segment's start
-        const int length = round_up(range.end - begin, kWidth);
-        float* const row = scores(query, begin);
+    // The whole vectors around `range`. Lanes count from the segment's start.
+    Range in_vectors(Range range) const {
+        const int begin = range.begin - (range.begin - range_.begin) % kWidth;
+        return {begin, begin + round_up(range.end - begin, kWidth)};
+    }
+
+    // Overwrites one query's scores outside `range`, which are never computed with. Returns the largest of the rest.
+    INLINE float mask(int query, Range range) {
+        const Range whole = in_vectors(range);
+        float *const begin = scores(query, whole.begin), *const end = scores(query, whole.end);
         if (softcap_ != 0)
-            for (int i = 0; i < length; i += kWidth) store(row + i, soft_cap(load(row + i), softcap_));
-        for (int i = 0; i < range.begin - begin; ++i) row[i] = -kInfinity;
-        for (int i = range.end - begin; i < length; ++i) row[i] = -kInfinity;
-        Floats peaks = -kInfinity, totals = 0.0f;
-        for (int i = 0; i < length; i += kWidth) peaks = max(peaks, load(row + i));
-        const float peak = reduce(peaks, kLarger);
-        for (int i = 0; i < length; i += kWidth) {
-            const Floats weights = exp2(load(row + i) - peak);
-            store(row + i, weights);
+            for (float* at = begin; at < end; at += kWidth) store(at, soft_cap(load(at), softcap_));
+        for (float* at = begin; at < scores(query, range.begin); ++at) *at = -kInfinity;
+        for (float* at = scores(query, range.end); at < end; ++at) *at = -kInfinity;
+        Floats peaks = -kInfinity;
+        for (const float* at = begin; at < end; at += kWidth) peaks = max(peaks, load(at));
+        return reduce(peaks, kLarger);
+    }
+
+    // Turns one query's scores into the weights of the stored values.
+    INLINE void soften(int query, Range range, Summary summary) {
+        const Range whole = in_vectors(range);
+        const float peak = summary.peak(), *steps = value_steps(whole.begin);
+        Floats totals = 0.0f;
+        for (float *at = scores(query, whole.begin), *end = scores(query, whole.end); at < end;
+             at += kWidth, steps += kWidth) {
+            const Floats weights = exp2(load(at) - peak);
+            store(at, Sheet::kValueSteps ? weights * load(steps) : weights);
             totals = totals + weights;
         }
-        summary.peak() = peak;
         summary.total() = reduce(totals, kAdd);
     }
 
@@ -155,10 +250,10 @@ class Segment {
     template <int Queries>
     OUTLINE void weigh(int query, Range range, float* summaries) {
         if (range.empty()) return;
-        const int stride = Summary::floats(padded_size_);
-        const Sheet* start = sheets_;
+        const int stride = Summary::floats(size_);
+        const Found* start = sheets_;
         while (start->first + start->tokens <= range.begin) ++start;
-        in_bundles<Queries>(padded_size_ / kWidth, [&]<int Squares>(int first) INLINE_LAMBDA {
+        in_bundles<Queries>(size_ / kWidth, [&]<int Squares>(int first) INLINE_LAMBDA {
             float* const out = Summary{summaries + query * stride}.output() + first * kWidth;
             Floats sums[Squares][Queries];
             UNROLL
@@ -166,18 +261,16 @@ class Segment {
                 UNROLL
                 for (int q = 0; q < Queries; ++q) sums[s][q] = load(out + q * stride + s * kWidth);
             }
-            for (const Sheet* sheet = start; sheet < sheets_ + count_ && sheet->first < range.end; ++sheet) {
-                const Range part = range.within({sheet->first, sheet->first + sheet->tokens});
-                const Half* values =
-                    sheet->keys + (padded_size_ + part.begin - sheet->first) * kWidth + first * kSquare;
+            for (const Found* found = start; found < sheets_ + count_ && found->first < range.end; ++found) {
+                const Range part = range.within({found->first, found->first + found->tokens});
+                const Code* values = values_of(found->sheet) + (part.begin - found->first) * kWidth + first * kSquare;
                 const float *weights = scores(query, part.begin), *end = scores(query, part.end);
-                const uintptr_t ahead =
-                    uintptr_t(upcoming_[sheet - sheets_]) - uintptr_t(sheet->keys + padded_size_ * kWidth);
+                const uintptr_t ahead = uintptr_t(upcoming_[found - sheets_]) - uintptr_t(values_of(found->sheet));
                 for (; weights < end; ++weights, values += kWidth) {
                     UNROLL
                     for (int s = 0; s < Squares; ++s) {
                         prefetch(uintptr_t(values + s * kSquare) + ahead);
-                        const Floats value = load_f16(values + s * kSquare);
+                        const Floats value = Sheet::load_values(values + s * kSquare);
                         UNROLL
                         for (int q = 0; q < Queries; ++q) {
                             sums[s][q] = fma(value, weights[q * kScoreStride], sums[s][q]);
@@ -193,12 +286,13 @@ class Segment {
         });
     }
 
-    alignas(64) float scores_[kTileQueries * kScoreStride];
-    Sheet sheets_[kSegment];
-    const Half* upcoming_[kSegment];  // the next segment's keys, prefetched while this one's values are summed
+    alignas(64) float scores_[(kTileQueries + 1) * kScoreStride];  // the last row has the values' steps
+    Found sheets_[kSegment];
+    const Sheet* upcoming_[kSegment];  // keys that are prefetched while each sheet's values are summed
+    int32_t* unpacked_ = nullptr;
     int count_ = 0;
     const Range range_;
-    const int head_size_, padded_size_;
+    const int size_;
     const float softcap_;
 };
 

@@ -1,17 +1,13 @@
 // Compiled once for each instruction set. All but the table has internal linkage, and no library template is used.
 #include "attention.h"
-#include "bandwidth.h"
 #include "causal_conv.h"
 #include "delta_rule.h"
+#include "embed.h"
+#include "limits.h"
 #include "linear.h"
 #include "rowwise.h"
 
 namespace {
-
-template <class Arguments>
-constexpr relume::Kernel kernel(const char* name) {
-    return {name, [](const void* arguments, Pool& pool) { read<Arguments>(arguments).run(pool); }, sizeof(Arguments)};
-}
 
 #define MATRIX_KERNELS(Block)                                                                \
     kernel<Linear<Block>>("linear " #Block), kernel<RoutedLinear<Block>>("experts " #Block), \
@@ -34,12 +30,17 @@ constexpr relume::Kernel kKernels[] = {
     kernel<PutRows>("put_rows"),
     kernel<Route>("route"),
     kernel<Mix>("mix"),
-    kernel<StoreKV>("store_kv"),
-    kernel<Attention>("attention"),
+    kernel<StoreKV<HalfSheet>>("store_kv f16"),
+    kernel<StoreKV<ByteSheet>>("store_kv u8"),
+    kernel<Attention<HalfSheet>>("attention f16"),
+    kernel<Attention<ByteSheet>>("attention u8"),
     kernel<CausalConv<identity>>("causal_conv"),
     kernel<CausalConv<silu>>("causal_conv silu"),
     kernel<DeltaRule>("delta_rule"),
     kernel<ReadMemory>("read_memory"),
+    kernel<MultiplyOnly<Q4_0>>("multiply_only int8"),
+    kernel<MultiplyOnly<F32>>("multiply_only F32"),
+    kernel<MultiplyOnly<F32>>("multiply_only BF16"),
     MATRIX_KERNELS(F32),
     MATRIX_KERNELS(F16),
     MATRIX_KERNELS(BF16),
@@ -60,4 +61,4 @@ constexpr relume::Kernel kKernels[] = {
 
 }  // namespace
 
-constinit const relume::KernelTable relume::RELUME_TABLE = {kKernels, sizeof kKernels / sizeof *kKernels};
+constinit const relume::KernelTable relume::RELUME_TABLE = {kKernels, sizeof kKernels / sizeof *kKernels, nullptr};

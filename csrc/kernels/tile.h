@@ -4,6 +4,7 @@
 
 #include "activations.h"
 #include "common.h"
+#include "tuning.h"
 
 namespace {
 
@@ -28,48 +29,78 @@ struct Panel {
 };
 
 template <int Panels, int Tokens, class Block>
+INLINE void sum_products(Ints (&sums)[Panels][Tokens], const Panel<Block>* panels, size_t block, int group,
+                         const Activations<typename Block::Coding>* x) {
+    UNROLL
+    for (int t = 0; t < Tokens; ++t) {
+        UNROLL
+        for (int p = 0; p < Panels; ++p) sums[p][t] = x[t].first_sums();
+    }
+    unroll<Block::kLines>([&]<int Line>() INLINE_LAMBDA {
+        Ints codes[Panels];
+        UNROLL
+        for (int p = 0; p < Panels; ++p) codes[p] = panels[p].blocks[block].codes(group, Line);
+        UNROLL
+        for (int t = 0; t < Tokens; ++t) {
+            UNROLL
+            for (int p = 0; p < Panels; ++p)
+                sums[p][t] = add_products<Block::kSigned, Line>(sums[p][t], codes[p], x[t].codes);
+        }
+    });
+}
+
+#if defined(RELUME_OWN_INTEGER_TILE)
+template <int Tokens, class Coding>
+INLINE void sum_products(Ints (&sums)[1][Tokens], const Panel<Unpacked<Coding>>* panel, size_t group, int,
+                         const Activations<Coding>* x) {
+    multiply_lines<Coding::kLines>(sums[0], &panel->blocks[group].lines[0][0], x);
+}
+#endif
+
+template <int Panels, int Tokens, class Block>
 INLINE void add_group(Floats (*totals)[Tokens], const Panel<Block>* panels, size_t block, int group,
                       const Activations<typename Block::Coding>* x) {
     if constexpr (Block::kFloat) {
         UNROLL
-        for (int column = 0; column < Block::kColumns; ++column) {
-            Floats weights[Panels];
+        for (int step = 0; step < Block::kSteps; ++step) {
+            decltype(panels->blocks->operand(0)) weights[Panels];
             UNROLL
-            for (int p = 0; p < Panels; ++p) weights[p] = panels[p].blocks[block].column(column);
+            for (int p = 0; p < Panels; ++p) weights[p] = panels[p].blocks[block].operand(step);
             UNROLL
             for (int t = 0; t < Tokens; ++t) {
                 UNROLL
-                for (int p = 0; p < Panels; ++p) totals[p][t] = fma(weights[p], x[t].values[column], totals[p][t]);
+                for (int p = 0; p < Panels; ++p) totals[p][t] = x[t].add_product(totals[p][t], weights[p], step);
             }
         }
     } else {
         Ints sums[Panels][Tokens];
-        UNROLL
-        for (int t = 0; t < Tokens; ++t) {
-            UNROLL
-            for (int p = 0; p < Panels; ++p) sums[p][t] = Block::kZero || Block::kSigned ? x[t].start : 0;
-        }
-        unroll<Block::kLines>([&]<int Line>() INLINE_LAMBDA {
-            Ints codes[Panels];
-            UNROLL
-            for (int p = 0; p < Panels; ++p) codes[p] = panels[p].blocks[block].codes(group, Line);
-            UNROLL
-            for (int t = 0; t < Tokens; ++t) {
-                UNROLL
-                for (int p = 0; p < Panels; ++p) {
-                    sums[p][t] = add_products<Block::kSigned, Line>(sums[p][t], codes[p], x[t].codes);
-                }
-            }
-        });
+        sum_products(sums, panels, block, group, x);
         UNROLL
         for (int p = 0; p < Panels; ++p) {
             const Floats scale = panels[p].blocks[block].scale(group);
             UNROLL
             for (int t = 0; t < Tokens; ++t) {
-                totals[p][t] = fma(finish_products<Block::kSigned>(sums[p][t]), scale * x[t].scale, totals[p][t]);
+                totals[p][t] = x[t].add_sums(totals[p][t], sums[p][t], scale);
                 if constexpr (Block::kMinimum)
                     totals[p][t] = fma(panels[p].blocks[block].minimum(group), x[t].sum, totals[p][t]);
             }
+        }
+    }
+}
+
+template <int Panels, int Tokens, class Block>
+INLINE void add_minima(Floats (*totals)[Tokens], const Panel<Block>* panels, size_t block,
+                       const Activations<MinimaApart>* x) {
+    UNROLL
+    for (int t = 0; t < Tokens; ++t) {
+        UNROLL
+        for (int p = 0; p < Panels; ++p) {
+            const Block& weights = panels[p].blocks[block];
+            Ints sums = bits_of(x[t].scale);
+            UNROLL
+            for (int line = 0; line < Block::kMinimaLines; ++line)
+                sums = add_pair_products(sums, weights.minima(line), read<int32_t>(x[t].codes + 4 * line));
+            totals[p][t] = fma(from_bits(sums) - x[t].scale, weights.minima_scale(), totals[p][t]);
         }
     }
 }
@@ -94,6 +125,9 @@ INLINE void for_groups(Body body) {
         for (int group = 0; group < Block::kGroups; ++group) body(group);
     }
 }
+
+// The values are those of __builtin_prefetch.
+enum class CacheLevel { kFirst = 3, kSecond = 2 };
 
 template <int Lines, CacheLevel Into = CacheLevel::kFirst>
 INLINE void prefetch_lines(uintptr_t address) {
@@ -122,61 +156,86 @@ OUTLINE void multiply_tile(const Panel<Unpacked<Coding>>* panels, int groups, co
         UNROLL
         for (int t = 0; t < Tokens; ++t) totals[p][t] = 0.0f;
     }
-    for (size_t group = 0; group < size_t(groups); ++group, x += Tokens) {
-        UNROLL
-        for (int p = 0; p < kPanels; ++p) prefetch_lines<Coding::kLinesAhead>(panels[p].upcoming + group * step);
-        add_group<kPanels>(totals, panels, group, 0, x);
+    for (size_t group = 0, ahead = 0; group < size_t(groups);) {
+        size_t end = groups;
+        if constexpr (Coding::kMinimaApart) end = group + Coding::kBlockGroups;
+        ROLLED
+        for (; group < end; ++group, x += Tokens, ahead += step) {
+            UNROLL
+            for (int p = 0; p < kPanels; ++p) prefetch_lines<Coding::kLinesAhead>(panels[p].upcoming + ahead);
+            add_group<kPanels>(totals, panels, group, 0, x);
+        }
+        if constexpr (Coding::kMinimaApart) {
+            add_minima<kPanels>(totals, panels, group++, x);
+            x += Tokens;
+        }
     }
     UNROLL
     for (int p = 0; p < kPanels; ++p) store_panel(totals[p], panels[p], out);
 }
 
-constexpr int kStreams = kStreaming.streams;
-
 // Asks for one group's share of the weights ahead of `block`.
 template <int Tokens, class Block>
-INLINE void prefetch_ahead(const Block* block, int group) {
-    constexpr int kGroupBytes = sizeof(Block) / Block::kGroups;
-    constexpr int kAttempts = Tokens <= 2 ? 3 : 1;  // more tokens are too slow to fill the queue
-    unroll<kAttempts>([&]<int Attempt>() INLINE_LAMBDA {
-        if constexpr (constexpr int kAhead = kStreaming.bytes_ahead[Attempt]; kAhead > 0) {
-            constexpr int kDistance = most(kAhead, sizeof(Block) + 256);  // a block's fields are not read in order
-            prefetch_lines<divide_up(kGroupBytes, 64), kStreaming.into>(uintptr_t(block) + group * kGroupBytes +
-                                                                        kDistance);
-        }
-    });
-    // With no loop over streams to hold them apart, the compiler would gather a block's prefetches into one burst.
-    if constexpr (kStreams == 1) asm volatile("" ::);
+INLINE void prefetch_ahead(const Block* block, int group, const Tuning& tuning) {
+    constexpr int kGroupBytes = sizeof(Block) / Block::kGroups, kLines = divide_up(kGroupBytes, 64);
+    constexpr int kAgain = 2048;
+    const uintptr_t here = uintptr_t(block) + group * kGroupBytes;
+    // A block's fields are not read in order, so nothing nearer than the next block is of use.
+    if (tuning.near_bytes) prefetch_lines<kLines>(here + most(int(tuning.near_bytes), sizeof(Block) + 256));
+    if (!tuning.far_bytes) return;
+    prefetch_lines<kLines, CacheLevel::kSecond>(here + tuning.far_bytes);
+    if (Tokens > 2 || tuning.far_attempts < 2) return;  // more tokens are too slow to fill the queue
+    prefetch_lines<kLines, CacheLevel::kSecond>(here + tuning.far_bytes + kAgain);
+    if (tuning.far_attempts > 2) prefetch_lines<kLines, CacheLevel::kSecond>(here + tuning.far_bytes - kAgain);
 }
 
-// The panels in turn, a group of each, straight from the packed weights.
+// One panel, straight from the packed weights.
 template <int Tokens, class Block>
-OUTLINE void multiply_streams(const Panel<Block>* panels, int blocks, const Activations<typename Block::Coding>* x,
-                              const TileOutput& out) {
-    constexpr bool kUnrolled = Tokens <= (Block::kRare ? 1 : kStreaming.unrolled_tokens);
-    Floats totals[kStreams][Tokens];
-    for (int p = 0; p < kStreams; ++p) {
-        prefetch_outputs<Tokens>(panels[p], out);
-        UNROLL
-        for (int t = 0; t < Tokens; ++t) totals[p][t] = 0.0f;
-    }
+OUTLINE void multiply_packed(const Panel<Block> panel, int blocks, const Activations<typename Block::Coding>* x,
+                             const TileOutput& out, const Tuning tuning) {
+    Floats totals[Tokens];
+    prefetch_outputs<Tokens>(panel, out);
+    UNROLL
+    for (int t = 0; t < Tokens; ++t) totals[t] = 0.0f;
     for (size_t block = 0; block < size_t(blocks); ++block) {
-        for_groups<Block, kUnrolled>([&](int group) INLINE_LAMBDA {
-            ROLLED
-            for (int p = 0; p < kStreams; ++p) {
-                prefetch_ahead<Tokens>(panels[p].blocks + block, group);
-                Floats held[Tokens];
-                UNROLL
-                for (int t = 0; t < Tokens; ++t) held[t] = totals[p][t];
-                add_group<1>(&held, panels + p, block, group, x);
-                UNROLL
-                for (int t = 0; t < Tokens; ++t) totals[p][t] = held[t];
-            }
+        for_groups<Block, Tokens <= (Block::kRare ? 1 : kUnrolledTokens)>([&](int group) INLINE_LAMBDA {
+            prefetch_ahead<Tokens>(panel.blocks + block, group, tuning);
+            add_group<1>(&totals, &panel, block, group, x);
             x += Tokens;
+            UNROLL
+            for (int t = 0; t < Tokens; ++t) settle(totals[t]);
         });
+        if constexpr (Block::kMinimaApart) {
+            add_minima<1>(&totals, &panel, block, x);
+            x += Tokens;
+        }
     }
-    ROLLED
-    for (int p = 0; p < kStreams; ++p) store_panel(totals[p], panels[p], out);
+    store_panel(totals, panel, out);
+}
+
+// One token through several panels in turn, a group of each, which keeps more reads in flight on some CPUs.
+template <class Block>
+OUTLINE void multiply_streams(const Panel<Block>* panels, int blocks, const Activations<typename Block::Coding>* x,
+                              const TileOutput& out, const Tuning tuning) {
+    Floats totals[kMostStreams][1];
+    for (int p = 0; p < tuning.streams; ++p) totals[p][0] = 0.0f;
+    for (size_t block = 0; block < size_t(blocks); ++block) {
+        for_groups<Block, true>([&](int group) INLINE_LAMBDA {
+            ROLLED
+            for (int p = 0; p < tuning.streams; ++p) {
+                prefetch_ahead<1>(panels[p].blocks + block, group, tuning);
+                Floats held[] = {totals[p][0]};
+                add_group<1>(&held, panels + p, block, group, x);
+                totals[p][0] = held[0];
+            }
+            ++x;
+        });
+        if constexpr (Block::kMinimaApart) {
+            for (int p = 0; p < tuning.streams; ++p) add_minima<1>(totals + p, panels + p, block, x);
+            ++x;
+        }
+    }
+    for (int p = 0; p < tuning.streams; ++p) store_panel(totals[p], panels[p], out);
 }
 
 }  // namespace

@@ -2,18 +2,22 @@
 //
 //   kLanes, and through `Register`, NativeFloats and NativeInts
 //   the register tiles: kQuantPanels x kQuantTokens, kFloatPanels x kFloatTokens, kFloatAccumulators
-//   kStreaming                    see `Streaming`
-//   kSpeedBeforeSize              whether to unroll where that takes long to compile
+//   kStreamedQuantTokens          a tile's size over packed weights
+//   kUnrolledTokens               up to this many, a block's groups are unrolled, which takes long to compile
+//   kSpeedBeforeSize              whether to unroll at all
 //   fused, larger, smaller        a * b + c; the maximum and minimum, which pass on a NaN in b
 //   load_halves, store_halves     F16 to and from floats
-//   load_shorts, load_bytes       unsigned values, widened to a lane each
+//   load_shorts, load_bytes       values, widened to a lane each
 //   store_bytes                   lanes within +-127, narrowed
 //   look_up                       each byte, below 16, through a table
+//   dot_shorts                    in each lane, a running sum of two int16 times two others; it may wrap
 //   dot_start, dot, dot_finish    in each lane, a running sum of four codes times four activations
+//   kWideSums                     whether `dot` adds up in all 32 bits of a lane
+//   kByteZero                     the code that stands for 0 in a type that needs all eight bits: 128, or 0 if signed
 //
-// The codes of `dot` are signed bytes, or else unsigned, below 64, and counted from `zero`. A sum starts
-// from `dot_start(low, high, zero)`, given the totals of the first two and the last two of every four
-// activations, and never takes in more than 512 / max|code - zero| unsigned codes.
+// Other codes are unsigned, below 64, and counted from `zero`. A sum starts from `dot_start(low, high, zero)`,
+// given the totals of the first two and the last two of every four activations, and never takes in more than
+// 512 / max|code - zero| of those codes.
 #pragma once
 
 #include <stdint.h>
@@ -32,29 +36,6 @@
 namespace {
 
 using Half = uint16_t;
-
-// The values are those of __builtin_prefetch.
-enum class CacheLevel { kFirst = 3, kSecond = 2 };
-
-// How a few tokens are multiplied straight from the packed weights. None of this changes a result.
-struct Streaming {
-    int streams;          // the places that a thread reads at once
-    int quant_tokens;     // a tile's size over quantised weights
-    int tiles;            // more tiles than this repay unpacking a panel first
-    int unrolled_tokens;  // up to this many, a block's groups are unrolled, which takes long to compile
-    CacheLevel into;      // where prefetched weights go
-    int bytes_ahead[3];   // when they are asked for; a CPU drops prefetches while its queue is full, so maybe again
-};
-
-// For the instruction sets with small tiles. Three streams were faster than one on the AVX2 CPUs that were timed.
-constexpr Streaming three_streams(int tokens) {
-    return {.streams = 3,
-            .quant_tokens = tokens,
-            .tiles = 1,
-            .unrolled_tokens = 1,
-            .into = CacheLevel::kFirst,
-            .bytes_ahead = {800}};
-}
 
 template <class Scalar, int Lanes>
 struct RegisterOf {

@@ -9,8 +9,8 @@ namespace {
 
 constexpr int kLanes = 4;
 constexpr int kQuantPanels = 1, kQuantTokens = 4, kFloatPanels = 1, kFloatTokens = 5, kFloatAccumulators = 5;
-constexpr Streaming kStreaming = three_streams(kQuantTokens);
-constexpr bool kSpeedBeforeSize = true;
+constexpr int kStreamedQuantTokens = 4, kUnrolledTokens = 1, kByteZero = 0;
+constexpr bool kSpeedBeforeSize = true, kWideSums = true;
 
 using NativeFloats = Register<float, kLanes>;
 using NativeInts = Register<int32_t, kLanes>;
@@ -27,6 +27,10 @@ INLINE NativeInts load_bytes(const uint8_t* from) {
     return NativeInts(vmovl_u16(vget_low_u16(vmovl_u8(vcreate_u8(read<uint32_t>(from))))));
 }
 
+INLINE NativeInts load_bytes(const int8_t* from) {
+    return vmovl_s16(vget_low_s16(vmovl_s8(vcreate_s8(read<uint32_t>(from)))));
+}
+
 INLINE void store_bytes(int8_t* to, NativeInts x) {
     const int16x4_t shorts = vmovn_s32(x);
     write(to, vget_lane_s32(vreinterpret_s32_s8(vmovn_s16(vcombine_s16(shorts, shorts))), 0));
@@ -34,6 +38,12 @@ INLINE void store_bytes(int8_t* to, NativeInts x) {
 
 INLINE NativeInts look_up(const int8_t* table, NativeInts indices) {
     return NativeInts(vqtbl1q_s8(read<int8x16_t>(table), uint8x16_t(indices)));
+}
+
+// The compiler takes the pairs apart once for all the sums that use them.
+INLINE NativeInts dot_shorts(NativeInts sum, NativeInts pairs, int32_t pair) {
+    const int16x4_t two = vreinterpret_s16_s32(vdup_n_s32(pair));
+    return vmlal_lane_s16(vmlal_lane_s16(sum, vmovn_s32(pairs), two, 0), vshrn_n_s32(pairs, 16), two, 1);
 }
 
 template <bool Signed>

@@ -1,14 +1,18 @@
 // The compiler's own vectors, for CPUs with none of the other instruction sets.
 #pragma once
 
+#if defined(__SSE2__)
+#include <emmintrin.h>
+#endif
+
 #include "base.h"
 
 namespace {
 
 constexpr int kLanes = 4;
 constexpr int kQuantPanels = 1, kQuantTokens = 1, kFloatPanels = 1, kFloatTokens = 3, kFloatAccumulators = 3;
-constexpr Streaming kStreaming = three_streams(kQuantTokens);
-constexpr bool kSpeedBeforeSize = false;
+constexpr int kStreamedQuantTokens = 1, kUnrolledTokens = 1, kByteZero = 0;
+constexpr bool kSpeedBeforeSize = false, kWideSums = false;
 
 using NativeFloats = Register<float, kLanes>;
 using NativeInts = Register<int32_t, kLanes>;
@@ -22,7 +26,10 @@ INLINE NativeInts load_shorts(const uint16_t* from) {
     return __builtin_convertvector(read<Register<uint16_t, kLanes>>(from), NativeInts);
 }
 
-INLINE NativeInts load_bytes(const uint8_t* from) { return NativeInts{from[0], from[1], from[2], from[3]}; }
+template <class Byte>
+INLINE NativeInts load_bytes(const Byte* from) {
+    return NativeInts{from[0], from[1], from[2], from[3]};
+}
 
 INLINE void store_bytes(int8_t* to, NativeInts x) {
     for (int lane = 0; lane < kLanes; ++lane) to[lane] = int8_t(x[lane]);
@@ -51,6 +58,16 @@ OUTLINE NativeInts look_up(const int8_t* table, NativeInts indices) {
     auto bytes = Register<int8_t, 4 * kLanes>(indices);
     for (int byte = 0; byte < 4 * kLanes; ++byte) bytes[byte] = table[bytes[byte]];
     return NativeInts(bytes);
+}
+
+INLINE NativeInts dot_shorts(NativeInts sum, NativeInts pairs, int32_t pair) {
+    using Wrapping = Register<uint32_t, kLanes>;
+#if defined(__SSE2__)  // every x86-64 CPU has this, but no quick product of whole lanes
+    const auto products = Wrapping(_mm_madd_epi16(__m128i(pairs), _mm_set1_epi32(pair)));
+#else
+    const auto products = Wrapping((pairs << 16 >> 16) * int16_t(pair)) + Wrapping((pairs >> 16) * (pair >> 16));
+#endif
+    return NativeInts(Wrapping(sum) + products);
 }
 
 template <bool Signed>

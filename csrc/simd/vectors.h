@@ -56,6 +56,7 @@ INLINE Ints load(const int32_t* from) { EACH_PART(Ints, read<NativeInts>(from + 
 INLINE Floats load_f16(const Half* from) { EACH_PART(Floats, load_halves(from + i * kLanes)); }
 INLINE Ints widen(const uint16_t* from) { EACH_PART(Ints, load_shorts(from + i * kLanes)); }
 INLINE Ints widen(const uint8_t* from) { EACH_PART(Ints, load_bytes(from + i * kLanes)); }
+INLINE Ints widen(const int8_t* from) { EACH_PART(Ints, load_bytes(from + i * kLanes)); }
 INLINE Ints translate(const int8_t* table, Ints indices) { EACH_PART(Ints, look_up(table, indices.part[i])); }
 
 template <class Scalar>
@@ -89,9 +90,31 @@ INLINE void store(float* to, Floats x, int available) {
     copy_lanes(to, padded, available);
 }
 
+// Makes the compiler finish a value here. It may otherwise put that off, and keep all that goes into it.
+template <class Scalar>
+INLINE void settle(Vector<Scalar>& x) {
+#if defined(RELUME_EMULATE)
+    (void)x;  // it may not fit in registers
+#elif defined(__aarch64__)
+    FOR_PARTS(asm volatile("" : "+w"(x.part[i])));
+#else
+    FOR_PARTS(asm volatile("" : "+v"(x.part[i])));
+#endif
+}
+
 template <bool Signed, int Line>
 INLINE Ints add_products(Ints sum, Ints codes, const int8_t* activations) {
     EACH_PART(Ints, (dot<Signed, Line>(sum.part[i], codes.part[i], activations)));
+}
+
+INLINE Ints add_pair_products(Ints sum, Ints pairs, int32_t pair) {
+    EACH_PART(Ints, dot_shorts(sum.part[i], pairs.part[i], pair));
+}
+
+// Each lane's even or odd bytes, as two int16.
+INLINE Ints byte_pairs(Ints x, bool odd) {
+    using Shorts = Register<int16_t, 2 * kLanes>;
+    EACH_PART(Ints, NativeInts((odd ? Shorts(x.part[i]) : Shorts(x.part[i]) << 8) >> 8));
 }
 
 template <bool Signed>

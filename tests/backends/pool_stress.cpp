@@ -38,6 +38,7 @@ void kernel(Pool& pool, int tasks) {
     for (int thread = 0; thread < threads; ++thread) count_of(thread) = 0;
 
     parallel(pool, tasks, [&](int task, int thread) {
+        require(thread < threads, "a worker that was left out ran a task");
         shared[task] = task + 1;
         ++count_of(thread);
         if (task % 16 == 1) std::this_thread::yield();  // lets others steal, also on one core
@@ -83,7 +84,7 @@ int main() {
     scenario("resizing", 3, [](std::mt19937& random) {
         for (int round = 0; round < 60; ++round) replay(int(1 + random() % 5), random);
     });
-    // Some pauses end just as workers go to sleep. Every tenth pool is stopped while they do.
+    // Some pauses end just as workers go to sleep. Every tenth round resizes the pool while they do.
     scenario("sleeping and waking", 1, [](std::mt19937& random) {
         for (int round = 0; round < 100; ++round) {
             replay(3 + round / 10 % 2, random);

@@ -1,6 +1,8 @@
 import os
 import signal
+import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -19,6 +21,17 @@ def doubles(threads):
 def test_callers_on_several_threads_share_the_pool():
     with ThreadPoolExecutor(4) as callers:
         assert all(callers.map(doubles, [1, 2, 3, 8] * 25))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_other_thread_counts_keep_the_pools_threads():
+    def threads():
+        return {task.name for task in Path("/proc/self/task").iterdir()}
+
+    assert doubles(5)
+    before = threads()
+    assert all(map(doubles, [2, 5, 3, 1, 4, 5]))
+    assert threads() <= before
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")

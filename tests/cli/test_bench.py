@@ -1,15 +1,18 @@
 import re
 
-from relume.backends.cpu import bandwidth
+from relume.backends.cpu import limits
 from relume.cli.main import main
 
 
 def test_bench_reports_three_rates_and_the_kernels(tiny_llama, capsys, monkeypatch):
-    monkeypatch.setattr(bandwidth, "BUFFER_BYTES", 2**22)
+    monkeypatch.setattr(limits, "BUFFER_BYTES", 2**22)
+    monkeypatch.setattr(limits, "MULTIPLY_ADDS", 2**20)
     assert main(["bench", str(tiny_llama), "--new-tokens", "4", "--sequences", "3", "--profile"]) == 0
     output = capsys.readouterr().out
     assert re.findall(r"^(\w+) +[\d.]+ tokens/s", output, re.MULTILINE) == ["prompt", "decode", "batch"]
     assert re.search(r"weights read at [\d.]+ GB/s, \d+% of memory's [\d.]+ GB/s", output)
+    assert re.search(r"\d+ billion multiply-adds/s, \d+% of the cores' \d+", output)
+    assert re.search(r"^default \d streams?, prefetch \d+ bytes ahead", output, re.MULTILINE)
     assert output.count("linear F32") == output.count("attention") == 3
 
 

@@ -7,6 +7,7 @@ from relume.loading.options import LoadOptions
 from relume.types.scheduler_config import SchedulerConfig
 from relume.types.statuses import StopCriteria
 from tests.support.fake_engine import generate
+from tests.support.logits import IN_FLOAT32
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TOLERANCE = 0.02  # on a log-probability: keys and values are stored as F16
@@ -19,7 +20,7 @@ class Pair:
         import torch
         from transformers import AutoModelForCausalLM
 
-        model = load_model(name, LoadOptions(threads=1))
+        model = load_model(name, LoadOptions(threads=1, **IN_FLOAT32))
         self.torch, self.tokenizer = torch, model.tokenizer
         self.engine = Engine(model, SchedulerConfig(enable_prefix_caching=True), GraphCache())
         self.reference = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)

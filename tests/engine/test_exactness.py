@@ -30,15 +30,23 @@ CASES = [
 COMMON = {"max_new_tokens": 40, "logprobs": 2, "text": True}
 
 
-@pytest.fixture(scope="module", params=["llama", "gemma2", "qwen3_5_text", "qwen3_5_moe_text"])
-def folder(request, tmp_path_factory):
-    """Full attention alone, beside windows, and beside recurrent states."""
-    return tiny_model(request.param).save(tmp_path_factory.mktemp("exact") / request.param)
+# Full attention alone, beside windows, and beside recurrent states; then all that is rounded to eight bits.
+MODELS = {
+    **{family: (family, {}) for family in ("llama", "gemma2", "qwen3_5_text", "qwen3_5_moe_text")},
+    "gemma2 in bytes": ("gemma2", {"kv_cache_type": "u8", "quantize": "q4_0"}),
+}
+
+
+@pytest.fixture(scope="module", params=MODELS.values(), ids=MODELS)
+def load(request, tmp_path_factory):
+    family, own_options = request.param
+    folder = tiny_model(family).save(tmp_path_factory.mktemp("exact") / family)
+    return lambda **options: load_model(folder, LoadOptions(**{**own_options, **options}))
 
 
 @pytest.fixture(scope="module")
-def model(folder):
-    return load_model(folder, LoadOptions(threads=1))
+def model(load):
+    return load(threads=1)
 
 
 def engine_for(model, draft=None, prompt_lookup=False, graphs=None, **scheduling):
@@ -90,8 +98,8 @@ def test_preempted(model, alone, split_fuse, caching):
     assert preempted[3] and preempted[4:6].any()  # samples, and beams
 
 
-def test_with_more_threads(folder, alone):
-    run_together(engine_for(load_model(folder, LoadOptions(threads=3))), alone)
+def test_with_more_threads(load, alone):
+    run_together(engine_for(load(threads=3)), alone)
 
 
 @pytest.mark.parametrize("slots", [5, 9])
@@ -99,11 +107,11 @@ def test_short_of_states(model, alone, slots):
     run_together(engine_for(model, num_linear_attention_blocks=slots, enable_prefix_caching=True), alone)
 
 
-def test_with_a_cached_prefix(model, alone, folder):
+def test_with_a_cached_prefix(model, alone):
     engine = engine_for(model, enable_prefix_caching=True)
     run_together(engine, alone)
     cached = [stats.cached_tokens for stats in run_together(engine, alone)]
-    if folder.name == "llama":
+    if model.decoder.config.architecture == "llama":
         assert cached == [269, 0, 49, 44, 34, 63, 0]
     else:
         assert all(most - 16 < found <= most for found, most in zip(cached, [269, 0, 49, 44, 34, 63, 0], strict=True))

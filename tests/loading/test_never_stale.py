@@ -96,7 +96,7 @@ def test_each_option_and_version_has_its_own_entry(tmp_path, model, monkeypatch)
     monkeypatch.setattr(load_module, "SPEC_VERSION", -1)
     load(model, tmp_path)
     monkeypatch.setattr(loaded.backend, "layout", "another")
-    monkeypatch.setattr(load_module, "open_backend", lambda *_: loaded.backend)
+    monkeypatch.setattr("relume.loading.options.open_backend", lambda *_: loaded.backend)
     load(model, tmp_path)
     assert len(entry_folders(tmp_path)) == 6
 

@@ -20,7 +20,7 @@ from tests.support.tiny_models import tiny_model
 # Add lines for a new version. Change a line only if this test's own inputs have changed.
 ENTRIES = {1: "683ad697b01a6ec4", 2: "f5b6fb95c56d6d48", 3: "f5b6fb95c56d6d48"}
 TOKENIZERS = {1: "711d66bf848841ff", 2: "67212aead481f80d"}
-PACKINGS = {"cpu-1": "fa873dfbde31ea70"}
+PACKINGS = {"cpu-1": "fa873dfbde31ea70", "cpu-2": "78d296831b24ce74"}
 
 FAMILIES = [
     "llama",

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.support.logits import distance, load_transformers, relume_logits, transformers_logits
+from tests.support.logits import IN_FLOAT32, distance, load_transformers, relume_logits, transformers_logits
 
 TEXT = (
     "The lighthouse keeper climbed the stairs each evening to light the lamp. Ships far out at sea watched for "
@@ -16,6 +16,18 @@ def test_logits_are_those_of_transformers(name):
 
     tokens = AutoTokenizer.from_pretrained(name).encode(TEXT)
     expected = transformers_logits(load_transformers(name), tokens)
-    logits = relume_logits(name, tokens)
+    logits = relume_logits(name, tokens, **IN_FLOAT32)
     assert distance(logits, expected) < 0.02
     assert logits.argmax(1).tolist() == expected.argmax(1).tolist()
+
+
+@pytest.mark.hub
+def test_the_fastest_precision_is_far_closer_to_float32_than_transformers_in_bf16():
+    import torch
+    from transformers import AutoTokenizer
+
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    tokens, model = AutoTokenizer.from_pretrained(name).encode(TEXT), load_transformers(name)
+    expected = transformers_logits(model, tokens)
+    theirs = model.to(torch.bfloat16)(torch.tensor([tokens])).logits[0].float().numpy()
+    assert distance(relume_logits(name, tokens), expected) < distance(theirs, expected) / 3

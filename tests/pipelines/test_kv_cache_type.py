@@ -1,19 +1,18 @@
 """The choice of the KV cache's precision reaches the back end, from wherever it is made."""
 
-from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
 
 import relume
 from relume import ConfigError, LLMPipeline, SchedulerConfig
-from relume.backends.caches import KVGroup, StateGroup
-from relume.backends.cpu import storage
+from relume.backends.caches import StateGroup
 from relume.backends.cpu.backend import CpuBackend
 from relume.cli.main import main
 from tests.support.tiny_models import tiny_model
 
-BLOCK_BYTES = {"f16": 2**16, "u8": 2**15}
+# Two layers of two heads of 16, for 256 tokens at 68 or 40 bytes each, in an odd count of pages.
+BLOCK_BYTES = {"f16": 17 * 4096, "u8": 11 * 4096}
 
 
 def openvino_type(name):
@@ -22,19 +21,14 @@ def openvino_type(name):
 
 @pytest.fixture
 def groups(monkeypatch):
-    """Those that the back end is asked to store. It prices them by their precision, and stores all as F16."""
+    """Those that the back end is asked to store."""
     asked, cache = [], CpuBackend.cache
 
     def recording_cache(backend, group, blocks, block_size):
         asked.append(group)
-        stored = replace(group, precision="f16") if isinstance(group, KVGroup) else group
-        return cache(backend, stored, blocks, block_size)
-
-    def block_bytes(backend, group, block_size):
-        return BLOCK_BYTES[group.precision] if isinstance(group, KVGroup) else storage.block_bytes(group, block_size)
+        return cache(backend, group, blocks, block_size)
 
     monkeypatch.setattr(CpuBackend, "cache", recording_cache)
-    monkeypatch.setattr(CpuBackend, "block_bytes", block_bytes)
     return asked
 
 
@@ -52,7 +46,7 @@ def groups(monkeypatch):
     ],
 )
 def test_the_property_sets_the_groups_and_their_price(tiny_llama, groups, properties, precision):
-    pipe = LLMPipeline(tiny_llama, scheduler_config=SchedulerConfig(num_kv_blocks=8), **properties)
+    pipe = LLMPipeline(tiny_llama, scheduler_config=SchedulerConfig(num_kv_blocks=8, block_size=256), **properties)
     assert [group.precision for group in groups] == [precision]
     assert pipe.get_metrics().cache_size_in_bytes == 8 * BLOCK_BYTES[precision]
 
@@ -74,10 +68,10 @@ def test_both_precisions_share_the_model_caches_entry(tiny_llama, tmp_path, grou
     assert [pipe.get_metrics().load_report.cache for pipe in pipes] == ["miss", "hit"]
 
 
-def test_info_shows_the_price(tiny_llama, groups, capsys, monkeypatch):
+def test_info_shows_the_price(tmp_path, capsys, monkeypatch):
     monkeypatch.setattr("relume.cli.info.show_log", lambda verbose: None)  # its handler would outlive the test
-    assert main(["info", str(tiny_llama), "--kv-cache-type", "u8"]) == 0
-    assert "1.0 kB a token" in capsys.readouterr().out
+    assert main(["info", str(tiny_model(num_hidden_layers=8).save(tmp_path)), "--kv-cache-type", "u8"]) == 0
+    assert f"{8 * 2 * 40} B a token" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,7 @@ def logit_bits(loaded):
 
 
 def entry_folders(cache_dir):
-    return sorted(folder for folder in cache_dir.glob("relume-*") if folder.name != "relume-index")
+    return sorted(folder for folder in cache_dir.glob("relume-*") if folder.is_dir() and folder.name != "relume-index")
 
 
 def flip_byte(path):
@@ -37,6 +37,7 @@ class PlainBackend:
     """Keeps rows as files store them, and gives weights back as they came, so that tests can read them."""
 
     layout = "plain"
+    prefers_bf16 = False
 
     def packed_size(self, stored_as, rows, columns):
         return rows * stored_as.row_bytes(columns)

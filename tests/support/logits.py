@@ -13,6 +13,8 @@ from tests.support.passes import PlainRunner
 # RELUME_TEST_DEVICE=CUDA pytest tests/models checks the families on another device.
 DEVICE = os.environ.get("RELUME_TEST_DEVICE", "CPU")
 BLOCK_SIZE = 32
+# Some CPUs would round the activations of a BF16 model, which the float32 references do not.
+IN_FLOAT32 = {"precision": "f32"} if DEVICE == "CPU" else {}
 
 
 def relume_logits(model, tokens, decoded=4, **options):

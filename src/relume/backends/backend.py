@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar, runtime_checkable
+from typing import Any, Literal, NamedTuple, Protocol, TypeAlias, TypeVar, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,6 +13,9 @@ from relume.formats.tensors import TensorType
 
 # Rows may be packed in pieces of any multiple of this; the pieces, end to end, are the packed whole.
 PACK_ROWS = 16
+
+# What activations are rounded to before they meet BF16 weights.
+Precision: TypeAlias = Literal["f32", "bf16"]
 
 # Called as `forward(ops, *inputs)`, with each input array turned into `Rows`.
 Forward: TypeAlias = Callable[..., Rows]
@@ -50,6 +53,7 @@ class Executor(Protocol[Result]):
 
 class Backend(Executor[NDArray[np.float32]], Protocol):
     layout: str  # names the packed form, in the model cache's keys
+    prefers_bf16: bool  # whether an F16 matrix is to become BF16 if that changes no value
 
     def describe(self) -> str:
         """The device, for people: "CPU (avx2, 2 threads)"."""

@@ -2,7 +2,7 @@
 
 import re
 
-from relume.backends.backend import Backend
+from relume.backends.backend import Backend, Precision
 from relume.backends.caches import KVPrecision
 from relume.types.errors import ConfigError
 
@@ -15,14 +15,21 @@ def is_native(device: str) -> bool:
     return device.upper() in ("CPU", "AUTO")
 
 
-def open_backend(device: str = "CPU", threads: int | None = None, kv_precision: KVPrecision = "f16") -> Backend:
-    """Refuses a device that cannot keep keys and values in `kv_precision`."""
+def open_backend(
+    device: str = "CPU",
+    threads: int | None = None,
+    kv_precision: KVPrecision = "f16",
+    precision: Precision | None = None,
+) -> Backend:
+    """Refuses a device that cannot keep keys and values in `kv_precision`, or multiply in `precision`."""
     if is_native(device):
         from relume.backends.cpu.backend import CpuBackend
 
-        return CpuBackend(threads)
+        return CpuBackend(threads, precision)
     if not (name := _TORCH_NAME.fullmatch(device.lower())):
         raise ConfigError(f'unknown device {device!r}: use "CPU", "CUDA", "CUDA:1", "NPU" or "TORCH:CPU"')
+    if precision:
+        raise ConfigError(f'only the device "CPU" has a choice of precision; leave it out on {device!r}')
     try:
         import torch  # noqa: F401
     except ImportError as error:

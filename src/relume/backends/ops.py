@@ -67,6 +67,7 @@ class Attention:
     scale: float
     window: int = 0  # a query at p sees a key at k when p - k < window; 0 is no limit
     softcap: float = 0.0  # scores become softcap * tanh(score / softcap); 0 is off
+    logit_rows_only: bool = False  # if so, `attend` may leave any values in the other rows
 
 
 class DeltaRule(NamedTuple):

@@ -1,6 +1,7 @@
 """`relume bench`: how fast a model runs on this machine."""
 
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from time import perf_counter
 from typing import TYPE_CHECKING, Annotated
@@ -12,7 +13,8 @@ from relume.cli.terminal import show_answer
 from relume.types.settings import require
 
 if TYPE_CHECKING:
-    from relume.backends.cpu.recording import Processor
+    from relume.backends.cpu.operands import CpuMatrix
+    from relume.backends.cpu.processor import Processor
     from relume.engine.engine import Engine
     from relume.loading.model import LoadedModel
 
@@ -42,7 +44,8 @@ def bench(
     options: ModelOptions,
 ) -> None:
     """Measure prompt, decoding and batch rates on random tokens."""
-    from relume.backends.cpu.bandwidth import measure_bandwidth
+    from relume.backends.cpu.limits import measure_bandwidth, measure_peak
+    from relume.backends.cpu.operands import main_runs
     from relume.engine.engine import Engine
     from relume.engine.graph_cache import GraphCache
     from relume.loading.model import load_model
@@ -72,8 +75,15 @@ def bench(
                 show_answer(f"    {name:16}{seconds * 1000:9.1f} ms {seconds / timing.seconds:6.1%}\n")
 
     show_answer(f"{loaded.name} on {loaded.backend.describe()}\n")
+    if processor:
+        show_answer(f"{'tuned' if processor.tuned else 'default':8}{processor.tuning.describe()}\n")
     _run(engine, loaded, None, 1, SHORT_PROMPT, 1)  # captures the graph and brings the weights in
-    show("prompt", measure(1, prompt_tokens, 0), f"{prompt_tokens} tokens")
+    prompt, remark = measure(1, prompt_tokens, 0), f"{prompt_tokens} tokens"
+    if processor:
+        done = prompt.rate * _multiply_adds_a_token(loaded)
+        peak = measure_peak(processor, main_runs(loaded.decoder.weights.values())[0].type)
+        remark += f": {done / 1e9:.0f} billion multiply-adds/s, {done / peak:.0%} of the cores' {peak / 1e9:.0f}"
+    show("prompt", prompt, remark)
     decoding = measure(1, SHORT_PROMPT, new_tokens)
     remark = "one sequence"
     if processor:
@@ -113,15 +123,27 @@ def _run(
 
 
 def _bytes_a_token(model: "LoadedModel") -> float:
-    """The matrices that one token is multiplied with."""
+    return sum(matrix.bytes * share for _, matrix, share in _used_matrices(model))
+
+
+def _multiply_adds_a_token(model: "LoadedModel") -> float:
+    """Of a prompt's matrix products. Few of its tokens go through the last layer, so that is not counted."""
+    last = f"layers.{len(model.decoder.config.stack.layers) - 1}."
+    return sum(
+        matrix.rows * matrix.columns * share
+        for name, matrix, share in _used_matrices(model)
+        if name.startswith("layers.") and not name.startswith(last)
+    )
+
+
+def _used_matrices(model: "LoadedModel") -> Iterator[tuple[str, "CpuMatrix", float]]:
+    """Those that a token is multiplied with, and how much of each."""
     from relume.backends.cpu.operands import CpuMatrix
     from relume.models.blocks.experts import Experts
 
     weights, last = model.decoder.weights, model.decoder.config.stack.layers[-1].feed_forward
     share_of_experts = last.used / last.count if isinstance(last, Experts) else 1
     looked_up = {"positions", "embedding" if "output" in weights else None}
-    return sum(
-        matrix.bytes * (share_of_experts if ".experts." in name else 1)
-        for name, matrix in weights.items()
-        if isinstance(matrix, CpuMatrix) and name not in looked_up
-    )
+    for name, matrix in weights.items():
+        if isinstance(matrix, CpuMatrix) and name not in looked_up:
+            yield name, matrix, share_of_experts if ".experts." in name else 1

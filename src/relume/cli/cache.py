@@ -60,12 +60,16 @@ def prune(
     cache_limit: Annotated[
         str, typer.Option(help="The most to keep.", envvar="RELUME_CACHE_LIMIT")
     ] = DEFAULT_CACHE_LIMIT,
-    everything: Annotated[bool, typer.Option("--all", help="Remove every entry.")] = False,
+    everything: Annotated[bool, typer.Option("--all", help="Remove every entry, and the timed settings.")] = False,
 ) -> None:
     """Remove what interrupted loads left, then entries over the limit: outdated, then least recently used."""
     cache = _open(cache_dir)
     limit = 0 if everything else parse_size(cache_limit)
     removed = cache.prune(limit)
+    if everything:
+        from relume.loading.store.tunings import forget_tunings
+
+        forget_tunings(cache.folder)
     left = [entry.size() for entry in cache.entries()]
     print(f"Removed {_summary(removed)}; {_summary(left)} left in {cache.folder}")
     if sum(left) > limit:

@@ -66,6 +66,9 @@ class ModelOptions:
         int | None, _option(_MODEL, "The KV cache, in GiB. Default: as needed, of the memory that is left.", min=1)
     ] = None
     kv_cache_type: KVCacheType = "f16"
+    precision: Annotated[
+        str | None, _option(_MODEL, "Of products with BF16 weights. Default: the faster.", metavar="f32|bf16")
+    ] = None
     quantize: Annotated[str | None, _option(_MODEL, "Quantise a float model: q8_0 or q4_0.")] = None
     cache_dir: CacheDir = None
     cache_limit: Annotated[
@@ -103,6 +106,7 @@ class ModelOptions:
             "scheduler_config": scheduler,
             **{name: getattr(self, name) for name in ("device", "threads", "max_context", "quantize", "cache_limit")},
             "kv_cache_type": self.kv_cache_type,
+            "precision": self.precision,
             "cache_dir": None if self.no_cache else cache_folder(self.cache_dir),
             "draft_model": None if self.draft_model is None else draft_model(self.draft_model),
             "prompt_lookup": self.prompt_lookup or (lookup_by_default and self._suits_lookup()),

@@ -2,11 +2,12 @@
 
 import json
 from collections import deque
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from itertools import chain, islice
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,6 +16,8 @@ from relume.backends.backend import Backend
 from relume.backends.cores import default_threads
 from relume.backends.memory import reserve
 from relume.formats.checkpoint import Checkpoint
+from relume.formats.rows import SourceRows
+from relume.loading.bf16 import as_bf16_where_exact
 from relume.loading.options import LoadOptions
 from relume.loading.pieces import cut
 from relume.loading.placement import place
@@ -28,8 +31,13 @@ from relume.types.errors import ModelError
 Bytes = NDArray[np.uint8]
 
 
+class _Weights(NamedTuple):
+    matrices: Mapping[str, Sequence[SourceRows]]
+    vectors: Mapping[str, NDArray[np.float32]]
+
+
 class Conversion:
-    """Making one checks the whole model. No matrix is read until it runs."""
+    """Making one checks the whole model, and finds each matrix's type. Nothing is converted until it runs."""
 
     def __init__(
         self,
@@ -49,7 +57,10 @@ class Conversion:
             recipe = read_recipe(self._checkpoint)
             self._plan = recipe.plan
             self._quantize = None if recipe.keep_types else options.quantize
-            self._placement = place(recipe.plan, backend, self._quantize)
+            if backend.prefers_bf16 and not self._quantize:
+                matrices = as_bf16_where_exact(recipe.plan.matrices, self._checkpoint.release)
+                self._plan = _Weights(matrices, recipe.plan.vectors)
+            self._placement = place(self._plan, backend, self._quantize)
         # Through JSON, so that the details are just what the cache would give back.
         self.contents = Contents(self._placement, json.loads(json.dumps(recipe.details)), recipe.tokenizer)
 

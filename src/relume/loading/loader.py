@@ -81,6 +81,14 @@ class Loader:
             weights = contents.placement.weights(data, backend)
         return LoadedPart(weights, contents.details, contents.tokenizer, contents.placement.size)
 
+    def tune(self, backend: Backend, weights: Mapping[str, Matrix | Vector]) -> None:
+        """Give the native kernels their fastest settings, if there is a cache to remember those in."""
+        if self._cache and (processor := getattr(backend, "processor", None)):
+            from relume.loading.store.tunings import apply_tuning
+
+            with self.stages.timing("map"):
+                apply_tuning(processor, weights.values(), self._cache.folder)
+
     def report(self, name: str) -> LoadReport:
         cache: Literal["hit", "miss", "off"] = "off" if not self._cache else "hit" if self._all_hit else "miss"
         report = LoadReport(cache=cache, stages=dict(self.stages.times), total=self.stages.total)

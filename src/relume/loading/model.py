@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from relume.backends.backend import Backend
-from relume.backends.devices import open_backend
 from relume.formats.checkpoint import Checkpoint
 from relume.loading.generation_defaults import read_generation_defaults, with_stop_tokens
 from relume.loading.loader import Loader
@@ -45,7 +44,7 @@ def load_model(
     """
     loader = Loader(options)
     # First, so that a wrong device costs no download.
-    backend = open_backend(options.device, options.threads, options.kv_cache_type)
+    backend = options.open_backend()
     with loader.stages.timing("read"):
         source = find_model(model, options.progress)
     return load_decoder(loader, source, backend, tokenizer, with_tower)
@@ -81,6 +80,7 @@ def load_decoder(
     if with_tower and loader.options.quantize and source.format.separate_tower:
         settings["with_tower"] = True
     part = loader.load(source, "decoder", read_recipe, backend, settings)
+    loader.tune(backend, part.weights)
     config: DecoderConfig = from_json(part.details["config"])
     context = context_length(config, loader.options.max_context)
     decoder = Decoder(config, part.weights, context, loader.options.kv_cache_type)

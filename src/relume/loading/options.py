@@ -3,13 +3,16 @@
 import os
 import re
 from dataclasses import dataclass
-from typing import Any, get_args
+from typing import Any, TypeVar, get_args
 
+from relume.backends.backend import Backend, Precision
 from relume.backends.caches import KVPrecision
+from relume.backends.devices import open_backend
 from relume.types.errors import ConfigError
 
 QUANTIZATIONS = ("q8_0", "q4_0")
 DEFAULT_CACHE_LIMIT = "50GB"
+_Name = TypeVar("_Name", bound=str)
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,6 +24,7 @@ class LoadOptions:
     quantize: str | None = None
     max_context: int | None = None
     kv_cache_type: KVPrecision = "f16"
+    precision: Precision | None = None  # of products with BF16 weights; None is the faster
     progress: bool = False
 
     def __post_init__(self) -> None:
@@ -39,6 +43,12 @@ class LoadOptions:
                 raise ConfigError(f"quantize must be {' or '.join(QUANTIZATIONS)}, not {self.quantize!r}.")
             object.__setattr__(self, "quantize", self.quantize.lower())
         object.__setattr__(self, "kv_cache_type", parse_kv_precision(self.kv_cache_type))
+        if self.precision is not None:
+            precision = _parse_type(self.precision, "precision (INFERENCE_PRECISION_HINT)", get_args(Precision))
+            object.__setattr__(self, "precision", precision)
+
+    def open_backend(self) -> Backend:
+        return open_backend(self.device, self.threads, self.kv_cache_type, self.precision)
 
     @property
     def cache_limit_bytes(self) -> int:
@@ -46,13 +56,17 @@ class LoadOptions:
 
 
 def parse_kv_precision(given: Any) -> KVPrecision:
+    known: tuple[KVPrecision, ...] = get_args(KVPrecision)
+    return _parse_type(given, "kv_cache_type (KV_CACHE_PRECISION)", known)
+
+
+def _parse_type(given: Any, option: str, known: tuple[_Name, ...]) -> _Name:
     """From a name as OpenVINO spells it, or from an `openvino.Type`."""
     name = given.get_type_name() if hasattr(given, "get_type_name") else given
-    known: tuple[KVPrecision, ...] = get_args(KVPrecision)
-    for precision in known:
-        if precision == str(name).lower().replace("fp", "f"):
-            return precision
-    raise ConfigError(f"kv_cache_type (KV_CACHE_PRECISION) must be {' or '.join(known)}, not {name!r}.")
+    for each in known:
+        if each == str(name).lower().replace("fp", "f"):
+            return each
+    raise ConfigError(f"{option} must be {' or '.join(known)}, not {name!r}.")
 
 
 def parse_size(size: int | str) -> int:

@@ -91,8 +91,8 @@ class Stack:
         """The rows of `batch.logit_rows`. Of the others, the last layer needs only what it stores."""
         tables = self._rope_tables(scope, batch.positions)
         for index, (layer, cache) in enumerate(zip(self.layers, self._layer_caches(batch, caches), strict=True)):
-            wanted = batch.logit_rows if index == len(self.layers) - 1 else None
-            x = layer.forward(scope.under(f"layers.{index}."), x, Context(tables, batch, cache), wanted)
+            context = Context(tables, batch, cache, last=index == len(self.layers) - 1)
+            x = layer.forward(scope.under(f"layers.{index}."), x, context, batch.logit_rows if context.last else None)
         return x
 
     def encode(self, scope: Scope, x: Rows, positions: Rows, spans: Mapping[int, Span]) -> Rows:

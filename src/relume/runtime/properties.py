@@ -16,7 +16,12 @@ from relume.types.settings import MAX, brief, flag, require, unknown_name, unsup
 Model = str | PathLike[str] | bytes  # a GGUF file, a Hugging Face folder, a hub name, or a GGUF's content
 
 _LOAD_OPTIONS = {each.name for each in fields(LoadOptions)}
-_OPENVINO_NAMES = {"CACHE_DIR": "cache_dir", "INFERENCE_NUM_THREADS": "threads", "KV_CACHE_PRECISION": "kv_cache_type"}
+_OPENVINO_NAMES = {
+    "CACHE_DIR": "cache_dir",
+    "INFERENCE_NUM_THREADS": "threads",
+    "KV_CACHE_PRECISION": "kv_cache_type",
+    "INFERENCE_PRECISION_HINT": "precision",
+}
 # OpenVINO's properties that are accepted with the one value that describes Relume.
 _FIXED: dict[str, Any] = {"ATTENTION_BACKEND": "PA", "enable_save_ov_model": False}
 _UNSUPPORTED = {"adapters": "LoRA adapters", "extensions": "OpenVINO extensions"}

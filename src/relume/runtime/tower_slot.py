@@ -4,7 +4,6 @@ import threading
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from relume.backends.devices import open_backend
 from relume.engine.engine import Engine
 from relume.loading.loader import Loader
 from relume.loading.model import LoadedModel
@@ -67,7 +66,7 @@ class TowerSlot:
         from relume.loading.vision import TextPart, load_tower
 
         options, most = self._options, self._options.max_image_tokens
-        loader, backend = Loader(options.load), open_backend(options.load.device, options.load.threads)
+        loader, backend = Loader(options.load), options.load.open_backend()
         if not (loaded := load_tower(loader, backend, TextPart(*self._text_part), options.mmproj)):
             self._known_absent = True
             return None

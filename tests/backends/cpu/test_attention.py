@@ -5,14 +5,18 @@ import pytest
 
 from relume.backends.caches import KVGroup
 from relume.backends.ops import Attention
-from tests.support.kernels import replayed, store_and_attend
+from tests.support.kernels import integers, replayed, store_and_attend
 
 
-def reference(q, k, v, attention, first, last):
-    """Plain attention in float64, over keys and values rounded to F16."""
+def to_f16(x):
+    return x.clip(-65504, 65504).astype(np.float16)
+
+
+def reference(q, k, v, attention, first, last, stored=to_f16):
+    """Plain attention in float64, over keys and values as they are `stored`."""
     size = attention.head_size
     q = q.astype(np.float64).reshape(len(q), -1, size)
-    k, v = (x.clip(-65504, 65504).astype(np.float16).astype(np.float64).reshape(len(x), -1, size) for x in (k, v))
+    k, v = (stored(x).astype(np.float64).reshape(len(x), -1, size) for x in (k, v))
     k, v = (x.repeat(q.shape[1] // x.shape[1], axis=1) for x in (k, v))
     scores = np.einsum("qhd,khd->hqk", q, k) * attention.scale
     if attention.softcap:
@@ -25,16 +29,39 @@ def reference(q, k, v, attention, first, last):
     return np.einsum("hqk,khd->qhd", weights / weights.sum(axis=2, keepdims=True), v).reshape(len(q), -1)
 
 
-def random_tokens(rng, length, heads, kv_heads, size):
+def any_tokens(rng, length, heads, kv_heads, size):
     return [rng.standard_normal((length, count * size), np.float32) for count in (heads, kv_heads, kv_heads)]
 
 
-def attend(backend, sequences, attention, block_size, steps):
+def random_tokens(rng, length, heads, kv_heads, size):
+    """Queries and keys that int16 holds exactly, so that only float rounding parts a kernel from the reference."""
+    q, k, v = any_tokens(rng, length, heads, kv_heads, size)
+    return [np.round(q * 256) / 256, np.round(k * 256) / 256, v]
+
+
+def byte_tokens(rng, length, heads, kv_heads, size):
+    """The same for a cache of bytes, which turns queries and keys by a Hadamard matrix."""
+    turn = np.ones((1, 1))
+    while size % (2 * len(turn)) == 0:
+        turn = np.kron([[1, 1], [1, -1]], turn) / np.sqrt(2)
+    turn = np.kron(np.eye(size // len(turn)), turn)
+    q = random_tokens(rng, length, heads, kv_heads, size)[0].reshape(length, heads, size)
+    codes = rng.integers(-126, 127, (2, length, kv_heads, size))
+    np.put_along_axis(codes, rng.integers(size, size=(2, length, kv_heads, 1)), rng.choice([-127, 127]), axis=3)
+    k, v = codes * rng.uniform(0.002, 0.02, (2, length, kv_heads, 1))
+    return [x.reshape(length, -1).astype(np.float32) for x in (q @ turn, k @ turn, v)]
+
+
+def relative_error(result, expected):
+    return np.linalg.norm(result - expected) / np.linalg.norm(expected)
+
+
+def attend(backend, sequences, attention, block_size, steps, precision="f16"):
     """Each step lists (sequence, begin, end). Blocks are handed out in a shuffled order."""
     needed = [-(-len(q) // block_size) for q, _, _ in sequences]
     tables = np.split(np.random.default_rng(1).permutation(sum(needed)).astype(np.int32), np.cumsum(needed)[:-1])
     kv_heads = sequences[0][1].shape[1] // attention.head_size
-    cache = backend.cache(KVGroup(2, kv_heads, attention.head_size), sum(needed), block_size)
+    cache = backend.cache(KVGroup(2, kv_heads, attention.head_size, precision=precision), sum(needed), block_size)
 
     def forward(ops, q, k, v, indices, starts, table):
         return store_and_attend(ops, (q, k, v), attention, cache, 1, indices, indices, None, starts, table)
@@ -60,19 +87,104 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize(("heads", "kv_heads", "attention"), CASES.values(), ids=CASES)
-def test_paged_attention_is_right_and_the_same_bits_however_it_is_cut(backend, rng, heads, kv_heads, attention):
-    main, other = (random_tokens(rng, length, heads, kv_heads, attention.head_size) for length in (540, 30))
-    (whole,) = attend(backend, [main], attention, 32, [[(0, 0, 540)]])
-    expected = reference(*main, attention, np.zeros(540), np.arange(540))
-    np.testing.assert_allclose(whole, expected, atol=2e-5)
+every_case = pytest.mark.parametrize(("heads", "kv_heads", "attention"), CASES.values(), ids=CASES)
+
+
+def causal(backend, qkv, attention, precision="f16"):
+    return attend(backend, [qkv], attention, 32, [[(0, 0, len(qkv[0]))]], precision)[0]
+
+
+def causal_reference(qkv, attention, stored=to_f16):
+    return reference(*qkv, attention, np.zeros(len(qkv[0])), np.arange(len(qkv[0])), stored)
+
+
+@every_case
+def test_paged_attention_is_right(backend, rng, heads, kv_heads, attention):
+    qkv = random_tokens(rng, 540, heads, kv_heads, attention.head_size)
+    np.testing.assert_allclose(causal(backend, qkv, attention), causal_reference(qkv, attention), atol=2e-5)
+
+
+@pytest.mark.parametrize(
+    "attention", [Attention(16, 0.5, window=37), Attention(96, 0.1, softcap=3.0), Attention(64, 0.1)], ids=str
+)
+def test_attention_over_bytes_is_right(backend, rng, attention):
+    qkv = byte_tokens(rng, 300, 6, 2, attention.head_size)
+    expected = causal_reference(qkv, attention, np.asarray)
+    np.testing.assert_allclose(causal(backend, qkv, attention, "u8"), expected, atol=2e-5)
+
+
+@pytest.mark.parametrize("size", [20, 64, 256])
+@pytest.mark.parametrize("scale", [1e-3, 1.0, 3000.0])
+def test_integer_scores_cost_less_than_f16_itself(backend, rng, size, scale):
+    (q, k, v), attention = any_tokens(rng, 100, 2, 1, size), Attention(size, 2 / np.sqrt(size) / scale**2)
+    qkv = [q * scale, k * scale, v]
+    in_f16 = causal_reference(qkv, attention)
+    cost_of_f16 = relative_error(in_f16, causal_reference(qkv, attention, np.asarray))
+    assert relative_error(causal(backend, qkv, attention), in_f16) < (1 if size <= 64 else 1.5) * cost_of_f16
+
+
+@pytest.mark.parametrize("precision", ["f16", "u8"])
+@pytest.mark.parametrize("pattern", [[1.0], [-1.953], [1.953] + [0.0] * 255])
+def test_a_query_along_a_key_does_not_overflow(backend, rng, precision, pattern):
+    along = np.resize(np.float32(pattern), 256)
+    qkv = [np.stack([along, along]), np.stack([along, -along]), np.float32([[1] * 256, [-1] * 256])]
+    np.testing.assert_allclose(causal(backend, qkv, Attention(256, 10.0), precision), 1, atol=1e-6)
+
+
+@pytest.mark.parametrize("size", [20, 64, 128])
+def test_bytes_keep_the_small_columns_of_a_key_beside_a_large_one(backend, rng, size):
+    qkv, attention = any_tokens(rng, 100, 2, 1, size), Attention(size, size**-0.5)
+    qkv[1][:, 3] += 60  # like a bias, which moves all of a query's scores alike
+
+    def plainly_rounded(x):
+        step = np.abs(x).max(axis=1, keepdims=True) / 127
+        return np.round(x / step) * step
+
+    exact = causal_reference(qkv, attention, np.asarray)
+    plain_error = relative_error(causal_reference(qkv, attention, plainly_rounded), exact)
+    assert relative_error(causal(backend, qkv, attention, "u8"), exact) < plain_error / 3
+
+
+@pytest.mark.parametrize("precision", ["f16", "u8"])
+@pytest.mark.parametrize("spoilt", [0, 1, 2], ids=["query", "key", "value"])
+def test_a_nan_reaches_the_rows_that_see_it_and_no_others(backend, rng, precision, spoilt):
+    qkv = any_tokens(rng, 40, 1, 1, 32)
+    qkv[spoilt][21, 5] = np.nan
+    rows = np.isnan(causal(backend, qkv, Attention(32, 0.2), precision)).any(axis=1).nonzero()[0]
+    assert rows.tolist() == list(range(21, 40 if spoilt else 22))
+
+
+@every_case
+@pytest.mark.parametrize("precision", ["f16", "u8"])
+def test_paged_attention_is_the_same_bits_however_it_is_cut(backend, rng, heads, kv_heads, attention, precision):
+    main, other = (any_tokens(rng, length, heads, kv_heads, attention.head_size) for length in (540, 30))
+    whole = causal(backend, main, attention, precision)
+    assert np.isfinite(whole).all()
 
     cuts = [0, 1, 2, 19, 255, 256, 257, 260, 509, 515, 538, 539, 540]
     alone = [[(0, begin, end)] for begin, end in pairwise(cuts)]
     mixed = [[(1, 2 * index, 2 * index + 2), *step] for index, step in enumerate(alone)]
-    for threads, block_size, steps in [(2, 32, alone), (1, 5, mixed), (3, 24, mixed)]:
+    for threads, block_size, steps in [(2, 32, alone), (1, 5, mixed), (3, 24, mixed), (9, 1, alone)]:
         backend.processor.threads = threads
-        np.testing.assert_array_equal(attend(backend, [main, other], attention, block_size, steps)[0], whole)
+        cut = attend(backend, [main, other], attention, block_size, steps, precision)[0]
+        np.testing.assert_array_equal(cut, whole)
+
+
+@pytest.mark.parametrize("wanted", [[], [39], [0, 1, 2, 17, 19, 20, 21, 39]], ids=str)
+def test_a_last_layer_gives_its_logit_rows_the_same_bits(backend, rng, wanted):
+    qkv, cache = any_tokens(rng, 40, 4, 2, 16), backend.cache(KVGroup(1, 2, 16), 2, 32)
+    indices, starts = np.tile(np.arange(20, dtype=np.int32), 2), integers(0, 1).repeat(20)
+
+    def logit_rows(only):
+        def forward(ops, q, k, v, indices, rows, starts, table):
+            attention = Attention(16, 0.3, logit_rows_only=only)
+            out = store_and_attend(ops, (q, k, v), attention, cache, 0, indices, indices, rows, starts, table)
+            return ops.take_rows(out, rows)
+
+        return replayed(backend, forward, *qkv, indices, integers(*wanted), starts, integers(1, 0))
+
+    assert np.isfinite(logit_rows(True)).all()
+    np.testing.assert_array_equal(logit_rows(True), logit_rows(False))
 
 
 def test_values_are_rounded_to_f16_and_clamped_to_its_range(backend, rng):

@@ -1,7 +1,9 @@
+import gguf
 import numpy as np
 import pytest
 
 from relume.backends.backend import PackedRows
+from relume.backends.cpu.processor import Tuning
 from relume.formats.tensors import TensorType
 from relume.types.errors import ModelError
 from tests.support.kernels import integers, mixture, pack_matrix, random_rows, replayed
@@ -69,6 +71,45 @@ def test_a_token_gets_the_same_bits_in_any_batch_on_any_threads(backend, rng, st
         np.testing.assert_array_equal(graph.replay([x[141 - count :]]), together[141 - count :])
 
 
+@every_type
+def test_no_tuning_changes_a_bit(backend, rng, stored_as):
+    matrix = pack_matrix(backend, (stored_as, random_rows(rng, stored_as, 70, width_for(stored_as))[0]))
+    x = rng.standard_normal((29, matrix.columns), np.float32)
+    expected = linear(backend, matrix, x)
+    for tuning in (Tuning(1, 0, 0, 0, 0, 1, 1), Tuning(2, 64, 4096, 2, 4, 3, 7), Tuning(4, 800, 0, 0, 1, 12, 256)):
+        backend.processor.tuning = tuning
+        for count in (1, 5, 29):
+            np.testing.assert_array_equal(linear(backend, matrix, x[:count]), expected[:count])
+
+
+@pytest.mark.parametrize("stored_as", [TensorType.Q4_K, TensorType.Q4_0, TensorType.F16], ids=lambda kind: kind.name)
+def test_rows_so_long_that_threads_share_their_columns(backend, rng, stored_as):
+    data, weights = random_rows(rng, stored_as, 16, 73 * 256)
+    matrix, x = pack_matrix(backend, (stored_as, data)), whole_activations(rng, 19, 73 * 256)
+    for count in (1, 19):
+        assert_product(linear(backend, matrix, x[:count]), x[:count], weights)
+
+
+@pytest.mark.parametrize("stored_as", quantised, ids=lambda kind: kind.name)
+def test_each_group_of_activations_has_a_scale_of_its_own(backend, rng, stored_as):
+    data, weights = random_rows(rng, stored_as, 32, 512)
+    sizes = 10.0 ** rng.uniform(-1, 1, (20, 16, 1)) * 10.0 ** rng.integers(-9, 9, (20, 1, 1))
+    x = (rng.standard_normal((20, 16, 32)) * sizes).astype(np.float32)
+    error = linear(backend, pack_matrix(backend, (stored_as, data)), x.reshape(20, -1)) - x.reshape(20, -1) @ weights.T
+    # A step is at most 2/127 of its group's largest, and rounding is off by a step over the root of 12.
+    noise = (np.abs(x).max(axis=2) * 2 / 127 / np.sqrt(12)).repeat(32, axis=1).astype(np.float64)
+    assert np.sqrt(np.mean(error.astype(np.float64) ** 2 / (noise**2 @ (weights**2).T))) < 0.85
+
+
+def test_only_bf16_products_round_activations_and_as_gguf_does(backend, rng):
+    identity = gguf.quantize(np.eye(40, dtype=np.float32), gguf.GGMLQuantizationType.BF16).view(np.uint8)
+    x = rng.standard_normal((30, 40), np.float32)
+    x[0, :2] = 1 + 2**-8, 1 + 3 * 2**-8  # ties
+    rounded = gguf.dequantize(gguf.quantize(x, gguf.GGMLQuantizationType.BF16), gguf.GGMLQuantizationType.BF16)
+    expected = rounded if backend.processor.instruction_set == "avx512-bf16" else x
+    np.testing.assert_array_equal(linear(backend, pack_matrix(backend, (TensorType.BF16, identity)), x), expected)
+
+
 def test_activations_are_rounded_to_the_nearest_of_255_levels(backend, rng):
     identity = np.zeros((32, 34), np.uint8)
     identity[:, :2], identity[:, 2:] = np.float16([1]).view(np.uint8), np.eye(32)
@@ -79,9 +120,10 @@ def test_activations_are_rounded_to_the_nearest_of_255_levels(backend, rng):
 
 
 @pytest.mark.parametrize("bad", [np.nan, np.inf])
-def test_an_activation_that_is_not_finite_spoils_its_own_row_only(backend, rng, bad):
-    matrix = pack_matrix(backend, (TensorType.Q4_0, random_rows(rng, TensorType.Q4_0, 16, 64)[0]))
-    x = rng.standard_normal((3, 64), np.float32)
+@pytest.mark.parametrize("stored_as", [TensorType.Q4_0, TensorType.Q4_K, TensorType.Q8_0], ids=lambda kind: kind.name)
+def test_an_activation_that_is_not_finite_spoils_its_own_row_only(backend, rng, bad, stored_as):
+    matrix = pack_matrix(backend, (stored_as, random_rows(rng, stored_as, 16, 256)[0]))
+    x = rng.standard_normal((3, 256), np.float32)
     x[1, 5] = bad
     assert np.isnan(linear(backend, matrix, x)).mean(axis=1).tolist() == [0, 1, 0]
 

@@ -3,12 +3,13 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from relume.backends.backend import Forward, Inputs
+from relume.backends.backend import Forward, Inputs, Precision
 from relume.backends.caches import CacheGroup, KVGroup
 from relume.backends.cpu import machine, operands, packing, storage
 from relume.backends.cpu.operands import CpuRows
 from relume.backends.cpu.ops import CpuOps
-from relume.backends.cpu.recording import Immediate, Processor, Recording
+from relume.backends.cpu.processor import Processor
+from relume.backends.cpu.recording import Immediate, Recording
 from relume.backends.cpu.storage import CpuCache, CpuKVCache, CpuStateCache
 
 
@@ -37,14 +38,15 @@ def _view(rows: CpuRows, like: NDArray[np.generic]) -> NDArray[np.generic]:
 
 class CpuBackend:
     layout = packing.LAYOUT
+    prefers_bf16 = True  # some CPUs multiply it twice as fast, and all share one layout
     packed_size = staticmethod(packing.packed_size)
     pack = staticmethod(packing.pack)
     block_bytes = staticmethod(storage.block_bytes)
     matrix = staticmethod(operands.CpuMatrix)
     vector = staticmethod(operands.CpuVector)
 
-    def __init__(self, threads: int | None = None) -> None:
-        self.processor = Processor(machine.choose_instruction_set(), machine.choose_threads(threads))
+    def __init__(self, threads: int | None = None, precision: Precision | None = None) -> None:
+        self.processor = Processor(machine.choose_instruction_set(precision), machine.choose_threads(threads))
 
     def describe(self) -> str:
         threads = self.processor.threads

@@ -2,25 +2,31 @@
 
 import os
 
+from relume.backends.backend import Precision
 from relume.backends.cores import default_threads
 from relume.backends.cpu import _native
 from relume.types.errors import ConfigError
 
-MAX_THREADS = 1024
+_ROUNDS_TO_BF16 = "avx512-bf16"
 
 
-def choose_instruction_set() -> str:
-    """The fastest that this CPU runs, unless RELUME_ISA names another."""
+def choose_instruction_set(precision: Precision | None = None) -> str:
+    """The fastest that this CPU runs at this precision, unless RELUME_ISA names another."""
     runnable = _native.instruction_sets()
-    wanted = os.environ.get("RELUME_ISA", "").strip().lower() or runnable[0]
-    if wanted not in runnable:
-        raise ConfigError(f"RELUME_ISA is {wanted!r}, but this CPU runs only {', '.join(runnable)}")
-    return wanted
+    if wanted := os.environ.get("RELUME_ISA", "").strip().lower():
+        if wanted not in runnable:
+            raise ConfigError(f"RELUME_ISA is {wanted!r}, but this CPU runs only {', '.join(runnable)}")
+        runnable = [wanted]
+    for name in runnable:
+        if precision in (None, "bf16" if name == _ROUNDS_TO_BF16 else "f32"):
+            return name
+    cause = f"RELUME_ISA={wanted}" if wanted else "this CPU"
+    raise ConfigError(f"{cause} has no products in {precision}; leave out precision (INFERENCE_PRECISION_HINT)")
 
 
 def choose_threads(requested: int | None) -> int:
     if requested is None:
         return default_threads()
-    if not 1 <= requested <= MAX_THREADS:
-        raise ConfigError(f"threads must be from 1 to {MAX_THREADS}, not {requested}")
+    if not 1 <= requested <= _native.MAX_THREADS:
+        raise ConfigError(f"threads must be from 1 to {_native.MAX_THREADS}, not {requested}")
     return requested

@@ -1,6 +1,7 @@
 """What the CPU back end's ops work on. Each `words` is the matching struct in csrc/kernels."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -111,6 +112,15 @@ class CpuMatrix:
             else:
                 self.runs.append(PanelRun(part.type, address, self.rows, part.rows, part.columns))
             self.rows += part.rows
+
+
+def main_runs(weights: Iterable[object]) -> list[PanelRun]:
+    """Those of the type that takes the most bytes."""
+    by_type: defaultdict[TensorType, list[PanelRun]] = defaultdict(list)
+    for matrix in weights:
+        for run in matrix.runs if isinstance(matrix, CpuMatrix) else ():
+            by_type[run.type].append(run)
+    return max(by_type.values(), key=lambda runs: sum(run.end - run.address for run in runs))
 
 
 class CpuChoices(NamedTuple):

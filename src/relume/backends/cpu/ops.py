@@ -5,6 +5,7 @@ from itertools import accumulate
 
 import numpy as np
 
+from relume.backends.caches import KVPrecision
 from relume.backends.cpu.operands import VALUE_BYTES, CpuChoices, CpuMatrix, CpuRows, CpuVector
 from relume.backends.cpu.packing import PANEL_ROWS
 from relume.backends.cpu.recording import Recording
@@ -47,7 +48,8 @@ class CpuOps:
         out = self._recording.rows(x.count, weights.rows)
         for run in weights.runs:
             run_bias = 0 if bias is None else bias.address + run.first_row * VALUE_BYTES
-            self._call(f"linear {run.type.name}", out.columns(run.first_row, run.rows), x, *run.words, run_bias)
+            own, tuning = out.columns(run.first_row, run.rows), self._recording.processor.tuning
+            self._call(f"linear {run.type.name}", own, x, *run.words, run_bias, *tuning)
         return out
 
     def split(self, x: CpuRows, widths: Sequence[int]) -> Sequence[CpuRows]:
@@ -94,7 +96,7 @@ class CpuOps:
         group = cache.storage.group
         same_rows = self._same_rows(k, batch.cache_indices, batch.table_starts)
         _require(same_rows and self._alike(k, v) and k.width == group.kv_heads * group.head_size, "store_kv")
-        self._call("store_kv", *self._pages(batch, cache), k, v, batch.cache_indices)
+        self._call(f"store_kv {group.precision}", *self._pages(batch, cache), k, v, batch.cache_indices)
 
     def attend(self, q: CpuRows, attention: Attention, batch: Batch, cache: LayerCache) -> CpuRows:
         group = cache.storage.group
@@ -102,7 +104,10 @@ class CpuOps:
         within_reach = not group.window or 0 < attention.window <= group.window
         same_rows = self._same_rows(q, batch.cache_indices, batch.last_visible, batch.table_starts)
         _require(heads_fit and within_reach and same_rows, "attention")
-        return self._attend(q, attention, self._pages(batch, cache), batch.cache_indices, batch.last_visible)
+        pages = self._pages(batch, cache)
+        wanted = batch.logit_rows.words if attention.logit_rows_only else NO_ROWS
+        rows = batch.cache_indices, self._recording.zeros, batch.last_visible, *wanted
+        return self._attend(q, attention, group.precision, pages, rows)
 
     def _pages(self, batch: Batch, cache: LayerCache) -> Sequence[int | CpuRows]:
         storage: CpuKVCache = cache.storage
@@ -117,25 +122,25 @@ class CpuOps:
         rows, size, zeros = q.count.capacity, attention.head_size, self._recording.zeros
         heads_fit = k.width % size == 0 and q.width % k.width == 0
         _require(heads_fit and self._alike(k, v) and self._same_rows(q, k, first, last), "attention")
-        block = self._recording.allocate(kv_layer_bytes(k.width // size, size, rows))
+        block = self._recording.allocate(kv_layer_bytes(k.width // size, size, rows, "f16"))
         pages = (block.address, 0, rows, k.width // size, size, zeros, zeros)
         indices = self._recording.constant(np.arange(rows, dtype=np.int32))
-        self._call("store_kv", *pages, k, v, indices)
-        return self._attend(q, attention, pages, indices, last, first)
+        self._call("store_kv f16", *pages, k, v, indices)
+        return self._attend(q, attention, "f16", pages, (indices, first, last, *NO_ROWS))
 
     def _attend(
         self,
         q: CpuRows,
         attention: Attention,
+        precision: KVPrecision,
         pages: Sequence[int | CpuRows],
-        indices: CpuRows,
-        last: CpuRows,
-        first: CpuRows | None = None,
+        rows: Sequence[int | CpuRows],
     ) -> CpuRows:
+        """`rows` are each one's cache index, the first and the last index that it sees, and those that are wanted."""
         _require(0 <= attention.window < 2**31, "attention")
         out = self._recording.rows(q.count, q.width)
         settings = attention.window, float(attention.scale), float(attention.softcap)
-        self._call("attention", *pages, out, q, indices, first or self._recording.zeros, last, *settings)
+        self._call(f"attention {precision}", *pages, out, q, *rows, *settings)
         return out
 
     def causal_conv(
@@ -182,7 +187,8 @@ class CpuOps:
         self._recording.keep(stack)
         run, rows = stack.runs[0], stack.rows // experts
         out = self._recording.rows(x.count, ids.width * rows)
-        self._call(f"experts {run.type.name}", out, x, run.address, rows, run.columns, experts, ids)
+        tuning = self._recording.processor.tuning
+        self._call(f"experts {run.type.name}", out, x, run.address, rows, run.columns, experts, ids, *tuning)
         return out
 
     def mix(self, outputs: CpuRows, weights: CpuRows) -> CpuRows:

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from relume.formats.tensors import TensorType
 
-LAYOUT = "cpu-1"
+LAYOUT = "cpu-2"
 PANEL_ROWS = 16
 FLOAT_COLUMNS = 16  # rows of floats are padded to a multiple of this
 
@@ -17,7 +17,7 @@ FLOAT_COLUMNS = 16  # rows of floats are padded to a multiple of this
 _FIELDS = {
     TensorType.F32: [(4, FLOAT_COLUMNS)],
     TensorType.F16: [(2, FLOAT_COLUMNS)],
-    TensorType.BF16: [(2, FLOAT_COLUMNS)],
+    TensorType.BF16: [(4, FLOAT_COLUMNS // 2)],
     TensorType.Q4_0: [(2, 1), (4, 4)],
     TensorType.Q4_1: [(2, 2), (4, 4)],
     TensorType.Q5_0: [(2, 1), (4, 5)],

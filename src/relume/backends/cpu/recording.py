@@ -2,7 +2,6 @@
 
 import struct
 from collections import defaultdict
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -12,21 +11,15 @@ from relume.backends import memory
 from relume.backends.cpu import _native
 from relume.backends.cpu.operands import VALUE_BYTES, Buffer, CpuRows, RowCount
 from relume.backends.cpu.packing import round_up
+from relume.backends.cpu.processor import Processor
 from relume.types.errors import ModelError
-
-
-@dataclass(slots=True)
-class Processor:
-    instruction_set: str
-    threads: int
-    kernel_seconds: defaultdict[str, float] | None = None  # set it to have each kernel's time added up
 
 
 class Recording:
     """A list of kernel calls over buffers that never move."""
 
     def __init__(self, processor: Processor) -> None:
-        self._processor = processor
+        self.processor = processor
         self._spare: defaultdict[int, list[NDArray[np.uint8]]] = defaultdict(list)
         self._kept: list[object] = []
         self._equal_counts: set[tuple[RowCount, RowCount]] = set()
@@ -35,7 +28,7 @@ class Recording:
         self._clear()
 
     def _clear(self) -> None:
-        self._program = _native.Program(self._processor.instruction_set)
+        self._program = _native.Program(self.processor.instruction_set)
         self._kernels: list[str] = []
 
     def allocate(self, size: int) -> Buffer:
@@ -87,7 +80,7 @@ class Recording:
         for one, other in self._equal_counts:
             if one.live[0] != other.live[0]:
                 raise ModelError(f"the model combines {one.live[0]} rows with {other.live[0]}")
-        processor = self._processor
+        processor = self.processor
         if processor.kernel_seconds is None:
             self._program.replay(processor.threads)
             return

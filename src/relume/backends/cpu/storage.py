@@ -1,20 +1,20 @@
 """The CPU's caches. Each block holds all layers of its group, so the memory in use is one piece."""
 
 from relume.backends import memory, paging
-from relume.backends.caches import CacheGroup, KVGroup, StateGroup
+from relume.backends.caches import CacheGroup, KVGroup, KVPrecision, StateGroup
 from relume.backends.cpu.operands import VALUE_BYTES, address_of
 from relume.backends.cpu.packing import round_up
-from relume.types.errors import ConfigError
 
 SHEET_TOKENS = 16
-_HALF_BYTES = 2
 _CACHE_LINE = 64
 _PAGE = 4096
 
 
-def kv_layer_bytes(heads: int, head_size: int, block_size: int) -> int:
-    """The F16 keys and values of one block in one layer."""
-    return heads * round_up(block_size, SHEET_TOKENS) * round_up(head_size, SHEET_TOKENS) * 2 * _HALF_BYTES
+def kv_layer_bytes(heads: int, head_size: int, block_size: int, precision: KVPrecision) -> int:
+    """The keys and values of one block in one layer, as csrc/kernels/sheets.h lays them out."""
+    code_bytes, steps = (2, 1) if precision == "f16" else (1, 2)
+    token = 2 * round_up(head_size, SHEET_TOKENS) * code_bytes + steps * VALUE_BYTES
+    return heads * round_up(block_size, SHEET_TOKENS) * token
 
 
 def _part_bytes(group: StateGroup) -> list[int]:
@@ -23,9 +23,7 @@ def _part_bytes(group: StateGroup) -> list[int]:
 
 def block_bytes(group: CacheGroup, block_size: int) -> int:
     if isinstance(group, KVGroup):
-        if group.precision != "f16":
-            raise ConfigError(f"the CPU has no kernels for a {group.precision} KV cache; use f16")
-        layer = kv_layer_bytes(group.kv_heads, group.head_size, block_size)
+        layer = kv_layer_bytes(group.kv_heads, group.head_size, block_size, group.precision)
     else:
         layer = sum(_part_bytes(group))
     # An odd number of pages keeps a sequence's blocks out of each other's cache sets.
@@ -51,8 +49,8 @@ class CpuKVCache(CpuCache):
     def layer_words(self, layer: int) -> tuple[int, ...]:
         """The start of `Pages` in csrc/kernels/pages.h."""
         heads, head_size = self.group.kv_heads, self.group.head_size
-        address = address_of(self.blocks) + layer * kv_layer_bytes(heads, head_size, self.block_size)
-        return address, self.blocks.shape[1] // _HALF_BYTES, self.block_size, heads, head_size
+        layer_bytes = kv_layer_bytes(heads, head_size, self.block_size, self.group.precision)
+        return address_of(self.blocks) + layer * layer_bytes, self.blocks.shape[1], self.block_size, heads, head_size
 
 
 class CpuStateCache(CpuCache):

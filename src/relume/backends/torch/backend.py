@@ -78,6 +78,7 @@ class TorchBackend:
     """With `triton`, weights stay quantised and Relume's kernels run; without, all is plain PyTorch."""
 
     layout = "torch-1"  # rows as the file stores them; the device takes them apart faster than a disk could be read
+    prefers_bf16 = False
 
     def __init__(self, device: torch.device, threads: int | None = None, triton: bool = False) -> None:
         self._device, self._triton, self._noted = device, triton, set[TensorType]()

@@ -61,7 +61,7 @@ def batch(
         raise InputError(f"{source} holds no prompts{first}")
     settings = {"system": chat.system or None, "thinking": chat.thinking, "raw": raw or None, **_plain(fields)}
     settings |= {"quantize": properties.load.quantize, "max_context": options.max_context}
-    settings["max_image_tokens"] = options.max_image_tokens
+    settings |= {"max_image_tokens": options.max_image_tokens, "precision": properties.load.precision}
     if properties.load.kv_cache_type != "f16":  # files from before there was a choice must keep their hash
         settings["kv_cache_type"] = properties.load.kv_cache_type
     files = [resolve(part, properties.load.progress).files for part in (model, options.mmproj) if part is not None]

@@ -75,5 +75,5 @@ class SelfAttention:
             return ops.full_attention(q, k, v, attention, *context.spans[self.window])
         assert context.batch and context.cache
         ops.store_kv(k, v, context.batch, context.cache)
-        attention = Attention(self.head_size, self.scale, self.window, self.softcap)
+        attention = Attention(self.head_size, self.scale, self.window, self.softcap, logit_rows_only=context.last)
         return ops.attend(q, attention, context.batch, context.cache)

@@ -42,6 +42,7 @@ class Context(NamedTuple):
     batch: Batch | None = None
     cache: LayerCache | None = None
     spans: Mapping[int, Span] | None = None  # by the layer's window
+    last: bool = False  # whether only the batch's logit rows go on from this layer
 
 
 class Mixer(Protocol):

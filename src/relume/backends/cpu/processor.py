@@ -1,0 +1,38 @@
+"""How kernels are run: with which instructions, on how many threads, and with which settings."""
+
+from collections import defaultdict
+from typing import NamedTuple
+
+
+class Tuning(NamedTuple):
+    """The settings of a matrix product that change no bit. csrc/kernels/tuning.h explains them."""
+
+    streams: int
+    near_bytes: int
+    far_bytes: int
+    far_attempts: int
+    streamed_tiles: int
+    tile_tokens: int
+    span_tokens: int
+
+    def describe(self) -> str:
+        near = [f"{self.near_bytes} bytes ahead into L1"] if self.near_bytes else []
+        far = [f"{self.far_bytes} bytes ahead into L2 (x{self.far_attempts})"] if self.far_bytes else []
+        return (
+            f"{self.streams} stream{'s' * (self.streams > 1)}, prefetch {' and '.join(near + far) or 'off'}, "
+            f"unpacking from {self.streamed_tiles + 1} tiles, tiles of at most {self.tile_tokens} tokens "
+            f"in spans of {self.span_tokens}"
+        )
+
+
+# The first was timed on Zen 4, and the second on Zen 3. Arm's CPUs, whose tiles are as small, get the second.
+_ONE_STREAM = Tuning(1, near_bytes=0, far_bytes=6144, far_attempts=3, streamed_tiles=2, tile_tokens=12, span_tokens=128)
+_THREE_STREAMS = _ONE_STREAM._replace(streams=3, near_bytes=800, far_bytes=0, far_attempts=0, streamed_tiles=1)
+
+
+class Processor:
+    def __init__(self, instruction_set: str, threads: int) -> None:
+        self.instruction_set, self.threads = instruction_set, threads
+        self.tuning = _ONE_STREAM if instruction_set.startswith("avx512") else _THREE_STREAMS
+        self.tuned = False  # whether `tuning` was chosen by timing on this machine
+        self.kernel_seconds: defaultdict[str, float] | None = None  # set it to have each kernel's time added up
