@@ -1,9 +1,11 @@
-"""How close Relume's logits are to the references': python benchmarks/accuracy.py FOLDER [135M | 360M]
+"""How close Relume's logits are to the references': python benchmarks/accuracy.py FOLDER [SIZE [PASSAGES]]
 
-FOLDER is what models.py made. The text is the first 500 tokens of this project's licence.
+FOLDER is what models.py made, and SIZE is 135M, 360M or 1.7B. The passages, of 500 tokens each, are from this project's
+licence. The truth is transformers in float32.
 """
 
 import sys
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -27,21 +29,31 @@ def divergence(truth: np.ndarray, logits: np.ndarray) -> float:
     return float((np.exp(expected) * (expected - log_softmax(logits))).sum(axis=1).mean())
 
 
-def main(folder: Path, size: str = "135M") -> None:
-    source, half = folder / f"SmolLM2-{size}-Instruct", folder / f"smol{size}-f16.gguf"
+def main(folder: Path, size: str = "135M", count: str = "4") -> None:
+    source = folder / f"SmolLM2-{size}-Instruct"
     text = " ".join(Path(__file__).parents[1].joinpath("LICENSE").read_text(encoding="utf-8").split())
-    tokens = Tokenizer(source).encode(text).input_ids.data[0, :TOKENS].tolist()
-    best = transformers_logits(load_transformers(source), tokens).argmax(axis=1)
-    for model in (source, half):
-        equal = (relume_logits(model, tokens).argmax(axis=1) == best).mean()
-        print(f"{model.name}: top token equals transformers' at {equal:.1%} of {len(tokens)} positions")
+    passages = Tokenizer(source).encode(text).input_ids.data[0, : int(count) * TOKENS].reshape(-1, TOKENS).tolist()
 
-    truth = llama_cpp_logits(half, tokens, context=512)
-    for kind in ("Q4_0", "Q4_K_M", "Q8_0"):
-        model = folder / f"smol{size}-{kind}.gguf"
-        ours = divergence(truth, relume_logits(model, tokens))
-        theirs = divergence(truth, llama_cpp_logits(model, tokens, context=512))
-        print(f"{model.name}: KL from F16 {ours:.5f}, llama.cpp {theirs:.5f}, ratio {ours / theirs:.2f}")
+    def over_passages(logits: Callable[..., np.ndarray], model: object, **options: object) -> np.ndarray:
+        return np.concatenate([logits(model, tokens, **options) for tokens in passages])
+
+    truth = over_passages(transformers_logits, load_transformers(source))
+
+    def report(label: str, logits: np.ndarray) -> float:
+        equal, error = (logits.argmax(axis=1) == truth.argmax(axis=1)).mean(), divergence(truth, logits)
+        print(f"{label}: KL {error:.3g}, top token equal at {equal:.1%} of {len(truth)} positions", flush=True)
+        return error
+
+    report("safetensors", over_passages(relume_logits, source))
+    report("safetensors, precision f32", over_passages(relume_logits, source, precision="f32"))
+    report("the same with a u8 KV cache", over_passages(relume_logits, source, precision="f32", kv_cache_type="u8"))
+    for kind in ("f16", "BF16", "Q8_0", "Q4_K_M", "IQ4_XS", "Q4_0"):
+        if (model := folder / f"smol{size}-{kind}.gguf").exists():
+            ours = report(f"{kind}, Relume", over_passages(relume_logits, model))
+            theirs = report(f"{kind}, llama.cpp", over_passages(llama_cpp_logits, model, context=512))
+            print(f"{kind}: ratio {ours / theirs:.2f}")
+            if kind == "Q4_K_M":
+                report(f"{kind} with a u8 KV cache", over_passages(relume_logits, model, kv_cache_type="u8"))
 
 
 if __name__ == "__main__":

@@ -7,6 +7,8 @@ import base64
 import io
 import json
 import os
+import re
+import subprocess
 import sys
 import tempfile
 import time
@@ -208,7 +210,25 @@ def picture(engine: str, model: str) -> dict[str, float]:
     return {"pictures": 60 / (time.perf_counter() - began)}
 
 
+def ik(engine: str, workload: str, model: str) -> dict[str, float]:
+    """ik_llama.cpp, through its own benchmark programs in the folder IK_BIN. "ik+rtr" repacks the weights at load."""
+    repack = engine.endswith("+rtr")
+
+    def output(program: str, options: str) -> str:
+        command = [Path(os.environ["IK_BIN"], program), "-m", model, "-t", str(THREADS), *options.split()]
+        return subprocess.check_output(command, stderr=subprocess.STDOUT, text=True, errors="replace")
+
+    if workload == "batch":
+        table = output("llama-batched-bench", f"-tb {THREADS} -c 4096 -npp 64 -ntg 32 -npl 16" + " -rtr" * repack)
+        last_row = re.findall(r"^\|.*", table, re.MULTILINE)[-1]
+        return {"decode": float(last_row.split("|")[8])}
+    tests = {"single": "-p 512 -n 64", "long": "-p 4096 -n 0 -gp 4096,32"}[workload]
+    rates = re.findall(r'"avg_ts": ([\d.]+)', output("llama-bench", f"-r 1 -rtr {int(repack)} -o json {tests}"))
+    return dict(zip(("prompt", "decode"), map(float, rates), strict=True))
+
+
 WORKLOADS = {workload.__name__: workload for workload in (single, batch, long, shared, start, picture)}
 
 if __name__ == "__main__":
-    print(json.dumps(WORKLOADS[sys.argv[2]](sys.argv[1], sys.argv[3])))
+    name, work, file = sys.argv[1:]
+    print(json.dumps(ik(name, work, file) if name.startswith("ik") else WORKLOADS[work](name, file)))

@@ -51,7 +51,7 @@ def main() -> None:
     parser.add_argument("workload", choices=WORKLOADS)
     parser.add_argument("model")
     parser.add_argument(
-        "--engines", nargs="+", default=["relume", "llama.cpp", "llama.cpp+flash"], help="also: openvino"
+        "--engines", nargs="+", default=["relume", "llama.cpp", "llama.cpp+flash"], help="also: openvino, ik, ik+rtr"
     )
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--at-least", nargs="+", default=[], metavar="FIGURE=RATIO", help="exit 1 below these ratios")

@@ -41,6 +41,13 @@ class Product {
   public:
     Product(Pool& pool, const Matrix<Block>& shape, const float* bias, const Tuning& tuning, int tokens)
         : pool_(pool), shape_(shape), bias_(bias), tuning_(tuning) {
+        // A small matrix has too few panels for many threads, unless tasks are smaller than is best for one.
+        const int enough = 3 * relume::thread_count(pool);
+        tuning_.streams = most(1, least(int(tuning.streams), shape.panels() / enough));
+        while (tuning_.span_tokens >= 64 &&
+               divide_up(tokens, int(tuning_.span_tokens)) * divide_up(shape.panels(), kPanels) < enough)
+            tuning_.span_tokens /= 2;
+
         Carver carver;
         const size_t x = carver.add<Activations<Coding>>(size_t(tokens) * groups());
         const size_t slots = carver.add<Slot>(tokens), tiles = carver.add<Tile>(tokens),

@@ -87,6 +87,10 @@ class Recording:
         for kernel, seconds in zip(self._kernels, self._program.profile(processor.threads), strict=True):
             processor.kernel_seconds[kernel] += seconds
 
+    def rehearse(self, threads: int) -> list[tuple[int, float]]:
+        """Replay on one thread, with the work cut as for `threads`. Gives the tasks and seconds of each round."""
+        return self._program.rehearse(threads)
+
 
 class Immediate(Recording):
     """Replays each call at once, as a list of one."""
