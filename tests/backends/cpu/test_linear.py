@@ -73,7 +73,8 @@ def test_a_token_gets_the_same_bits_in_any_batch_on_any_threads(backend, rng, st
 
 @every_type
 def test_no_tuning_changes_a_bit(backend, rng, stored_as):
-    matrix = pack_matrix(backend, (stored_as, random_rows(rng, stored_as, 70, width_for(stored_as))[0]))
+    matrix = pack_matrix(backend, (stored_as, random_rows(rng, stored_as, 200, width_for(stored_as))[0]))
+    backend.processor.threads = 1  # so that there are panels enough for four streams
     x = rng.standard_normal((29, matrix.columns), np.float32)
     expected = linear(backend, matrix, x)
     for tuning in (Tuning(1, 0, 0, 0, 0, 1, 1), Tuning(2, 64, 4096, 2, 4, 3, 7), Tuning(4, 800, 0, 0, 1, 12, 256)):
