@@ -9,7 +9,9 @@ constexpr int kQuantPanels = 1, kQuantTokens = 4, kStreamedQuantTokens = 4, kByt
 constexpr bool kWideSums = false;
 
 INLINE NativeInts dot_shorts(NativeInts sum, NativeInts pairs, int32_t pair) {
-    return NativeInts(_mm256_add_epi32(__m256i(sum), _mm256_madd_epi16(__m256i(pairs), _mm256_set1_epi32(pair))));
+    __m256i total = _mm256_add_epi32(__m256i(sum), _mm256_madd_epi16(__m256i(pairs), _mm256_set1_epi32(pair)));
+    asm("" : "+x"(total));  // as in `dot`
+    return NativeInts(total);
 }
 
 template <bool Signed>
