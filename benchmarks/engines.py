@@ -215,8 +215,11 @@ def ik(engine: str, workload: str, model: str) -> dict[str, float]:
     repack = engine.endswith("+rtr")
 
     def output(program: str, options: str) -> str:
-        command = [Path(os.environ["IK_BIN"], program), "-m", model, "-t", str(THREADS), *options.split()]
-        return subprocess.check_output(command, stderr=subprocess.STDOUT, text=True, errors="replace")
+        command = [Path(os.environ["IK_BIN"], program).resolve(), "-m", Path(model).resolve(), "-t", str(THREADS)]
+        with tempfile.TemporaryDirectory() as folder:  # it leaves a log where it runs
+            return subprocess.check_output(
+                [*command, *options.split()], cwd=folder, stderr=subprocess.STDOUT, text=True, errors="replace"
+            )
 
     if workload == "batch":
         table = output("llama-batched-bench", f"-tb {THREADS} -c 4096 -npp 64 -ntg 32 -npl 16" + " -rtr" * repack)

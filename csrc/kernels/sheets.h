@@ -12,6 +12,7 @@ namespace {
 constexpr int kSquare = kWidth * kWidth;
 
 // The step in which a vector's length is at most 32,000. No sum of products of two such vectors overflows.
+// The squares stay finite for any key, which F16 bounds, and for a query below 10^18.
 INLINE float step_for_int16(const float* values, int size) {
     Floats squares = 0.0f;
     for (int column = 0; column < size; column += kWidth)

@@ -1,4 +1,4 @@
-// The settings of a matrix product that change its speed and none of its bits. backends/cpu/tuning.py chooses them.
+// The settings of a matrix product that change its speed and none of its bits. backends/cpu/tuner.py chooses them.
 #pragma once
 
 #include <stdint.h>
