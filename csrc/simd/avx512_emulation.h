@@ -5,7 +5,7 @@
 #include <simde/x86/avx512.h>
 #include <simde/x86/f16c.h>
 
-// SIMDe 0.7 lacks these four, so each is its AVX2 form on both halves.
+// SIMDe 0.7 lacks these five, so each is its AVX2 form on both halves.
 #define RELUME_BOTH_HALVES(Result, name, Argument, Part, expression)                         \
     static inline Result name(Argument whole, int = 0) {                                     \
         Part parts[2];                                                                       \
@@ -22,9 +22,12 @@ RELUME_BOTH_HALVES(__m256i, emulated_cvtps_ph, __m512, __m256, simde_mm256_cvtps
 RELUME_BOTH_HALVES(__m512i, emulated_cvtepu16_epi32, __m256i, __m128i, simde_mm256_cvtepu16_epi32(part))
 RELUME_BOTH_HALVES(__m512i, emulated_cvtepu8_epi32, __m128i, int64_t,
                    simde_mm256_cvtepu8_epi32(simde_mm_set1_epi64x(part)))
+RELUME_BOTH_HALVES(__m512i, emulated_cvtepi8_epi32, __m128i, int64_t,
+                   simde_mm256_cvtepi8_epi32(simde_mm_set1_epi64x(part)))
 
 #undef _mm512_cvtps_ph
 #define _mm512_cvtph_ps emulated_cvtph_ps
 #define _mm512_cvtps_ph emulated_cvtps_ph
 #define _mm512_cvtepu16_epi32 emulated_cvtepu16_epi32
 #define _mm512_cvtepu8_epi32 emulated_cvtepu8_epi32
+#define _mm512_cvtepi8_epi32 emulated_cvtepi8_epi32
