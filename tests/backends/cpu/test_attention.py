@@ -145,6 +145,15 @@ def test_bytes_keep_the_small_columns_of_a_key_beside_a_large_one(backend, rng, 
     assert relative_error(causal(backend, qkv, attention, "u8"), exact) < plain_error / 3
 
 
+@pytest.mark.parametrize("size", [64, 128])
+def test_integer_scores_keep_the_small_columns_of_a_key_beside_a_huge_one(backend, rng, size):
+    qkv, attention = any_tokens(rng, 100, 2, 1, size), Attention(size, size**-0.5)
+    qkv[1][:, 3] += 300  # like a large bias
+    exact = causal_reference(qkv, attention, np.asarray)
+    cost_of_f16 = relative_error(causal_reference(qkv, attention), exact)
+    assert relative_error(causal(backend, qkv, attention), exact) < 1.5 * cost_of_f16
+
+
 @pytest.mark.parametrize("precision", ["f16", "u8"])
 @pytest.mark.parametrize("spoilt", [0, 1, 2], ids=["query", "key", "value"])
 def test_a_nan_reaches_the_rows_that_see_it_and_no_others(backend, rng, precision, spoilt):
