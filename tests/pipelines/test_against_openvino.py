@@ -1,10 +1,10 @@
 """One program, run with openvino_genai and with Relume in its place."""
 
-from pathlib import Path
 
 import pytest
 
 import relume
+from relume.sources.resolve import resolve
 
 pytestmark = pytest.mark.peer
 
@@ -17,13 +17,11 @@ def no_telemetry(monkeypatch):
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
     """An F16 GGUF of SmolLM2-135M-Instruct: random weights would leave near ties for rounding to decide."""
-    from huggingface_hub import snapshot_download
-
     from benchmarks.models import convert_llama
 
-    source = snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=["*.json", "model.safetensors"])
+    source = resolve("HuggingFaceTB/SmolLM2-135M-Instruct").files["config.json"].parent
     path = tmp_path_factory.mktemp("models") / "smol135M-f16.gguf"
-    convert_llama(Path(source), path)
+    convert_llama(source, path)
     return str(path)
 
 
