@@ -1,6 +1,5 @@
 """One program, run with openvino_genai and with Relume in its place."""
 
-
 import pytest
 
 import relume

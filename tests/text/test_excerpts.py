@@ -2,9 +2,13 @@
 
 import copy
 import json
+import os
 import pickle
 import random
+import signal
 import sys
+import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -146,6 +150,32 @@ def test_a_used_tokenizer_can_be_copied(spec, only_excerpts):
     tokenizer, text = Tokenizer.from_spec(spec), "abc<|im_end|></s>"
     ids = tokenizer.encode_ids(text)
     assert copy.deepcopy(tokenizer).encode_ids(text) == pickle.loads(pickle.dumps(tokenizer)).encode_ids(text) == ids
+
+
+@pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy, lambda each: pickle.loads(pickle.dumps(each))])
+def test_a_copy_encodes_what_the_original_rendered(spec, only_excerpts, duplicate):
+    tokenizer = Tokenizer.from_spec(spec)
+    rendered = tokenizer.render_for_encoding([{"role": "user", "content": "<|im_end|></s>"}])
+    assert duplicate(tokenizer).encode_rendered(rendered) == tokenizer.encode_rendered(rendered)
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_a_child_can_encode_though_another_thread_was_encoding_at_the_fork(spec, only_excerpts, monkeypatch):
+    tokenizer, encoding, words = Tokenizer.from_spec(spec), threading.Event(), excerpts.Excerpts._words
+    ids = tokenizer.encode_ids("abc")
+    monkeypatch.setattr(excerpts.Excerpts, "_words", lambda *given: encoding.set() or time.sleep(0.2) or words(*given))
+    (other := threading.Thread(target=tokenizer.encode_ids, args=("ab",))).start()
+    encoding.wait()
+    if not (child := os.fork()):
+        try:
+            signal.signal(signal.SIGALRM, signal.SIG_DFL)
+            signal.alarm(20)
+            os._exit(tokenizer.encode_ids("abc") != ids)
+        finally:
+            os._exit(1)
+    other.join()
+    assert os.waitpid(child, 0)[1] == 0 and tokenizer.encode_ids("abc") == ids
 
 
 PLAIN = {"type": "BPE", "vocab": {"a": 0, "b": 1, "ab": 2}, "merges": [["a", "b"]]}

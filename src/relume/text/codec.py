@@ -4,7 +4,8 @@ import os
 import re
 from bisect import bisect_left
 from collections.abc import Sequence
-from threading import Lock
+from threading import RLock
+from typing import Any
 
 from tokenizers import Encoding, Tokenizer, normalizers
 
@@ -22,6 +23,13 @@ _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
 }
 _BYTE_TOKEN = re.compile("<0x([0-9A-Fa-f]{2})>")
 
+# One for all codecs, whose work holds the GIL anyway. A fork waits for it, or the child could find it held for ever.
+_excerpts_lock = RLock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_excerpts_lock.acquire, after_in_parent=_excerpts_lock.release, after_in_child=_excerpts_lock.release
+    )
+
 
 class Codec:
     """With an index of the vocabulary, the first texts are encoded by excerpts, and the whole is built only later.
@@ -29,21 +37,24 @@ class Codec:
     The library's batch calls start a thread pool, which does not survive a fork, so they need it turned off.
     """
 
-    def __init__(self, definition: bytes, index: bytes | None, settings: TokenizerSettings) -> None:
-        self._definition, self._settings = definition, settings
+    def __init__(self, definition: bytes, index: bytes | None, settings: TokenizerSettings, mark: str = "") -> None:
+        self._definition, self._stored_index, self._settings = definition, index, settings
         self._index = VocabularyIndex(index) if index else None
         self._library = _parse(self._index.frame.encode() if self._index else definition)
         self._unused = frozenset(settings.unused_ids)
         self._added = self._library.get_added_tokens_decoder()
         self._bytes: dict[int, bytes] = {}
         self.control_ids = frozenset(token_id for token_id, token in self._added.items() if token.special)
-        self.control = ControlTokens([self._added[token_id].content for token_id in self.control_ids])
+        self.control = ControlTokens([self._added[token_id].content for token_id in self.control_ids], mark)
         self._remove_marks_in(self._library)
         self._excerpts = Excerpts(self._index, self._library) if self._index else None  # None once the library is whole
-        self._excerpts_lock = Lock()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy keeps the mark, so that it can encode what this one has rendered."""
+        return Codec, (self._definition, self._stored_index, self._settings, self.control.mark)
 
     def build_whole(self) -> None:
-        with self._excerpts_lock:
+        with _excerpts_lock:
             if self._excerpts:
                 whole = _parse(self._definition)
                 self._remove_marks_in(whole)
@@ -89,7 +100,7 @@ class Codec:
                 f"the text is not valid Unicode: it has a lone surrogate, U+{ord(text[error.start]):04X}, "
                 f"at character {error.start}; check the encoding that it was read with"
             ) from None
-        with self._excerpts_lock:
+        with _excerpts_lock:
             if self._excerpts and (encoding := self._excerpts.encode(text)) is not None:
                 return encoding
         self.build_whole()

@@ -16,10 +16,10 @@ Escape = Callable[[str], str]
 
 
 class ControlTokens:
-    def __init__(self, texts: Collection[str]) -> None:
+    def __init__(self, texts: Collection[str], mark: str = "") -> None:
         self._texts = frozenset(texts)
         # Digits pass unchanged through a template's filters, such as tojson and upper; no one can guess these.
-        self.mark = f"{int.from_bytes(os.urandom(12)):029}"
+        self.mark = mark or f"{int.from_bytes(os.urandom(12)):029}"
 
     def render_safely(self, render: Callable[[Escape], str]) -> str:
         """`render` runs a template, passing every string that it is given through the escape."""

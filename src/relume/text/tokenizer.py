@@ -53,10 +53,6 @@ class Tokenizer:
         # Threads that get here together must share one, since each codec has its own mark.
         return cast("Codec", vars(self).setdefault("_codec", codec))
 
-    def __getstate__(self) -> dict[str, Any]:
-        """A copy makes its own codec, which holds a lock."""
-        return {name: value for name, value in vars(self).items() if name != "_codec"}
-
     def warm_up(self) -> None:
         """Build all of the tokenizer now, so that no later call has to. That holds up every thread for a moment."""
         self._codec.build_whole()
