@@ -6,6 +6,7 @@ import io
 import os
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -46,7 +47,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     """Returns the exit status. A fault that is not Relume's own is one line on standard error."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding=None if sys.stdout.isatty() else "utf-8", errors="backslashreplace")
-    if arguments is None:  # the process is ours, and a last search for garbage would be a tenth of a short run
+    if _is_our_process():  # a last search for garbage would be a tenth of a short run
         atexit.register(gc.freeze)
     given = list(sys.argv[1:] if arguments is None else arguments)
     command = typer.main.get_command(app)
@@ -74,6 +75,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except MemoryError:
         return _fail("out of memory; take a smaller model, or try --quantize q4_0 or --max-context")
     return 0
+
+
+def _is_our_process() -> bool:
+    """A program that calls `main` may count on the last search for garbage, to flush the files that it left open."""
+    script = Path(getattr(sys.modules.get("__main__"), "__file__", None) or "")
+    return (script.parent if script.stem == "__main__" else script).stem == "relume"
 
 
 def _fail(message: str, status: int = FAILED) -> int:
