@@ -41,9 +41,15 @@ def show_log(verbose: bool) -> None:
 
 
 def timings(metrics: PerfMetrics) -> str:
-    cached, speed = metrics.get_num_cached_tokens(), metrics.get_throughput().mean
+    cached, speed = metrics.get_num_cached_tokens(), _tokens_a_second(metrics)
     return (
         f"prompt: {metrics.get_num_input_tokens()} tokens{f' ({cached} cached)' if cached else ''}"
         f" in {metrics.get_ttft().mean / 1000:.2f} s | "
         f"answer: {metrics.get_num_generated_tokens()} tokens{f' at {speed:.1f} tokens/s' if speed > 0 else ''}"
     )
+
+
+def _tokens_a_second(metrics: PerfMetrics) -> float:
+    """After the first token. `get_throughput` counts every step alike, however many drafts it accepted."""
+    times, counts = metrics.raw_metrics.m_new_token_times, metrics.raw_metrics.m_batch_sizes
+    return 1000 * sum(counts[1:]) / (times[-1] - times[0]) if times and times[-1] > times[0] else 0.0
