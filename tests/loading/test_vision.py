@@ -123,6 +123,14 @@ def test_properties_for_each_device_and_part():
     assert parts == [("CUDA", 4, "q4_0"), ("CPU", 2, None)]
 
 
+@pytest.mark.parametrize(("device", "precision"), [("CUDA", None), ("cpu", "f32")])
+def test_a_tower_inherits_no_type_that_its_device_would_refuse(device, precision):
+    given = {"kv_cache_type": "u8", "precision": "f32", "vision_encoder_properties": {"device": device}}
+    properties = read_properties([], [], given)
+    assert (properties.load.kv_cache_type, properties.load.precision) == ("u8", "f32")
+    assert (properties.tower.load.kv_cache_type, properties.tower.load.precision) == ("f16", precision)
+
+
 @pytest.mark.parametrize(
     ("properties", "message"),
     [

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, fields, replace
 from os import PathLike
 from typing import Any
 
+from relume.backends.devices import is_native
 from relume.engine.graph_cache import choose_capacity
 from relume.loading.options import LoadOptions, parse_kv_precision
 from relume.text.tokenizer import Tokenizer
@@ -129,7 +130,10 @@ def _for_each_part(
     for name, options in devices.items():
         require(name in used, f"DEVICE_PROPERTIES names {brief(name)}, where nothing runs; use {used[0]!r}")
         require("device" not in options, "DEVICE_PROPERTIES cannot change a device; use vision_encoder_properties")
-    decoder, tower = (replace(shared, **devices.get(name, {})) for name in used)
+    decoder = replace(shared, **devices.get(used[0], {}))
+    # A tower has no KV cache, and only the CPU has a choice of precision. Another device would refuse either.
+    inherited = replace(shared, kv_cache_type="f16", precision=shared.precision if is_native(used[1]) else None)
+    tower = replace(inherited, **devices.get(used[1], {}))
     # Four bits would spoil a tower's embeddings, and it is bound by arithmetic, not by memory.
     return decoder, replace(replace(tower, quantize=tower.quantize and "q8_0"), **for_tower)
 
