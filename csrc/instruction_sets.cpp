@@ -25,8 +25,9 @@ void add_vector_tables(NamedTables& tables) {
     if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return;
     const unsigned newer = Cpuid(7, 0).eax >= 1 ? Cpuid(7, 1).eax : 0;
     const bool avx_vnni = newer & 1 << 4, bf16 = newer & 1 << 5;
-    if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
-        __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512vnni")) {
+    const bool avx512 =
+        __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+    if (avx512 && __builtin_cpu_supports("avx512vnni")) {
         tables.emplace_back("avx512", &kernels_avx512);
         // Intel's cores multiply BF16 vectors no faster than floats, so the rounding would buy nothing there.
         if (bf16)
@@ -34,6 +35,7 @@ void add_vector_tables(NamedTables& tables) {
                            &kernels_avx512_bf16);
     }
     if (avx_vnni) tables.emplace_back("avx-vnni", &kernels_avx_vnni);
+    if (avx512) tables.emplace_back("avx512-bw", &kernels_avx512_bw);
     tables.emplace_back("avx2", &kernels_avx2);
 }
 

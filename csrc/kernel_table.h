@@ -30,7 +30,7 @@ struct KernelTable {
 };
 
 extern const KernelTable kernels_portable, kernels_neon, kernels_neon_i8mm;
-extern const KernelTable kernels_avx2, kernels_avx_vnni, kernels_avx512, kernels_avx512_bf16;
+extern const KernelTable kernels_avx2, kernels_avx_vnni, kernels_avx512_bw, kernels_avx512, kernels_avx512_bf16;
 extern const KernelTable kernels_avx_vnni_emulated, kernels_avx512_emulated;
 
 }  // namespace relume
