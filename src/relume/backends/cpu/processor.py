@@ -25,7 +25,7 @@ class Tuning(NamedTuple):
         )
 
 
-# The first was timed on Zen 4, and the second on Zen 3. Arm's CPUs, whose tiles are as small, get the second.
+# The first was timed on Zen 4, and the second on Zen 3 and Skylake. Arm, with tiles like Zen 3's, gets the second.
 _ONE_STREAM = Tuning(1, near_bytes=0, far_bytes=6144, far_attempts=3, streamed_tiles=2, tile_tokens=12, span_tokens=128)
 _THREE_STREAMS = _ONE_STREAM._replace(streams=3, near_bytes=800, far_bytes=0, far_attempts=0, streamed_tiles=1)
 
@@ -33,6 +33,6 @@ _THREE_STREAMS = _ONE_STREAM._replace(streams=3, near_bytes=800, far_bytes=0, fa
 class Processor:
     def __init__(self, instruction_set: str, threads: int) -> None:
         self.instruction_set, self.threads = instruction_set, threads
-        self.tuning = _ONE_STREAM if instruction_set.startswith("avx512") else _THREE_STREAMS
+        self.tuning = _ONE_STREAM if instruction_set in ("avx512", "avx512-bf16") else _THREE_STREAMS
         self.tuned = False  # whether `tuning` was chosen by timing on this machine
         self.kernel_seconds: defaultdict[str, float] | None = None  # set it to have each kernel's time added up
