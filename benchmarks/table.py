@@ -1,6 +1,8 @@
-"""Run the races of docs/performance.md, print its table and draw its chart: python benchmarks/table.py FOLDER CHART
+"""Run the races of docs/performance.md, print its table and draw its chart.
 
-FOLDER is what models.py made. ik_llama.cpp takes part if IK_BIN is set. It takes half an hour on two cores.
+    python benchmarks/table.py FOLDER CHART [ROUNDS]
+
+FOLDER is what models.py made. ik_llama.cpp takes part if IK_BIN is set. Three rounds take an hour or more on two cores.
 """
 
 import os
@@ -36,14 +38,14 @@ def draw(ratios: dict[str, float], chart: Path) -> None:
     figure.savefig(chart, metadata={"Date": None})
 
 
-def main(folder: Path, chart: Path) -> None:
+def main(folder: Path, chart: Path, rounds: str = "3") -> None:
     print(f"| Workload | File | Relume | {' | '.join(PEERS)} | Ratio to the best | Peak MiB: Relume, llama.cpp |")
     print("|---|---|--:|--:|--:|--:|--:|--:|")
     ratios = {}
     for workload, file, peers in RACES:
         engines = {peer: PEERS[peer] for peer in peers if peer != IK or "IK_BIN" in os.environ}
         entrants = ["relume", *(engine for settings in engines.values() for engine in settings)]
-        medians = race(workload, str(folder / f"{file}.gguf"), entrants, rounds=3)
+        medians = race(workload, str(folder / f"{file}.gguf"), entrants, int(rounds))
         ours = medians["relume"]
         memory = f"{ours.pop('MiB'):.0f}, {min(medians[engine]['MiB'] for engine in PEERS[LLAMA]):.0f}"
         for figure, rate in ours.items():
@@ -55,4 +57,4 @@ def main(folder: Path, chart: Path) -> None:
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), Path(sys.argv[2]))
+    main(Path(sys.argv[1]), Path(sys.argv[2]), *sys.argv[3:])
