@@ -43,7 +43,7 @@ struct Attention {
     struct Workspace {
         char* tiles;
         float *query, *summaries, *tile_summaries;
-        int32_t* keys;
+        int32_t* unpacked;
     };
 
     // The jobs, and the scratch memory that they run in.
@@ -69,7 +69,7 @@ struct Attention {
             query_at_ = own.add<float>(size);
             summaries_at_ = own.add<float>(part_floats_);
             tile_summaries_at_ = own.add<float>(kTileQueries * attention.summary_floats());
-            keys_at_ = own.add<int32_t>(Segment<Sheet>::unpacked_words(attention.pages));
+            unpacked_at_ = own.add<int32_t>(Segment<Sheet>::unpacked_words(attention.pages));
             thread_starts_ = relume::thread_scratch(pool, own.bytes);
         }
 
@@ -86,7 +86,7 @@ struct Attention {
             char* const start = thread_starts_[thread];
             const auto floats = [&](size_t offset) { return reinterpret_cast<float*>(start + offset); };
             return {start + tiles_at_, floats(query_at_), floats(summaries_at_), floats(tile_summaries_at_),
-                    reinterpret_cast<int32_t*>(start + keys_at_)};
+                    reinterpret_cast<int32_t*>(start + unpacked_at_)};
         }
 
       private:
@@ -95,7 +95,7 @@ struct Attention {
         Band* bands_;
         float* parts_;
         char* const* thread_starts_;
-        size_t tiles_at_, query_at_, summaries_at_, tile_summaries_at_, keys_at_;
+        size_t tiles_at_, query_at_, summaries_at_, tile_summaries_at_, unpacked_at_;
     };
 
     static constexpr int kJobsAThread = 4;
@@ -104,7 +104,7 @@ struct Attention {
     // However the work is cut, the bits are the same.
     void run(Pool& pool) const {
         const int threads = relume::thread_count(pool), enough = kJobsAThread * threads;
-        // A tall band unpacks each key for more queries, but there must be jobs for all threads.
+        // A tall band unpacks each segment for more queries, but there must be jobs for all threads.
         int tiles = 32;
         while (tiles > 4 && divide_up(wanted_count(), rows_in(tiles)) * pages.heads < 2 * enough) tiles /= 2;
         Sizes sizes = {rows_in(tiles)};
@@ -196,10 +196,19 @@ struct Attention {
                                              query / kTileQueries * QueryTile::bytes(pages.padded_size()));
     }
 
+    // A head's columns lie a whole row apart, too far for the CPU to foresee.
+    INLINE void prefetch_ahead(const Rows& rows, const Job& job, int query) const {
+        const int later = query + 8;
+        if (later >= job.queries) return;
+        const float* const head = rows[job.band.first_row + later / group()] + column_of(job.head, later);
+        for (int column = 0; column < pages.head_size; column += kWidth) prefetch(uintptr_t(head + column));
+    }
+
     // Lays the queries out a tile at a time.
     void gather(const Job& job, const Workspace& space) const {
         for (int query = 0; query < job.queries; ++query) {
             const int row = job.band.first_row + query / group(), place = query % kTileQueries;
+            prefetch_ahead(q, job, query);
             Sheet::turn(pages.pad(space.query, q[row] + column_of(job.head, query)), pages.padded_size());
             tile_of(space, query).set(place, space.query, pages.padded_size(), float(scale * kLog2E));
             tile_of(space, query).visible[place] = visible(row);
@@ -211,7 +220,7 @@ struct Attention {
         const Band& band = job.band;
         const Place later = index + 1 < band.segments() ? band.place(index + 1) : job.next_band.place(0);
         Segment<Sheet> segment(pages, job.head, band.place(index), later, float(softcap * kLog2E));
-        if (job.queries > 2 * kTileQueries) segment.unpack_keys(space.keys);
+        if (job.queries > 2 * kTileQueries) segment.unpack(space.unpacked);
         for (int first = 0; first < job.queries; first += kTileQueries) {
             with_constant<kTileQueries>(job.queries - first, [&]<int Queries>() {
                 segment.template attend<Queries>(tile_of(space, first),
@@ -233,6 +242,7 @@ struct Attention {
     void finish(const Job& job, float* summaries) const {
         const int size = int(pages.head_size);
         for (int query = 0; query < job.queries; ++query) {
+            prefetch_ahead(out, job, query);
             const Summary result = summary(summaries, query);
             float* to = out[job.band.first_row + query / group()] + column_of(job.head, query);
             const float factor = 1 / result.total();

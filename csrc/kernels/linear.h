@@ -174,7 +174,12 @@ class Product {
         }
         for (const Tile* tile = span.begin; tile < span.end; ++tile) {
             with_constant<kTokens>(tile->tokens, [&]<int Tokens>() {
-                multiply_tile<Tokens>(panels, groups(), inputs(*tile), outputs(*tile), step);
+#if defined(RELUME_DOT_FROM_MEMORY)
+                if constexpr (!Block::kFloat)
+                    if (!tuning_.share_loads)
+                        return multiply_tile<Tokens, false>(panels, groups(), inputs(*tile), outputs(*tile), step);
+#endif
+                multiply_tile<Tokens, true>(panels, groups(), inputs(*tile), outputs(*tile), step);
             });
             for (auto& panel : panels) panel.upcoming += step * blocks * Block::kGroups;
         }

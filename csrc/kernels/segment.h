@@ -89,21 +89,29 @@ class Segment {
         }
     }
 
-    // The room that `unpack_keys` needs. Each block may end in a short sheet.
+    // The room that `unpack` needs. Each block may end in a short sheet.
     static size_t unpacked_words(const Pages<Sheet>& pages) {
         const int sheets = least(kSegment, kSegment / kWidth + kSegment / int(pages.block_size) + 4);
-        return size_t(sheets) * pages.padded_size() / 2 * kWidth;
+        return size_t(kSegment + sheets * kWidth / 2) * pages.padded_size();
     }
 
-    // Pays when several tiles follow.
-    OUTLINE void unpack_keys(int32_t* room) {
-        unpacked_ = room;
+    // Turns the values into rows of floats, and the keys into pairs. It pays when several tiles follow.
+    OUTLINE void unpack(int32_t* room) {
+        unpacked_values_ = reinterpret_cast<float*>(room);
+        int32_t* pairs = unpacked_keys_ = room + kSegment * size_;
         for (int index = 0; index < count_; ++index) {
-            const auto keys = sheets_[index].sheet->keys();
-            for (size_t four = 0; four < size_t(size_) / 4; ++four, room += 2 * kWidth) {
-                prefetch_four(index, index + 2, four);
-                store(room, keys.pair(four, 0));
-                store(room + kWidth, keys.pair(four, 1));
+            const Found& found = sheets_[index];
+            const auto keys = found.sheet->keys();
+            for (size_t four = 0; four < size_t(size_) / 4; ++four, pairs += 2 * kWidth) {
+                prefetch_four(least(index + 1, count_ - 1), index + 2, four);
+                store(pairs, keys.pair(four, 0));
+                store(pairs + kWidth, keys.pair(four, 1));
+            }
+            const Range part = range_.within({found.first, found.first + found.tokens});
+            for (int token = part.begin; token < part.end; ++token) {
+                const Code* const values = values_of(found.sheet) + (token - found.first) * kWidth;
+                for (int column = 0; column < size_; column += kWidth)
+                    store(unpacked_row(token) + column, Sheet::load_values(values + column * kWidth));
             }
         }
     }
@@ -120,7 +128,7 @@ class Segment {
             all = all.within(own[q]);
         }
         if (any.empty()) return;
-        if (unpacked_)
+        if (unpacked_keys_)
             score<Queries, true>(tile, any);
         else
             score<Queries, false>(tile, any);
@@ -143,6 +151,7 @@ class Segment {
 
     float* value_steps(int index) { return scores(kTileQueries, index); }
     Code* values_of(Sheet* sheet) const { return sheet->codes() + size_ * kWidth; }
+    float* unpacked_row(int index) const { return unpacked_values_ + (index - range_.begin) * size_; }
 
     // Asks for four columns' worth of one sheet's values, and of a later sheet's keys.
     INLINE void prefetch_four(int index, int later, size_t four) const {
@@ -167,7 +176,7 @@ class Segment {
     template <bool Unpacked>
     INLINE auto keys_of(int index) const {
         if constexpr (Unpacked)
-            return UnpackedKeys{unpacked_ + size_t(index) * size_ / 2 * kWidth};
+            return UnpackedKeys{unpacked_keys_ + size_t(index) * size_ / 2 * kWidth};
         else
             return sheets_[index].sheet->keys();
     }
@@ -246,13 +255,46 @@ class Segment {
         summary.total() = reduce(totals, kAdd);
     }
 
+    template <int Squares, int Queries>
+    INLINE void add_unpacked_values(Floats (&sums)[Squares][Queries], int query, Range range, int column) {
+        const float* values = unpacked_row(range.begin) + column;
+        const float *weights = scores(query, range.begin), *end = scores(query, range.end);
+        for (; weights < end; ++weights, values += size_) {
+            UNROLL
+            for (int s = 0; s < Squares; ++s) add_value(sums[s], load(values + s * kWidth), weights);
+        }
+    }
+
+    template <int Squares, int Queries>
+    INLINE void add_stored_values(Floats (&sums)[Squares][Queries], int query, Range range, int offset) {
+        const Found* found = sheets_;
+        while (found->first + found->tokens <= range.begin) ++found;
+        for (; found < sheets_ + count_ && found->first < range.end; ++found) {
+            const Range part = range.within({found->first, found->first + found->tokens});
+            const Code* values = values_of(found->sheet) + (part.begin - found->first) * kWidth + offset;
+            const float *weights = scores(query, part.begin), *end = scores(query, part.end);
+            const uintptr_t ahead = uintptr_t(upcoming_[found - sheets_]) - uintptr_t(values_of(found->sheet));
+            for (; weights < end; ++weights, values += kWidth) {
+                UNROLL
+                for (int s = 0; s < Squares; ++s) {
+                    prefetch(uintptr_t(values + s * kSquare) + ahead);
+                    add_value(sums[s], Sheet::load_values(values + s * kSquare), weights);
+                }
+            }
+        }
+    }
+
+    template <int Queries>
+    static INLINE void add_value(Floats (&sums)[Queries], Floats value, const float* weights) {
+        UNROLL
+        for (int q = 0; q < Queries; ++q) sums[q] = fma(value, weights[q * kScoreStride], sums[q]);
+    }
+
     // Adds the weighted values of `range` to the outputs of `Queries` queries, starting with `query`.
     template <int Queries>
     OUTLINE void weigh(int query, Range range, float* summaries) {
         if (range.empty()) return;
         const int stride = Summary::floats(size_);
-        const Found* start = sheets_;
-        while (start->first + start->tokens <= range.begin) ++start;
         in_bundles<Queries>(size_ / kWidth, [&]<int Squares>(int first) INLINE_LAMBDA {
             float* const out = Summary{summaries + query * stride}.output() + first * kWidth;
             Floats sums[Squares][Queries];
@@ -261,23 +303,10 @@ class Segment {
                 UNROLL
                 for (int q = 0; q < Queries; ++q) sums[s][q] = load(out + q * stride + s * kWidth);
             }
-            for (const Found* found = start; found < sheets_ + count_ && found->first < range.end; ++found) {
-                const Range part = range.within({found->first, found->first + found->tokens});
-                const Code* values = values_of(found->sheet) + (part.begin - found->first) * kWidth + first * kSquare;
-                const float *weights = scores(query, part.begin), *end = scores(query, part.end);
-                const uintptr_t ahead = uintptr_t(upcoming_[found - sheets_]) - uintptr_t(values_of(found->sheet));
-                for (; weights < end; ++weights, values += kWidth) {
-                    UNROLL
-                    for (int s = 0; s < Squares; ++s) {
-                        prefetch(uintptr_t(values + s * kSquare) + ahead);
-                        const Floats value = Sheet::load_values(values + s * kSquare);
-                        UNROLL
-                        for (int q = 0; q < Queries; ++q) {
-                            sums[s][q] = fma(value, weights[q * kScoreStride], sums[s][q]);
-                        }
-                    }
-                }
-            }
+            if (unpacked_values_)
+                add_unpacked_values(sums, query, range, first * kWidth);
+            else
+                add_stored_values(sums, query, range, first * kSquare);
             UNROLL
             for (int s = 0; s < Squares; ++s) {
                 UNROLL
@@ -289,7 +318,8 @@ class Segment {
     alignas(64) float scores_[(kTileQueries + 1) * kScoreStride];  // the last row has the values' steps
     Found sheets_[kSegment];
     const Sheet* upcoming_[kSegment];  // keys that are prefetched while each sheet's values are summed
-    int32_t* unpacked_ = nullptr;
+    int32_t* unpacked_keys_ = nullptr;
+    float* unpacked_values_ = nullptr;
     int count_ = 0;
     const Range range_;
     const int size_;

@@ -28,7 +28,7 @@ struct Panel {
     uintptr_t upcoming = 0;  // beside unpacked weights: the packed ones that come next, to be prefetched on the way
 };
 
-template <int Panels, int Tokens, class Block>
+template <bool ShareLoads, int Panels, int Tokens, class Block>
 INLINE void sum_products(Ints (&sums)[Panels][Tokens], const Panel<Block>* panels, size_t block, int group,
                          const Activations<typename Block::Coding>* x) {
     UNROLL
@@ -44,20 +44,20 @@ INLINE void sum_products(Ints (&sums)[Panels][Tokens], const Panel<Block>* panel
         for (int t = 0; t < Tokens; ++t) {
             UNROLL
             for (int p = 0; p < Panels; ++p)
-                sums[p][t] = add_products<Block::kSigned, Line>(sums[p][t], codes[p], x[t].codes);
+                sums[p][t] = add_products<Block::kSigned, Line, ShareLoads>(sums[p][t], codes[p], x[t].codes);
         }
     });
 }
 
 #if defined(RELUME_OWN_INTEGER_TILE)
-template <int Tokens, class Coding>
+template <bool ShareLoads, int Tokens, class Coding>
 INLINE void sum_products(Ints (&sums)[1][Tokens], const Panel<Unpacked<Coding>>* panel, size_t group, int,
                          const Activations<Coding>* x) {
     multiply_lines<Coding::kLines>(sums[0], &panel->blocks[group].lines[0][0], x);
 }
 #endif
 
-template <int Panels, int Tokens, class Block>
+template <int Panels, bool ShareLoads = false, int Tokens, class Block>
 INLINE void add_group(Floats (*totals)[Tokens], const Panel<Block>* panels, size_t block, int group,
                       const Activations<typename Block::Coding>* x) {
     if constexpr (Block::kFloat) {
@@ -74,7 +74,7 @@ INLINE void add_group(Floats (*totals)[Tokens], const Panel<Block>* panels, size
         }
     } else {
         Ints sums[Panels][Tokens];
-        sum_products(sums, panels, block, group, x);
+        sum_products<ShareLoads>(sums, panels, block, group, x);
         UNROLL
         for (int p = 0; p < Panels; ++p) {
             const Floats scale = panels[p].blocks[block].scale(group);
@@ -145,7 +145,7 @@ INLINE void prefetch_outputs(const Panel<Block>& panel, const TileOutput& out) {
 
 // All panels at once, over unpacked weights. `x` holds all the tokens for each group. With each group, `step`
 // bytes of each panel's upcoming weights are prefetched.
-template <int Tokens, class Coding>
+template <int Tokens, bool ShareLoads, class Coding>
 OUTLINE void multiply_tile(const Panel<Unpacked<Coding>>* panels, int groups, const Activations<Coding>* x,
                            const TileOutput& out, size_t step) {
     constexpr int kPanels = Coding::kPanels;
@@ -163,7 +163,7 @@ OUTLINE void multiply_tile(const Panel<Unpacked<Coding>>* panels, int groups, co
         for (; group < end; ++group, x += Tokens, ahead += step) {
             UNROLL
             for (int p = 0; p < kPanels; ++p) prefetch_lines<Coding::kLinesAhead>(panels[p].upcoming + ahead);
-            add_group<kPanels>(totals, panels, group, 0, x);
+            add_group<kPanels, ShareLoads>(totals, panels, group, 0, x);
         }
         if constexpr (Coding::kMinimaApart) {
             add_minima<kPanels>(totals, panels, group++, x);

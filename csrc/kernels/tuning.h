@@ -15,6 +15,7 @@ struct Tuning {
     int64_t streamed_tiles;  // more tiles than this repay unpacking a panel first
     int64_t tile_tokens;     // the most tokens in a tile over unpacked weights, if the registers hold as many
     int64_t span_tokens;     // the tokens that run over a panel once it is unpacked
+    int64_t share_loads;     // with AVX-512 VNNI: 1 loads an activation once for a tile's panels, 0 in each product
 };
 
 }  // namespace

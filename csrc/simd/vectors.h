@@ -102,8 +102,13 @@ INLINE void settle(Vector<Scalar>& x) {
 #endif
 }
 
-template <bool Signed, int Line>
+template <bool Signed, int Line, bool ShareLoads>
 INLINE Ints add_products(Ints sum, Ints codes, const int8_t* activations) {
+#if defined(RELUME_DOT_FROM_MEMORY)
+    if constexpr (!ShareLoads) {
+        EACH_PART(Ints, dot_from_memory<Line>(sum.part[i], codes.part[i], activations));
+    }
+#endif
     EACH_PART(Ints, (dot<Signed, Line>(sum.part[i], codes.part[i], activations)));
 }
 

@@ -8,7 +8,7 @@ from relume.cli.main import main
 from relume.loading.store import tunings
 from tests.support.loading import flip_byte, load, logit_bits
 
-FOUND = Tuning(2, 512, 4096, 2, 3, 3, 64)
+FOUND = Tuning(2, 512, 4096, 2, 3, 3, 64, 1)
 
 
 @pytest.fixture

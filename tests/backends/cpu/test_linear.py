@@ -77,7 +77,12 @@ def test_no_tuning_changes_a_bit(backend, rng, stored_as):
     backend.processor.threads = 1  # so that there are panels enough for four streams
     x = rng.standard_normal((29, matrix.columns), np.float32)
     expected = linear(backend, matrix, x)
-    for tuning in (Tuning(1, 0, 0, 0, 0, 1, 1), Tuning(2, 64, 4096, 2, 4, 3, 7), Tuning(4, 800, 0, 0, 1, 12, 256)):
+    for tuning in (
+        Tuning(1, 0, 0, 0, 0, 1, 1, 0),
+        Tuning(2, 64, 4096, 2, 4, 3, 7, 1),
+        Tuning(4, 800, 0, 0, 1, 12, 256, 0),
+        Tuning(1, 0, 6144, 3, 1, 12, 256, 1),
+    ):
         backend.processor.tuning = tuning
         for count in (1, 5, 29):
             np.testing.assert_array_equal(linear(backend, matrix, x[:count]), expected[:count])

@@ -50,4 +50,5 @@ def test_every_candidate_runs_on_the_main_type_and_each_stage_builds_on_the_last
 
     monkeypatch.setattr(tuner, "fastest", last)
     tuning = tuner.tune(backend.processor, runs)
-    assert (tuning.streams, tuning.streamed_tiles, tuning.tile_tokens) == (4, 4, 4)
+    assert (tuning.streams, tuning.streamed_tiles) == (4, 4)
+    assert tuning.share_loads != backend.processor.tuning.share_loads

@@ -14,6 +14,7 @@ class Tuning(NamedTuple):
     streamed_tiles: int
     tile_tokens: int
     span_tokens: int
+    share_loads: int
 
     def describe(self) -> str:
         near = [f"{self.near_bytes} bytes ahead into L1"] if self.near_bytes else []
@@ -21,18 +22,31 @@ class Tuning(NamedTuple):
         return (
             f"{self.streams} stream{'s' * (self.streams > 1)}, prefetch {' and '.join(near + far) or 'off'}, "
             f"unpacking from {self.streamed_tiles + 1} tiles, tiles of at most {self.tile_tokens} tokens "
-            f"in spans of {self.span_tokens}"
+            f"in spans of {self.span_tokens}{'' if self.share_loads else ', a load for each product'}"
         )
 
 
-# The first was timed on Zen 4, and the second on Zen 3 and Skylake. Arm, with tiles like Zen 3's, gets the second.
-_ONE_STREAM = Tuning(1, near_bytes=0, far_bytes=6144, far_attempts=3, streamed_tiles=2, tile_tokens=12, span_tokens=128)
-_THREE_STREAMS = _ONE_STREAM._replace(streams=3, near_bytes=800, far_bytes=0, far_attempts=0, streamed_tiles=1)
+# Timed on Zen 3 and Skylake. Arm has tiles like Zen 3's.
+_USUAL_DEFAULT = Tuning(
+    streams=3,
+    near_bytes=800,
+    far_bytes=0,
+    far_attempts=0,
+    streamed_tiles=1,
+    tile_tokens=12,
+    span_tokens=128,
+    share_loads=1,
+)
+_ONE_STREAM = _USUAL_DEFAULT._replace(streams=1, near_bytes=0, far_bytes=6144, far_attempts=3)
+_DEFAULTS = {
+    "avx512": _ONE_STREAM,  # timed on Ice Lake
+    "avx512-bf16": _ONE_STREAM._replace(streamed_tiles=2, share_loads=0),  # timed on Zen 4
+}
 
 
 class Processor:
     def __init__(self, instruction_set: str, threads: int) -> None:
         self.instruction_set, self.threads = instruction_set, threads
-        self.tuning = _ONE_STREAM if instruction_set in ("avx512", "avx512-bf16") else _THREE_STREAMS
+        self.tuning = _DEFAULTS.get(instruction_set, _USUAL_DEFAULT)
         self.tuned = False  # whether `tuning` was chosen by timing on this machine
         self.kernel_seconds: defaultdict[str, float] | None = None  # set it to have each kernel's time added up

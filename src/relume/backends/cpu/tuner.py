@@ -51,6 +51,7 @@ def _ways_to_batch(tuning: Tuning) -> Iterable[Tuning]:
 def _ways_to_tile(tuning: Tuning) -> Iterable[Tuning]:
     yield from (tuning._replace(span_tokens=tokens) for tokens in (64, 128, 256))
     yield tuning._replace(tile_tokens=4)
+    yield tuning._replace(share_loads=1 - tuning.share_loads)
 
 
 def fastest(trials: Sequence[Callable[[], None]], seconds: float, clock: Callable[[], float] = perf_counter) -> int:
