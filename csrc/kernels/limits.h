@@ -42,7 +42,7 @@ struct MultiplyOnly {
                 Ints codes = 1;
                 repeat<Ints>(4, [&](Ints sum) INLINE_LAMBDA {
                     settle(codes);  // or the product would be taken only once
-                    return add_products<false, 0>(sum, codes, x.codes);
+                    return add_products<false, 0, true>(sum, codes, x.codes);
                 });
             }
         });
