@@ -26,7 +26,7 @@ class Tuning(NamedTuple):
         )
 
 
-# Timed on Zen 3 and Skylake. Arm has tiles like Zen 3's.
+# Timed on Zen 3, Skylake and Ice Lake. Arm has tiles like Zen 3's.
 _USUAL_DEFAULT = Tuning(
     streams=3,
     near_bytes=800,
@@ -37,16 +37,15 @@ _USUAL_DEFAULT = Tuning(
     span_tokens=128,
     share_loads=1,
 )
-_ONE_STREAM = _USUAL_DEFAULT._replace(streams=1, near_bytes=0, far_bytes=6144, far_attempts=3)
-_DEFAULTS = {
-    "avx512": _ONE_STREAM,  # timed on Ice Lake
-    "avx512-bf16": _ONE_STREAM._replace(streamed_tiles=2, share_loads=0),  # timed on Zen 4
-}
+# Timed on Zen 4. Only AMD's CPUs get these kernels unasked.
+_BF16_DEFAULT = _USUAL_DEFAULT._replace(
+    streams=1, near_bytes=0, far_bytes=6144, far_attempts=3, streamed_tiles=2, share_loads=0
+)
 
 
 class Processor:
     def __init__(self, instruction_set: str, threads: int) -> None:
         self.instruction_set, self.threads = instruction_set, threads
-        self.tuning = _DEFAULTS.get(instruction_set, _USUAL_DEFAULT)
+        self.tuning = _BF16_DEFAULT if instruction_set == "avx512-bf16" else _USUAL_DEFAULT
         self.tuned = False  # whether `tuning` was chosen by timing on this machine
         self.kernel_seconds: defaultdict[str, float] | None = None  # set it to have each kernel's time added up
