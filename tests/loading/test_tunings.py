@@ -39,7 +39,7 @@ def test_each_cpu_thread_count_and_type_has_its_own(tiny_llama, tmp_path, timing
 
 def test_a_damaged_record_is_made_again(tiny_llama, tmp_path, timings):
     load(tiny_llama, tmp_path)
-    flip_byte(tmp_path / "relume-tunings-1.json")
+    flip_byte(tmp_path / "relume-tunings-2.json")
     assert [load(tiny_llama, tmp_path).backend.processor.tuning for _ in range(2)] == [FOUND, FOUND]
     assert len(timings) == 2
 

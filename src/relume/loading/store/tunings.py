@@ -11,7 +11,7 @@ from relume.backends.cpu.processor import Processor, Tuning
 from relume.loading.store.records import encode_record, read_record
 
 # Raise it when the settings or their meaning change. Each version has its own file, so releases can share a folder.
-TUNINGS_VERSION = 1
+TUNINGS_VERSION = 2
 # A smaller model is read from the CPU's caches, and would teach settings that are wrong for the next.
 FEWEST_BYTES = 48 << 20
 
