@@ -2,8 +2,9 @@ from itertools import cycle
 
 import pytest
 
-from relume.backends.cpu import tuner
+from relume.backends.cpu import _native, tuner
 from relume.backends.cpu.operands import main_runs
+from relume.backends.cpu.processor import Processor
 from relume.formats.tensors import TensorType
 from tests.support.kernels import pack_matrix, random_rows
 
@@ -50,5 +51,29 @@ def test_every_candidate_runs_on_the_main_type_and_each_stage_builds_on_the_last
 
     monkeypatch.setattr(tuner, "fastest", last)
     tuning = tuner.tune(backend.processor, runs)
-    assert (tuning.streams, tuning.streamed_tiles) == (4, 4)
-    assert tuning.share_loads != backend.processor.tuning.share_loads
+    assert (tuning.streams, tuning.streamed_tiles, tuning.tile_tokens) == (4, 4, 4)
+
+
+@pytest.mark.parametrize("kind", [TensorType.Q4_K, TensorType.F16])
+def test_both_ways_to_load_are_timed_only_where_they_differ(backend, rng, monkeypatch, kind):
+    tried = set()
+    monkeypatch.setattr(tuner, "_trial", lambda processor, runs, tokens, tuning: tried.add(tuning.share_loads))
+    monkeypatch.setattr(tuner, "fastest", lambda trials, seconds: 0)
+    tuner.tune(backend.processor, main_runs([pack_matrix(backend, (kind, random_rows(rng, kind, 16, 256)[0]))]))
+    differ = kind is TensorType.Q4_K and backend.processor.instruction_set in ("avx512", "avx512-bf16")
+    assert tried == ({0, 1} if differ else {backend.processor.tuning.share_loads})
+
+
+@pytest.mark.parametrize(
+    ("cpu", "instruction_set", "streams", "share_loads"),
+    [
+        ("amd 1", "avx512", 1, 0),
+        ("amd 1", "avx512-bf16", 1, 0),
+        ("amd 1", "avx2", 3, 1),
+        ("intel 1", "avx512-bf16", 3, 1),
+    ],
+)
+def test_the_default_follows_the_cpu_whatever_the_precision(monkeypatch, cpu, instruction_set, streams, share_loads):
+    monkeypatch.setattr(_native, "cpu_model", lambda: cpu)
+    tuning = Processor(instruction_set, 1).tuning
+    assert (tuning.streams, tuning.share_loads) == (streams, share_loads)

@@ -3,6 +3,10 @@
 from collections import defaultdict
 from typing import NamedTuple
 
+from relume.backends.cpu import _native
+
+AVX512_WITH_VNNI = ("avx512", "avx512-bf16")
+
 
 class Tuning(NamedTuple):
     """The settings of a matrix product that change no bit. csrc/kernels/tuning.h explains them."""
@@ -37,8 +41,7 @@ _USUAL_DEFAULT = Tuning(
     span_tokens=128,
     share_loads=1,
 )
-# Timed on Zen 4. Only AMD's CPUs get these kernels unasked.
-_BF16_DEFAULT = _USUAL_DEFAULT._replace(
+_ZEN_4_DEFAULT = _USUAL_DEFAULT._replace(
     streams=1, near_bytes=0, far_bytes=6144, far_attempts=3, streamed_tiles=2, share_loads=0
 )
 
@@ -46,6 +49,7 @@ _BF16_DEFAULT = _USUAL_DEFAULT._replace(
 class Processor:
     def __init__(self, instruction_set: str, threads: int) -> None:
         self.instruction_set, self.threads = instruction_set, threads
-        self.tuning = _BF16_DEFAULT if instruction_set == "avx512-bf16" else _USUAL_DEFAULT
+        like_zen_4 = instruction_set in AVX512_WITH_VNNI and _native.cpu_model().startswith("amd")
+        self.tuning = _ZEN_4_DEFAULT if like_zen_4 else _USUAL_DEFAULT
         self.tuned = False  # whether `tuning` was chosen by timing on this machine
         self.kernel_seconds: defaultdict[str, float] | None = None  # set it to have each kernel's time added up

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from functools import partial
 from statistics import median
 from time import perf_counter
 
@@ -9,7 +10,7 @@ import numpy as np
 
 from relume.backends.cpu.operands import PanelRun, RowCount
 from relume.backends.cpu.packing import PANEL_ROWS, packed_size
-from relume.backends.cpu.processor import Processor, Tuning
+from relume.backends.cpu.processor import AVX512_WITH_VNNI, Processor, Tuning
 from relume.backends.cpu.recording import Recording
 
 CLEAR_WIN = 0.97  # of the time of the settings so far
@@ -19,11 +20,12 @@ FEWEST_ROUNDS, MOST_ROUNDS = 3, 15
 def tune(processor: Processor, runs: Sequence[PanelRun]) -> Tuning:
     """`runs` are all of one type. It takes about 0.7 s, and leaves the default where a CPU is too slow to tell."""
     tuning, threads = processor.tuning, processor.threads
+    two_ways_to_load = processor.instruction_set in AVX512_WITH_VNNI and not runs[0].type.is_float
     for tokens, sample_bytes, seconds, rivals in (
         # Decoding must read from memory, so its sample outgrows the last cache, which grows with the cores.
         (1, (96 + 8 * threads) << 20, 0.4, _ways_to_stream),
         (16, threads << 21, 0.1, _ways_to_batch),
-        (256, threads << 19, 0.2, _ways_to_tile),
+        (256, threads << 19, 0.2, partial(_ways_to_tile, two_ways_to_load=two_ways_to_load)),
     ):
         candidates = list(dict.fromkeys([tuning, *rivals(tuning)]))
         trials = [_trial(processor, _sample(runs, sample_bytes), tokens, each) for each in candidates]
@@ -48,10 +50,11 @@ def _ways_to_batch(tuning: Tuning) -> Iterable[Tuning]:
     return (tuning._replace(streamed_tiles=tiles) for tiles in (1, 2, 4))
 
 
-def _ways_to_tile(tuning: Tuning) -> Iterable[Tuning]:
+def _ways_to_tile(tuning: Tuning, two_ways_to_load: bool) -> Iterable[Tuning]:
     yield from (tuning._replace(span_tokens=tokens) for tokens in (64, 128, 256))
+    if two_ways_to_load:
+        yield tuning._replace(share_loads=1 - tuning.share_loads)
     yield tuning._replace(tile_tokens=4)
-    yield tuning._replace(share_loads=1 - tuning.share_loads)
 
 
 def fastest(trials: Sequence[Callable[[], None]], seconds: float, clock: Callable[[], float] = perf_counter) -> int:
