@@ -74,3 +74,4 @@ if __name__ == "__main__":
     write(folder / "llama3.1-8b-shape-Q4_K_M.gguf", "llama", 32, 4096, 14336, 8, 128_256, experts=0)
     # Qwen3-30B-A3B with 8 of its 48 layers: the whole needs 18 GB.
     write(folder / "qwen3-moe-shape-Q4_K_M.gguf", "qwen3moe", 8, 2048, 768, 4, QWEN_VOCABULARY_SIZE, experts=128)
+    write(folder / "moe256-shape-Q4_K_M.gguf", "qwen3moe", 8, 2048, 512, 4, QWEN_VOCABULARY_SIZE, experts=256)

@@ -9,6 +9,7 @@ from relume import ConfigError, LLMPipeline, SchedulerConfig
 from relume.backends.caches import StateGroup
 from relume.backends.cpu.backend import CpuBackend
 from relume.cli.main import main
+from tests.support.accelerators import DEVICE
 from tests.support.tiny_models import tiny_model
 
 # Two layers of two heads of 16, for 256 tokens at 68 or 40 bytes each, in an odd count of pages.
@@ -22,6 +23,8 @@ def openvino_type(name):
 @pytest.fixture
 def groups(monkeypatch):
     """Those that the back end is asked to store."""
+    if DEVICE != "CPU":
+        pytest.skip("only the CPU back end has a choice of precision")
     asked, cache = [], CpuBackend.cache
 
     def recording_cache(backend, group, blocks, block_size):
