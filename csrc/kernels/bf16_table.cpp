@@ -2,6 +2,7 @@
 #include "bf16_pairs.h"
 #include "limits.h"
 #include "linear.h"
+#include "tables.h"
 
 namespace {
 
@@ -13,5 +14,4 @@ constexpr relume::Kernel kKernels[] = {
 
 }  // namespace
 
-constinit const relume::KernelTable relume::RELUME_TABLE = {kKernels, sizeof kKernels / sizeof *kKernels,
-                                                            &kernels_avx512};
+RELUME_TABLE(kernels, kKernels, &kernels_avx512);

@@ -1,17 +1,11 @@
-// Compiled once for each instruction set. All but the table has internal linkage, and no library template is used.
+// The first table of an instruction set: all kernels but those of weight matrices.
 #include "attention.h"
 #include "causal_conv.h"
 #include "delta_rule.h"
-#include "embed.h"
-#include "limits.h"
-#include "linear.h"
 #include "rowwise.h"
+#include "tables.h"
 
 namespace {
-
-#define MATRIX_KERNELS(Block)                                                                \
-    kernel<Linear<Block>>("linear " #Block), kernel<RoutedLinear<Block>>("experts " #Block), \
-        kernel<Embed<Block>>("embed " #Block)
 
 constexpr relume::Kernel kKernels[] = {
     kernel<RmsNorm>("rms_norm"),
@@ -37,28 +31,8 @@ constexpr relume::Kernel kKernels[] = {
     kernel<CausalConv<identity>>("causal_conv"),
     kernel<CausalConv<silu>>("causal_conv silu"),
     kernel<DeltaRule>("delta_rule"),
-    kernel<ReadMemory>("read_memory"),
-    kernel<MultiplyOnly<Q4_0>>("multiply_only int8"),
-    kernel<MultiplyOnly<F32>>("multiply_only F32"),
-    kernel<MultiplyOnly<F32>>("multiply_only BF16"),
-    MATRIX_KERNELS(F32),
-    MATRIX_KERNELS(F16),
-    MATRIX_KERNELS(BF16),
-    MATRIX_KERNELS(Q4_0),
-    MATRIX_KERNELS(Q4_1),
-    MATRIX_KERNELS(Q5_0),
-    MATRIX_KERNELS(Q5_1),
-    MATRIX_KERNELS(Q8_0),
-    MATRIX_KERNELS(Q2_K),
-    MATRIX_KERNELS(Q3_K),
-    MATRIX_KERNELS(Q4_K),
-    MATRIX_KERNELS(Q5_K),
-    MATRIX_KERNELS(Q6_K),
-    MATRIX_KERNELS(IQ4_NL),
-    MATRIX_KERNELS(IQ4_XS),
-    MATRIX_KERNELS(MXFP4),
 };
 
 }  // namespace
 
-constinit const relume::KernelTable relume::RELUME_TABLE = {kKernels, sizeof kKernels / sizeof *kKernels, nullptr};
+RELUME_TABLE(kernels, kKernels, &RELUME_NAME(matrix_kernels));

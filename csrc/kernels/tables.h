@@ -1,0 +1,20 @@
+// An instruction set's kernels are a chain of tables. Each is a file, compiled once for each set, so that a change
+// rebuilds only its own. All but the table has internal linkage, and no library template is used.
+#pragma once
+
+#include "../kernel_table.h"
+
+#define RELUME_JOIN(name, set) name##_##set
+#define RELUME_IN_SET(name, set) RELUME_JOIN(name, set)
+#define RELUME_NAME(name) RELUME_IN_SET(name, RELUME_SET)
+
+#define RELUME_TABLE(name, list, rest) \
+    constinit const relume::KernelTable relume::RELUME_NAME(name) = {list, sizeof list / sizeof *list, rest}
+
+#define MATRIX_KERNELS(Block)                                                                \
+    kernel<Linear<Block>>("linear " #Block), kernel<RoutedLinear<Block>>("experts " #Block), \
+        kernel<Embed<Block>>("embed " #Block)
+
+namespace relume {
+extern const KernelTable RELUME_NAME(matrix_kernels);
+}
