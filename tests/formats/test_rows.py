@@ -1,12 +1,15 @@
 import numpy as np
 import pytest
 
-from relume.formats.rows import StoredRows, TransposedRows
+from relume.formats.rows import StoredRows
 from relume.formats.tensors import TensorType
 
 MATRIX = np.arange(12 * 5, dtype=np.float16).reshape(12, 5)
 STORED = StoredRows(TensorType.F16, 12, 5, MATRIX.view(np.uint8).ravel())
-TRANSPOSED = TransposedRows(TensorType.F16, 12, 5, MATRIX.T.copy().view(np.uint8).ravel())
+TRANSPOSED = StoredRows(TensorType.F16, 5, 12, MATRIX.T.copy().view(np.uint8).ravel()).transposed(1)
+STACK = StoredRows(
+    TensorType.F16, 10, 6, MATRIX.reshape(2, 6, 5).swapaxes(1, 2).copy().view(np.uint8).ravel()
+).transposed(2)
 IN_HALVES = [0, 2, 4, 1, 3, 5, 6, 8, 10, 7, 9, 11]
 
 # A way to rearrange rows, and the rows of MATRIX that it gives.
@@ -20,7 +23,7 @@ VIEWS = {
 
 
 @pytest.mark.parametrize("view", VIEWS)
-@pytest.mark.parametrize("source", [STORED, TRANSPOSED], ids=["stored", "transposed"])
+@pytest.mark.parametrize("source", [STORED, TRANSPOSED, STACK], ids=["stored", "transposed", "transposed stack"])
 def test_every_range_of_rows(source, view):
     rearrange, order = VIEWS[view]
     rows, expected = rearrange(source), MATRIX[order].view(np.uint8)
@@ -32,8 +35,8 @@ def test_every_range_of_rows(source, view):
 
 @pytest.mark.parametrize(
     ("rows", "spent"),
-    [(STORED, [4, 4, 12]), (STORED.deinterleaved(6), [0, 6, 12]), (TRANSPOSED, [0, 0, 12])],
-    ids=["stored", "deinterleaved", "transposed"],
+    [(STORED, [4, 4, 12]), (STORED.deinterleaved(6), [0, 6, 12]), (TRANSPOSED, [0, 0, 12]), (STACK, [0, 6, 12])],
+    ids=["stored", "deinterleaved", "transposed", "transposed stack"],
 )
 def test_bytes_are_spent_once_no_later_row_needs_them(rows, spent):
     assert [sum(map(len, rows.spent(start, start + 4))) // 10 for start in (0, 4, 8)] == spent

@@ -37,6 +37,10 @@ class SourceRows(ABC):
     def section(self, start: int, rows: int) -> "SourceRows":
         return _Section(self.type, rows, self.columns, self, start)
 
+    def transposed(self, matrices: int) -> "SourceRows":
+        """Of floats: the rows are those of so many matrices, and each of them is transposed."""
+        return _Transposed(self.type, matrices * self.columns, self.rows // matrices, self)
+
     def deinterleaved(self, head_size: int) -> "SourceRows":
         """With each head's rows in the order of `deinterleave`."""
         return _Deinterleaved(self.type, self.rows, self.columns, self, head_size)
@@ -60,17 +64,22 @@ class StoredRows(SourceRows):
 
 
 @dataclass(frozen=True, slots=True)
-class TransposedRows(SourceRows):
-    """Floats that are stored as (columns, rows)."""
-
-    origin: Bytes  # flat
+class _Transposed(SourceRows):
+    stored: SourceRows
 
     def _read(self, start: int, stop: int) -> Bytes:
-        values = self.origin.view(f"u{self.type.block_bytes}").reshape(self.columns, self.rows)
-        return np.ascontiguousarray(values[:, start:stop].T).view(np.uint8)
+        height = self.stored.columns
+        values = np.empty((stop - start, self.columns), f"u{self.type.block_bytes}")
+        for matrix in range(start // height, -(-stop // height)):
+            whole = self.stored.read(matrix * self.columns, (matrix + 1) * self.columns).view(values.dtype).T
+            top = matrix * height
+            first, end = max(start, top), min(stop, top + height)
+            values[first - start : end - start] = whole[first - top : end - top]
+        return values.view(np.uint8)
 
     def spent(self, start: int, stop: int) -> list[Bytes]:
-        return [self.origin] if stop == self.rows else []
+        first, end = start // self.stored.columns, stop // self.stored.columns
+        return self.stored.spent(first * self.columns, end * self.columns) if first < end else []
 
 
 @dataclass(frozen=True, slots=True)

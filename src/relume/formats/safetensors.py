@@ -6,37 +6,41 @@ from typing import Any, TypeGuard
 
 from relume.formats.checkpoint import Checkpoint
 from relume.formats.files import ModelFile, parse_json_object, quoted
-from relume.formats.tensors import StoredTensor, TensorType
+from relume.formats.quantized import join_quantized, without_quantization
+from relume.formats.tensors import FLOAT_TYPES, Entry, StoredTensor
+from relume.types.errors import ModelError
 
 MAX_HEADER_BYTES = 1 << 23  # room for about 60,000 tensors in one file
 MAX_RANK = 8
 
-_WEIGHT_TYPES = {"F32": TensorType.F32, "F16": TensorType.F16, "BF16": TensorType.BF16}
-
 
 def read_safetensors(shards: Sequence[ModelFile], config: dict[str, Any]) -> Checkpoint:
-    checkpoint = Checkpoint("safetensors", config, {})
+    entries: dict[str, Entry] = {}
     for file in shards:
-        _add_shard(checkpoint, file)
+        _add_shard(entries, file)
+    joined = {tensor.name: tensor for tensor in join_quantized(entries, config)}
+    checkpoint = Checkpoint("safetensors", without_quantization(config), joined)
+    for name, entry in entries.items():
+        if name in joined:
+            raise ModelError(f"The model has tensor {quoted(name)} both whole and quantised; download it again")
+        if entry.dtype in FLOAT_TYPES and entry.data.size:
+            checkpoint.tensors[name] = StoredTensor(name, FLOAT_TYPES[entry.dtype], entry.shape, entry.data)
+        else:
+            checkpoint.other_tensors[name] = entry.dtype
     return checkpoint
 
 
-def _add_shard(checkpoint: Checkpoint, file: ModelFile) -> None:
-    entries, data_start = _read_header(file)
+def _add_shard(entries: dict[str, Entry], file: ModelFile) -> None:
+    header, data_start = _read_header(file)
     spans = []
-    for name, entry in entries.items():
-        if name in checkpoint.tensors or name in checkpoint.other_tensors:
+    for name, listed in header.items():
+        if name in entries:
             raise file.damaged(f"tensor {quoted(name)} is also in another shard")
-        dtype, shape, start, size = _read_entry(file, name, entry)
-        data = file.view(name, data_start + start, size)
+        dtype, shape, start, size = _read_entry(file, name, listed)
+        entries[name] = Entry(name, dtype, shape, file.view(name, data_start + start, size))
         spans.append((start, size, name))
-        stored_as = _WEIGHT_TYPES.get(dtype)
-        if stored_as and size != stored_as.row_bytes(math.prod(shape)):
+        if dtype in FLOAT_TYPES and size != FLOAT_TYPES[dtype].row_bytes(math.prod(shape)):
             raise file.damaged(f"tensor {quoted(name)} has {size:,} bytes, which is not {dtype} with shape {shape}")
-        if stored_as and size:
-            checkpoint.tensors[name] = StoredTensor(name, stored_as, shape, data)
-        else:
-            checkpoint.other_tensors[name] = dtype
     file.refuse_overlaps(spans)
 
 

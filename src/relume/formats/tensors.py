@@ -1,10 +1,18 @@
 """Tensors as model files store them."""
 
+import math
 from dataclasses import dataclass
 from enum import Enum
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
+
+from relume.formats.files import quoted
+from relume.types.errors import ModelError
+
+if TYPE_CHECKING:
+    from relume.formats.rows import SourceRows
 
 
 class TensorType(Enum):
@@ -40,14 +48,41 @@ class TensorType(Enum):
         return columns // self.block_values * self.block_bytes
 
 
+FLOAT_TYPES = {kind.name: kind for kind in TensorType if kind.is_float}
+
+
 @dataclass(frozen=True, slots=True)
 class StoredTensor:
-    """A tensor in a file. `shape` is in NumPy's order; `data` is a flat view of the file's bytes."""
+    """A tensor in a file. `shape` is in NumPy's order; `data` is a flat view of the file's bytes.
+
+    If the file keeps codes and scales apart, `data` is just the codes, and `built` makes rows of `type` from both.
+    """
 
     name: str
     type: TensorType
     shape: tuple[int, ...]
     data: NDArray[np.uint8]
+    built: "SourceRows | None" = None
+
+
+@dataclass(frozen=True, slots=True)
+class Entry:
+    """What a safetensors file lists under one name, of any type."""
+
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+    data: NDArray[np.uint8]
+
+    def holds_bytes(self, *dtypes: str) -> bool:
+        """Whether it has some values, each of which is a byte of one of these types."""
+        return self.dtype in dtypes and 0 < self.data.size == math.prod(self.shape)
+
+    def unfit(self, fault: str) -> ModelError:
+        return ModelError(
+            f"Tensor {quoted(self.name)} {fault}; check that config.json belongs to these weights, "
+            "or download the model again"
+        )
 
 
 def to_float32(data: NDArray[np.uint8], stored_as: TensorType) -> NDArray[np.float32]:

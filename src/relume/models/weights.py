@@ -7,8 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from relume.formats.checkpoint import Checkpoint
-from relume.formats.rows import SourceRows, StoredRows, TransposedRows
-from relume.formats.tensors import StoredTensor, to_float32
+from relume.formats.rows import SourceRows, StoredRows
+from relume.formats.tensors import StoredTensor, TensorType, to_float32
 from relume.types.errors import ModelError
 
 _ADVICE = "check that the config belongs to these weights, or download the model again"
@@ -61,30 +61,28 @@ class Weights:
             raise ModelError(f"Tensor {tensor.name!r} has shape {tensor.shape}, not 1 to {most} rows; {_ADVICE}.")
         return tensor.shape[axis]
 
+    def type_of(self, name: str) -> TensorType:
+        """The type of the rows that taking a tensor would give."""
+        return self._find(name).type
+
     def take(self, name: str, *shape: int, floats: bool = False) -> StoredTensor:
-        tensor = self._find(name)
-        if tensor.shape != shape:
-            raise ModelError(f"Tensor {tensor.name!r} has shape {tensor.shape}, not the config's {shape}; {_ADVICE}.")
-        if floats and not tensor.type.is_float:
-            raise ModelError(f"Tensor {tensor.name!r} is {tensor.type.name}, but must be F32, F16 or BF16; {_ADVICE}.")
-        if shape[-1] % tensor.type.block_values or tensor.data.size != tensor.type.row_bytes(math.prod(shape)):
-            raise ModelError(f"Tensor {tensor.name!r} is not whole rows of {tensor.type.name} blocks; {_ADVICE}.")
-        return self._left.pop(name)
+        """A tensor with all of its bytes, which are in memory if they have to be built."""
+        tensor = self._take(name, shape, floats)
+        return replace(tensor, data=tensor.built.read().ravel(), built=None) if tensor.built else tensor
 
     def take_rows(self, name: str, *shape: int) -> SourceRows:
         """A matrix, or a stack of matrices as one: the last dimension is the columns."""
-        tensor = self.take(name, *shape)
-        return StoredRows(tensor.type, math.prod(shape[:-1]), shape[-1], tensor.data)
+        return _rows(self._take(name, shape, floats=False))
 
     def take_flattened(self, name: str, rows: int, *shape: int) -> SourceRows:
         """A float tensor of any `shape` as a matrix of `rows` rows."""
         tensor = self.take(name, *shape, floats=True)
         return StoredRows(tensor.type, rows, math.prod(shape) // rows, tensor.data)
 
-    def take_transposed(self, name: str, rows: int, columns: int) -> SourceRows:
-        """A matrix stored as (inputs, outputs)."""
-        tensor = self.take(name, columns, rows, floats=True)
-        return TransposedRows(tensor.type, rows, columns, tensor.data)
+    def take_transposed(self, name: str, *shape: int) -> SourceRows:
+        """As `take_rows`, of floats that are stored with the last two dimensions swapped."""
+        *stack, rows, columns = shape
+        return _rows(self._take(name, (*stack, columns, rows), floats=True)).transposed(math.prod(stack))
 
     def take_values(self, name: str, *shape: int) -> NDArray[np.float32]:
         """A small float tensor, copied out of the file."""
@@ -102,6 +100,18 @@ class Weights:
                 "it may be a variant that Relume does not support, or have another model's config."
             )
 
+    def _take(self, name: str, shape: tuple[int, ...], floats: bool) -> StoredTensor:
+        tensor = self._find(name)
+        if tensor.shape != shape:
+            raise ModelError(f"Tensor {tensor.name!r} has shape {tensor.shape}, not the config's {shape}; {_ADVICE}.")
+        if floats and not tensor.type.is_float:
+            raise ModelError(f"Tensor {tensor.name!r} is {tensor.type.name}, but must be F32, F16 or BF16; {_ADVICE}.")
+        size = tensor.type.row_bytes(math.prod(shape))
+        whole = tensor.built.columns == shape[-1] if tensor.built else tensor.data.size == size
+        if shape[-1] % tensor.type.block_values or not whole:
+            raise ModelError(f"Tensor {tensor.name!r} is not whole rows of {tensor.type.name} blocks; {_ADVICE}.")
+        return self._left.pop(name)
+
     def _find(self, name: str) -> StoredTensor:
         if name not in self._left:
             self._refuse_unusable()  # the likelier cause
@@ -114,3 +124,7 @@ class Weights:
             raise ModelError(
                 f"Tensor {name!r:.100} has type {kind!r:.20}; use the model in F32, F16 or BF16, or as GGUF."
             )
+
+
+def _rows(tensor: StoredTensor) -> SourceRows:
+    return tensor.built or StoredRows(tensor.type, math.prod(tensor.shape[:-1]), tensor.shape[-1], tensor.data)

@@ -7,6 +7,7 @@ from pathlib import Path, PurePosixPath
 
 from relume.formats.checkpoint import Kind
 from relume.formats.files import ModelFile, quoted
+from relume.formats.quantized import read_quantization
 from relume.sources.source import Files, Source, read_json
 from relume.types.errors import ModelError
 
@@ -152,18 +153,9 @@ def _fetch_weights(folder: Folder, shards: list[str]) -> Files:
 
 def _refuse_quantised(folder: Folder) -> None:
     config = read_json(ModelFile.map(folder.fetch("config.json")))
-    match config:
-        case {"quantization_config": {"quant_method": str(method)}}:
-            how = f"with {quoted(method.upper())}"
-        case {"quantization_config": dict()} | {"quantization": dict()}:
-            how = "for another engine"
-        case _ if "quantize_config.json" in folder.names:
-            how = "with 'GPTQ'"
-        case _:
-            return
-    raise ModelError(
-        f"{folder.label} is quantised {how}, which Relume does not read; use the original model or a GGUF of it"
-    )
+    if "quantize_config.json" in folder.names:  # early GPTQ models say so nowhere else
+        config = {"quantization_config": {"quant_method": "gptq"}} | config
+    read_quantization(config, folder.label)
 
 
 def _no_model(folder: Folder, weights: bool) -> ModelError:
