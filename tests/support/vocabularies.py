@@ -56,6 +56,17 @@ def sentencepiece_keys(extra=None, **keys):
     return {"model": "llama", "tokens": list(types), "token_type": list(types.values()), "scores": scores} | keys
 
 
+def hf_tokenizer_folder(folder, control=(), template=CHAT_TEMPLATE, **options):
+    """The tiny models' tokenizer as transformers saves it, with more control tokens and other options."""
+    from tokenizers import Tokenizer as Library
+    from transformers import TokenizersBackend
+
+    options = {"bos_token": "<|im_start|>", "eos_token": "<|im_end|>", "extra_special_tokens": list(control)} | options
+    library = Library.from_str(tokenizer_json())
+    TokenizersBackend(tokenizer_object=library, chat_template=template, **options).save_pretrained(folder)
+    return folder
+
+
 def write_vocabulary(path, keys, template=CHAT_TEMPLATE, other_keys=None):
     metadata = {f"tokenizer.ggml.{key}": value for key, value in keys.items() if value is not None}
     return write_gguf(path, metadata | ({"tokenizer.chat_template": template} if template else {}) | (other_keys or {}))
@@ -63,3 +74,14 @@ def write_vocabulary(path, keys, template=CHAT_TEMPLATE, other_keys=None):
 
 def gguf_tokenizer(folder, keys, **options):
     return Tokenizer(write_vocabulary(folder / "vocabulary.gguf", keys, **options))
+
+
+def assert_same_as_llama_cpp(path, texts):
+    import llama_cpp
+
+    params = llama_cpp.llama_model_default_params()
+    params.vocab_only = True
+    peer = llama_cpp._internals.LlamaModel(path_model=str(path), params=params, verbose=False)
+    tokenizer = Tokenizer(path)
+    for text in texts:
+        assert tokenizer.encode_ids(text) == peer.tokenize(text.encode(), add_bos=True, special=True), text

@@ -14,14 +14,19 @@ from tests.support.vocabularies import byte_level_keys, gguf_tokenizer, outside_
 
 END = "<|im_end|>"
 TEMPLATES = [
+    "GLM-4.7-Flash",
     "HuggingFaceTB-SmolLM3-3B",
+    "LFM2.5-Instruct",
     "Qwen-Qwen2.5-7B-Instruct",
     "Qwen-Qwen3-0.6B",
     "google-gemma-2-2b-it",
+    "google-gemma-4-31B-it",
     "ibm-granite-granite-3.3-2B-Instruct",
     "meta-llama-Llama-3.2-3B-Instruct",
     "microsoft-Phi-3.5-mini-instruct",
+    "mistralai-Ministral-3-14B-Reasoning-2512",
     "mistralai-Mistral-Nemo-Instruct-2407",
+    "openai-gpt-oss-120b",
 ]
 OWN_TEMPLATE = """{{ bos_token }}{{ tools | tojson(indent=1) }} {{ documents }}
 {% for message in messages %}

@@ -8,6 +8,7 @@ from relume.text.tokenizer import Tokenizer
 from relume.types.errors import ModelError
 from tests.support.tiny_tokenizer import VOCAB_SIZE
 from tests.support.vocabularies import (
+    assert_same_as_llama_cpp,
     byte_level_keys,
     gguf_tokenizer,
     mixed_texts,
@@ -47,6 +48,14 @@ def test_the_cases_of_llama_cpp(name):
         ("tekken", "мир|Мир"),
         ("gpt-4o", "I'M| a|B's| |123|45|;\n/|e\u0301日本x"),
         ("deepseek-v3", "I|'M| aB|'s| |123|45|;\n|/e|\u0301|日本|x"),
+        ("tekken-num3", "a|1|234|567| |12|x"),
+        ("glm4", "I|'M| aB|'s| |123|45|;\n|/e|\u0301日本x"),
+        ("minicpm5", "a|  |123|45| b|;\n"),
+        ("seed-coder", "I|'M| |1|2|;|\n|/e"),
+        ("granite-docling", "I|'|M| 12345|;|\n"),
+        ("falcon", "a|`+|b| |123|45|'|s"),
+        ("deepseek-coder", "I|'|M| aB| |1|2|;|\n|\n|+=| é|日本|x"),
+        ("deepseek-llm", "I|'|M| aB| |12345|;+|\n| мир|日本|x|\uff01|  "),
         ("default", "I|'|M| aB|'|s| |123|45|;|\n|/|e|\u0301|日本x"),
     ],
 )
@@ -66,28 +75,21 @@ def boundary_keys():
     )
     library.train_from_iterator(mixed_texts(5000), trainer)
     model = json.loads(library.to_str())["model"]
-    tokens = sorted(model["vocab"], key=model["vocab"].get)
+    tokens = [*sorted(model["vocab"], key=model["vocab"].get), "zzz"]  # which no merge makes
     merges = [" ".join(pair) for pair in model["merges"]]
     return byte_level_keys(tokens=tokens, token_type=[3] * 3 + [1] * (len(tokens) - 3), merges=merges)
-
-
-def assert_same_as_llama_cpp(path, texts):
-    import llama_cpp
-
-    params = llama_cpp.llama_model_default_params()
-    params.vocab_only = True
-    peer = llama_cpp._internals.LlamaModel(path_model=str(path), params=params, verbose=False)
-    tokenizer = Tokenizer(path)
-    for text in texts:
-        assert tokenizer.encode_ids(text) == peer.tokenize(text.encode(), add_bos=True, special=True), text
 
 
 @pytest.mark.peer
 @pytest.mark.filterwarnings("ignore:.*llama_log_callback")  # its log cuts long keys inside a character
 @pytest.mark.parametrize("pre", PRE_TOKENIZERS)
 def test_each_pre_tokenizer_against_llama_cpp(tmp_path, boundary_keys, pre):
-    texts = mixed_texts(1000)
-    if pre in ("tekken", "pixtral", "gpt-4o", "llama4"):  # llama.cpp knows the case of ASCII letters only
+    way = PRE_TOKENIZERS[pre]
+    is_alias = pre != next(name for name, each in PRE_TOKENIZERS.items() if each is way)
+    texts = ["zzz", "1234567", *mixed_texts(100 if is_alias else 1000)]
+    if pre in ("deepseek-coder", "deepseek-llm"):  # llama.cpp misses this space in their ranges of characters
+        texts = [text for text in texts if "\u3000" not in text]
+    if r"\p{Lu}" in way.patterns[0]:  # llama.cpp knows the case of ASCII letters only
         texts = [text for text in texts if all(c.isascii() or c.lower() == c.upper() for c in text)]
     assert_same_as_llama_cpp(write_vocabulary(tmp_path / "v.gguf", boundary_keys | {"pre": pre}), texts)
 
@@ -128,7 +130,9 @@ def test_kinds_of_token(tmp_path):
     assert tokenizer.decode([user_defined, control, unused], skip_special_tokens=False) == "<é é><ctl>"
 
 
-@pytest.mark.parametrize(("pre", "is_whole"), [("llama-bpe", True), ("dbrx", False)])
+@pytest.mark.parametrize(
+    ("pre", "is_whole"), [("llama-bpe", True), ("lfm2", True), ("glm4", True), ("minicpm5", True), ("dbrx", False)]
+)
 def test_whole_words_skip_the_merges(tmp_path, pre, is_whole):
     tokenizer = gguf_tokenizer(tmp_path, byte_level_keys({"zzz": 1}, pre=pre))
     assert pieces(tokenizer, "zzz") == ([b"zzz"] if is_whole else [b"z"] * 3)
@@ -146,6 +150,8 @@ def test_nfc(tmp_path):
         (byte_level_keys(pre="qwen2", add_bos_token=True), 1),
         (byte_level_keys(pre="llama-bpe"), 1),
         (byte_level_keys(pre="llama-bpe", add_bos_token=False), 0),
+        (byte_level_keys(pre="lfm2"), 1),
+        (byte_level_keys(pre="glm4"), 0),
         (sentencepiece_keys(), 1),
     ],
 )
@@ -167,6 +173,10 @@ def test_a_text_gets_at_most_one_bos(tmp_path, keys, count):
         ({"</s>": 4, "<|end|>": 3}, {}, {"</s>", "<|end|>"}),
         ({"</s>": 4, "<eos>": 3}, {}, {"<eos>"}),
         ({"<|end|>": 3, "<|return|>": 3, "<|call|>": 3}, {}, {"<|return|>", "<|call|>"}),
+        ({"<|end|>": 3, "<|return|>": 3, "<|call|>": 3}, {"eot_token_id": VOCAB_SIZE}, {"<|return|>", "<|call|>"}),
+        ({"<|user|>": 3, "<|observation|>": 4}, {}, {"<|user|>", "<|observation|>"}),
+        ({"<|user|>": 3, "<|end|>": 3}, {}, {"<|end|>"}),
+        ({"<done>": 3}, {"eos_token_ids": [2, VOCAB_SIZE, 10**6]}, {"<done>"}),
     ],
 )
 def test_the_end_of_generation_set(tmp_path, extra, keys, expected):
@@ -174,6 +184,23 @@ def test_the_end_of_generation_set(tmp_path, extra, keys, expected):
     texts = {tokenizer.token_bytes(token).decode() for token in tokenizer.stop_token_ids}
     assert texts == {"<|endoftext|>", "<|im_end|>", *expected}
     assert tokenizer.stop_token_ids <= tokenizer.control_token_ids
+
+
+@pytest.mark.parametrize(
+    ("architecture", "stored", "meant"),
+    [
+        ("gptoss", "default", "gpt-4o"),
+        ("mistral3", None, "tekken"),
+        ("nemotron_h_moe", "default", "tekken"),
+        ("lfm2", "default", "lfm2"),
+        ("qwen35", "default", "qwen35"),
+        ("mistral3", "tekken-num3", "tekken-num3"),
+    ],
+)
+def test_the_pre_tokenizer_that_ollama_did_not_name(tmp_path, caplog, architecture, stored, meant):
+    found = gguf_tokenizer(tmp_path, byte_level_keys(pre=stored), other_keys={"general.architecture": architecture})
+    assert found.definition == gguf_tokenizer(tmp_path, byte_level_keys(pre=meant)).definition
+    assert "does not say" not in caplog.text
 
 
 def test_a_guessed_pre_tokenizer_is_warned_of(tmp_path, caplog):

@@ -1,12 +1,12 @@
 import json
 
 import pytest
-from transformers import AutoTokenizer, LlamaTokenizer, PreTrainedTokenizerFast
+from transformers import AutoTokenizer, LlamaTokenizer, PreTrainedTokenizerFast, TokenizersBackend
 
 from relume.text.tokenizer import Tokenizer
 from relume.types.errors import ModelError
 from tests.support.tiny_tokenizer import VOCAB_SIZE, write_hf_tokenizer
-from tests.support.vocabularies import mixed_texts, sentencepiece_keys
+from tests.support.vocabularies import hf_tokenizer_folder, mixed_texts, sentencepiece_keys
 
 
 @pytest.fixture
@@ -51,6 +51,15 @@ def test_tokens_that_only_the_config_adds(folder):
     added = {VOCAB_SIZE: {"content": "<a>", "special": True}, VOCAB_SIZE + 1: {"content": "<b>", "special": False}}
     update(folder / "tokenizer_config.json", added_tokens_decoder=added)
     assert_same_as_transformers(folder, ["x<a>y<b>"])
+
+
+@pytest.mark.parametrize("extra", [["<|image|>"], {"image_token": "<|image|>"}])
+def test_the_files_that_transformers_5_saves(tmp_path, extra):
+    hf_tokenizer_folder(tmp_path, template="{{ image_token }}{{ messages[0].content }}", extra_special_tokens=extra)
+    (tmp_path / "tekken.json").write_text("Mistral's models have this too, and it is not read")
+    assert_same_as_transformers(tmp_path, [*mixed_texts(20), "a<|image|>b"], TokenizersBackend)
+    chat, reference = [{"role": "user", "content": "a"}], TokenizersBackend.from_pretrained(tmp_path)
+    assert Tokenizer(tmp_path).encode_chat(chat) == reference.apply_chat_template(chat, return_dict=False)
 
 
 def test_a_saved_length_limit_cuts_nothing(folder):

@@ -6,6 +6,7 @@ import pytest
 import sentencepiece
 from transformers import AutoTokenizer
 
+from relume.text.pretokenizers import PRE_TOKENIZERS
 from relume.text.tokenizer import Tokenizer
 from relume.types.errors import ModelError
 from tests.support.tiny_tokenizer import VOCAB_SIZE, tokenizer_json
@@ -86,6 +87,40 @@ def test_vocab_and_merges_against_transformers(tmp_path, kind):
 
     write_json(tmp_path / "tokenizer_config.json", tokenizer_class="OtherTokenizer")
     with pytest.raises(ModelError, match="how 'other' splits text"):
+        Tokenizer(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "kind", "pre"),
+    [
+        ("qwen3_vl", "TokenizersBackend", "qwen2"),
+        ("qwen3_5", "Qwen2Tokenizer", "qwen35"),
+        ("qwen4_moe", None, "qwen35"),
+    ],
+)
+def test_the_models_type_can_say_how_text_is_split(tmp_path, model_type, kind, pre):
+    write_json(tmp_path / "vocab.json", a=0)
+    (tmp_path / "merges.txt").write_text("#version: 0.2\n")
+    write_json(tmp_path / "config.json", model_type=model_type)
+    write_json(tmp_path / "tokenizer_config.json", tokenizer_class=kind)
+    split, _ = json.loads(Tokenizer(tmp_path).definition)["pre_tokenizer"]["pretokenizers"]
+    assert (split["pattern"]["Regex"],) == PRE_TOKENIZERS[pre].patterns
+
+
+@pytest.mark.parametrize(
+    ("file", "options", "cause"),
+    [
+        ("tokenizer.model", {}, "tiktoken's format"),
+        ("tekken.json", {"tokenizer_class": "MistralCommonBackend"}, "tiktoken's format"),
+        ("qwen.tiktoken", {"auto_map": {"AutoTokenizer": ["tokenization_qwen.QWenTokenizer", None]}}, "Python code"),
+    ],
+)
+def test_a_tokenizer_of_another_library_is_refused_with_the_cause(tmp_path, file, options, cause):
+    write_json(tmp_path / "config.json")
+    write_json(tmp_path / "tokenizer_config.json", **options)
+    (tmp_path / "model.safetensors").touch()
+    (tmp_path / file).write_text("IQ== 0\nIg== 1\n")
+    with pytest.raises(ModelError, match=cause):
         Tokenizer(tmp_path)
 
 

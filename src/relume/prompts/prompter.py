@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from relume.prompts.boundaries import boundary_offsets
 from relume.prompts.inputs import Illustrated, Input, has_pictures
+from relume.prompts.past_answers import with_thoughts_apart
 from relume.prompts.prompt import Prompt
 from relume.text.tokenizer import Tokenizer
 from relume.types.chat_history import ChatHistory, Message
@@ -44,6 +45,7 @@ class Prompter:
 
         messages, tools, variables = chat.get_messages(), chat.get_tools(), chat.get_extra_context()
         template = self.tokenizer.choose_template(has_tools=bool(tools))
+        messages = with_thoughts_apart(messages, self.tokenizer, template)
         pictures = None
         if any(map(has_pictures, messages)):
             messages, pictures = self.picture_prompter().take_pictures(messages, template)

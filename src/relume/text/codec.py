@@ -1,7 +1,6 @@
 """Text to ids, by the `tokenizers` library, and each id back to its bytes."""
 
 import os
-import re
 from bisect import bisect_left
 from collections.abc import Sequence
 from threading import RLock
@@ -11,17 +10,12 @@ from tokenizers import Encoding, Tokenizer, normalizers
 
 from relume.text.control import ControlTokens
 from relume.text.excerpts import Excerpts
+from relume.text.markers import shown_markers
 from relume.text.settings import TokenizerSettings
+from relume.text.spelling import spelt_bytes
 from relume.text.vocabulary_index import VocabularyIndex
 from relume.types.errors import InputError, ModelError
 from relume.types.settings import brief
-
-# GPT-2's alphabet writes a printable byte as itself and the others as U+0100 onwards.
-_PRINTABLE = {*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)}
-_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
-    chr(0x100 + index): byte for index, byte in enumerate(sorted(set(range(0x100)) - _PRINTABLE))
-}
-_BYTE_TOKEN = re.compile("<0x([0-9A-Fa-f]{2})>")
 
 # One for all codecs, whose work holds the GIL anyway. A fork waits for it, or the child could find it held for ever.
 _excerpts_lock = RLock()
@@ -44,8 +38,11 @@ class Codec:
         self._unused = frozenset(settings.unused_ids)
         self._added = self._library.get_added_tokens_decoder()
         self._bytes: dict[int, bytes] = {}
-        self.control_ids = frozenset(token_id for token_id, token in self._added.items() if token.special)
-        self.control = ControlTokens([self._added[token_id].content for token_id in self.control_ids], mark)
+        control = {token.content: token_id for token_id, token in self._added.items() if token.special}
+        self.control_ids = frozenset(control.values())
+        shown = {control[text] for text in shown_markers(control)}.difference(settings.stop_token_ids)
+        self.hidden_ids = self.control_ids - shown
+        self.control = ControlTokens(control, mark)
         self._remove_marks_in(self._library)
         self._excerpts = Excerpts(self._index, self._library) if self._index else None  # None once the library is whole
 
@@ -117,13 +114,9 @@ class Codec:
     def _spell(self, token_id: int) -> bytes:
         is_used = 0 <= token_id < self._settings.vocab_size and token_id not in self._unused
         text = self._token(token_id) if is_used else ""
-        if token_id in self.control_ids:
+        if token_id in self.control_ids or (self._settings.byte_level and token_id in self._added):
             return text.encode()
-        if self._settings.byte_level:
-            is_plain = token_id in self._added or not all(character in _BYTE_OF for character in text)
-            return text.encode() if is_plain else bytes(_BYTE_OF[character] for character in text)
-        byte = _BYTE_TOKEN.fullmatch(text)
-        return bytes.fromhex(byte[1]) if byte else text.replace("▁", " ").encode()
+        return spelt_bytes(text, self._settings.byte_level)
 
     def _token(self, token_id: int) -> str:
         if self._index and token_id not in self._added:

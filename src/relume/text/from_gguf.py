@@ -8,7 +8,8 @@ from typing import Any, TypeVar
 import numpy as np
 
 from relume.formats.files import quoted
-from relume.text.pretokenizers import PRE_TOKENIZERS, PreTokenizer
+from relume.text.markers import HARMONY_ENDS, always_control, answer_ends
+from relume.text.pretokenizers import NAME_BY_ARCHITECTURE, PRE_TOKENIZERS, PreTokenizer
 from relume.text.settings import TokenizerSettings, added_token
 from relume.types.errors import ModelError
 
@@ -41,15 +42,20 @@ def read_gguf_tokenizer(metadata: dict[str, Any], name: str) -> tuple[dict[str, 
     kind = metadata.get(f"{_PREFIX}model")
     if kind in (None, "none", "no_vocab"):
         raise ModelError(f"{name} holds no tokenizer; {_WAY_OUT}")
-    if kind not in ("llama", "gpt2"):
+    if kind not in ("llama", "gpt2", "gemma4"):
         raise ModelError(f"{name} has a tokenizer of kind {quoted(kind)}, which Relume does not read; {_WAY_OUT}")
-    keys = _Vocabulary(metadata, byte_level=kind == "gpt2")
-    if keys.byte_level:
-        pre_tokenizer = _choose_pre_tokenizer(keys.get("pre", ""), name)
+    if metadata.get(f"{_PREFIX}pre") == "gemma4":
+        kind = "gemma4"  # Ollama calls it "llama", but its scores are no ranks
+    keys = _Vocabulary(metadata, kind)
+    if kind == "gemma4":
+        definition = _sentencepiece(keys, keys.array("merges", str)) | {"pre_tokenizer": _split_at("\n+")}
+        adds_bos = True  # early files say no, and the model cannot do without it
+    elif keys.byte_level:
+        pre_tokenizer = _choose_pre_tokenizer(keys.get("pre", ""), str(metadata.get("general.architecture")), name)
         definition = _byte_level(keys, pre_tokenizer)
         adds_bos = keys.get("add_bos_token", pre_tokenizer.adds_bos)
     else:
-        definition = _sentencepiece(keys)
+        definition = _sentencepiece(keys, _merges_from_scores(keys))
         adds_bos = keys.get("add_bos_token", True)
     bos = keys.role_id("bos") if adds_bos else None
     eos = keys.role_id("eos") if keys.get("add_eos_token", False) else None
@@ -77,16 +83,17 @@ def read_gguf_tokenizer(metadata: dict[str, Any], name: str) -> tuple[dict[str, 
 class _Vocabulary:
     """The `tokenizer.ggml.` keys, checked. A fault is a ValueError."""
 
-    def __init__(self, metadata: dict[str, Any], byte_level: bool) -> None:
+    def __init__(self, metadata: dict[str, Any], kind: str) -> None:
         self._metadata = metadata
-        self.byte_level = byte_level
-        self.space_prefix = not byte_level and self.get("add_space_prefix", True)
+        self.byte_level = kind == "gpt2"
+        self._usual_ids = _SENTENCEPIECE_IDS if kind == "llama" else {}
+        self.space_prefix = kind == "llama" and self.get("add_space_prefix", True)
         self.tokens = [text or f"[EMPTY_{index}]" for index, text in enumerate(self.array("tokens", str))]
         self.ids = {text: index for index, text in enumerate(self.tokens)}
         if len(self.ids) < len(self.tokens):
             raise ValueError(f"token {quoted(Counter(self.tokens).most_common(1)[0][0])} appears twice")
         self.types = self.per_token("token_type", NORMAL)
-        for text in self.ids.keys() & _TURN_TEXTS:
+        for text in (*self.ids.keys() & _TURN_TEXTS, *always_control(self.ids)):
             self.types[self.ids[text]] = CONTROL
 
     def get(self, key: str, default: T) -> T:
@@ -110,11 +117,18 @@ class _Vocabulary:
         return values
 
     def role_id(self, role: str) -> int | None:
-        token_id = self.get(f"{role}_token_id", -1 if self.byte_level else _SENTENCEPIECE_IDS.get(role, -1))
+        token_id = self.get(f"{role}_token_id", self._usual_ids.get(role, -1))
         return token_id if 0 <= token_id < len(self.tokens) else None  # converters write "none" as -1 or 2**32 - 1
 
+    def listed_eos_ids(self) -> list[int]:
+        """Ollama keeps the list of generation_config.json."""
+        listed = self.array("eos_token_ids", int) if f"{_PREFIX}eos_token_ids" in self._metadata else []
+        return [token_id for token_id in listed if 0 <= token_id < len(self.tokens)]
 
-def _choose_pre_tokenizer(pre: str, name: str) -> PreTokenizer:
+
+def _choose_pre_tokenizer(pre: str, architecture: str, name: str) -> PreTokenizer:
+    if pre in ("", "default"):
+        pre = NAME_BY_ARCHITECTURE.get(architecture, pre)
     if not pre:
         logging.getLogger("relume").warning(
             "%s does not say how its text is split, so Relume guesses and answers may suffer; use a newer file, or %s",
@@ -126,22 +140,22 @@ def _choose_pre_tokenizer(pre: str, name: str) -> PreTokenizer:
     return PRE_TOKENIZERS[pre or "default"]
 
 
+def _split_at(pattern: str) -> dict[str, Any]:
+    return {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
+
+
 def _byte_level(keys: _Vocabulary, way: PreTokenizer) -> dict[str, Any]:
-    splits = [
-        {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
-        for pattern in way.patterns
-    ]
     alphabet = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
     merges = keys.array("merges", str)
     return {
         "normalizer": {"type": "NFC"} if keys.get("normalizer.nfc", False) else None,
-        "pre_tokenizer": {"type": "Sequence", "pretokenizers": [*splits, alphabet]},
+        "pre_tokenizer": {"type": "Sequence", "pretokenizers": [*map(_split_at, way.patterns), alphabet]},
         "decoder": alphabet,
         "model": {"type": "BPE", "ignore_merges": way.whole_words, "vocab": keys.ids, "merges": merges},
     }
 
 
-def _sentencepiece(keys: _Vocabulary) -> dict[str, Any]:
+def _sentencepiece(keys: _Vocabulary, merges: list[str]) -> dict[str, Any]:
     normalizers: list[dict[str, Any]] = [{"type": "Replace", "pattern": {"String": " "}, "content": "▁"}]
     decoders: list[dict[str, Any]] = [{"type": "Replace", "pattern": {"String": "▁"}, "content": " "}]
     decoders += [{"type": "ByteFallback"}, {"type": "Fuse"}]
@@ -157,7 +171,7 @@ def _sentencepiece(keys: _Vocabulary) -> dict[str, Any]:
             "byte_fallback": True,
             "unk_token": None if unknown is None else keys.tokens[unknown],
             "vocab": keys.ids,
-            "merges": _merges_from_scores(keys),
+            "merges": merges,
         },
     }
 
@@ -172,7 +186,7 @@ def _merges_from_scores(keys: _Vocabulary) -> list[str]:
     pieces = {
         text: score
         for text, score, type in zip(keys.tokens, scores, keys.types, strict=True)
-        if type not in (UNKNOWN, CONTROL, BYTE) and " " not in text
+        if (type not in (UNKNOWN, CONTROL, BYTE) or len(text) == 1) and " " not in text
     }
     if (longest := max(map(len, pieces), default=0)) > 4096:
         raise ValueError(f"a token is {longest:,} characters long")
@@ -187,16 +201,18 @@ def _merges_from_scores(keys: _Vocabulary) -> list[str]:
 
 
 def _stop_ids(keys: _Vocabulary) -> set[int]:
-    found = {text: keys.ids[text] for text in _STOP_TEXTS if text in keys.ids}
-    if "<|return|>" in found and "<|call|>" in found:
-        found.pop("<|end|>", None)  # there it ends one message of an answer
+    found = {text: keys.ids[text] for text in (*_STOP_TEXTS, *answer_ends(keys.ids)) if text in keys.ids}
     # Converters have mistyped stop tokens, so the type counts only for texts that could well be ordinary markup.
     for text in ("</s>", "<eos>", "<EOT>"):
         if text in found and keys.types[found[text]] == NORMAL:
             del found[text]
     if "<eos>" in found and "</s>" in found and keys.types[found["</s>"]] == USER_DEFINED:
         del found["</s>"]  # one of Gemma's HTML tags
-    return {*found.values(), *(token_id for role in _STOP_ROLES if (token_id := keys.role_id(role)) is not None)}
+    by_role = (token_id for role in _STOP_ROLES if (token_id := keys.role_id(role)) is not None)
+    ids = {*found.values(), *by_role, *keys.listed_eos_ids()}
+    if "<|end|>" in found and found.keys() >= set(HARMONY_ENDS):
+        ids.remove(found["<|end|>"])  # there it ends one message of an answer
+    return ids
 
 
 def _is_phi3(metadata: dict[str, Any], keys: _Vocabulary) -> bool:
@@ -206,6 +222,7 @@ def _is_phi3(metadata: dict[str, Any], keys: _Vocabulary) -> bool:
 
 
 def _added_tokens(keys: _Vocabulary, stop_ids: set[int], is_phi3: bool) -> list[dict[str, Any]]:
+    stop_texts = {*_STOP_TEXTS, *answer_ends(keys.ids)}
     return [
         added_token(
             token_id,
@@ -214,7 +231,7 @@ def _added_tokens(keys: _Vocabulary, stop_ids: set[int], is_phi3: bool) -> list[
             rstrip=is_phi3 and text not in ("<unk>", "<s>", "<|endoftext|>"),
         )
         for token_id, (text, type) in enumerate(zip(keys.tokens, keys.types, strict=True))
-        if type in (UNKNOWN, CONTROL, USER_DEFINED) or (token_id in stop_ids and text in _STOP_TEXTS)
+        if type in (UNKNOWN, CONTROL, USER_DEFINED) or (token_id in stop_ids and text in stop_texts)
     ]
 
 

@@ -6,7 +6,9 @@ from typing import Any
 from relume.formats.files import quoted
 from relume.sources.folder import NAMED_TEMPLATES
 from relume.sources.source import Source
+from relume.text.markers import always_control, answer_ends
 from relume.text.older_files import build_definition
+from relume.text.ordinary_text import looks_like_markup
 from relume.text.settings import TokenizerSettings, added_token, token_text
 from relume.types.errors import ModelError
 
@@ -30,8 +32,12 @@ def read_hugging_face_tokenizer(source: Source, config: dict[str, Any]) -> tuple
         if token["content"] not in added:
             added[token["content"]] = added_token(int(token_id), token["content"], special=False) | token
     ids |= {text: token["id"] for text, token in added.items()}
-    special_tokens = {role: text for role, text in _named_tokens(options, config, ids).items() if text in ids}
-    for text in (*special_tokens.values(), *_listed_tokens(options)):
+    named, by_id = _named_tokens(options), _tokens_named_by_id(options, config, ids)
+    special_tokens = {role: text for role, text in (by_id | named).items() if text in ids}
+    ends = answer_ends(added)
+    # An id in config.json may be left over from another vocabulary, and then points at any word.
+    meant = (text for text in by_id.values() if text in added or looks_like_markup(text))
+    for text in (*named.values(), *meant, *_listed_tokens(options), *ends, *always_control(added)):
         if text in ids:
             added.setdefault(text, added_token(ids[text], text, special=True))["special"] = True
     for token in added.values():
@@ -48,7 +54,7 @@ def read_hugging_face_tokenizer(source: Source, config: dict[str, Any]) -> tuple
         space_prefix=space_prefix,
         special_tokens=special_tokens,
         special_token_ids=special_ids,
-        stop_token_ids=sorted({*stop_ids, *_token_ids(special_ids.get("eos_token"))}),
+        stop_token_ids=sorted({*stop_ids, *_token_ids(special_ids.get("eos_token")), *(ids[text] for text in ends)}),
         chat_templates=_chat_templates(source, options),
         padding_side="right" if options.get("padding_side") == "right" else "left",
     )
@@ -70,14 +76,20 @@ def _spelling(decoder: dict[str, Any] | None, name: str) -> tuple[bool, bool]:
     )
 
 
-def _named_tokens(options: dict[str, Any], config: dict[str, Any], ids: dict[str, int]) -> dict[str, str]:
-    """Special tokens by role. Some models, GPT-2 among them, name theirs only by id in config.json."""
-    extra = options.get("extra_special_tokens")
-    named = options | extra if isinstance(extra, dict) else dict(options)
-    for role in ("bos_token", "eos_token"):
-        if role not in named and (wanted := _token_ids(config.get(f"{role}_id"))):
-            named[role] = next((text for text, token_id in ids.items() if token_id == wanted[0]), None)
+def _named_tokens(options: dict[str, Any]) -> dict[str, str]:
+    """Special tokens by role. A model's own roles, such as `image_token`, may stand in an object of their own."""
+    named = dict(options)
+    for key in ("model_specific_special_tokens", "extra_special_tokens"):
+        if isinstance(options.get(key), dict):
+            named |= options[key]
     return {role: text for role, token in named.items() if role.endswith("_token") and (text := token_text(token))}
+
+
+def _tokens_named_by_id(options: dict[str, Any], config: dict[str, Any], ids: dict[str, int]) -> dict[str, str]:
+    """Some models, GPT-2 among them, name their BOS and EOS only in config.json."""
+    unnamed = (role for role in ("bos_token", "eos_token") if role not in options)
+    wanted = {role: found[0] for role in unnamed if (found := _token_ids(config.get(f"{role}_id")))}
+    return {role: text for role, wanted_id in wanted.items() for text, token_id in ids.items() if token_id == wanted_id}
 
 
 def _listed_tokens(options: dict[str, Any]) -> list[str]:

@@ -24,7 +24,7 @@ class IncrementalDecoder:
         mid_text: bool = False,
     ) -> None:
         self._token_bytes = tokenizer.token_bytes
-        self._skipped = tokenizer.control_token_ids if skip_special_tokens else frozenset()
+        self._skipped = tokenizer.hidden_token_ids if skip_special_tokens else frozenset()
         if shown:
             self._skipped -= frozenset(shown)
         self._strip_space = tokenizer.adds_space_prefix and not mid_text

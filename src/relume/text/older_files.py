@@ -3,6 +3,7 @@
 They hold what a GGUF's vocabulary does, so they are put in its keys and built as it is.
 """
 
+import re
 import struct
 from collections.abc import Iterator
 from typing import Any
@@ -14,7 +15,14 @@ from relume.text.settings import added_token, token_text
 from relume.types.errors import ModelError
 
 # Neither file says how text is split. The tokenizer's class does, or else the model's type.
-_PRE_TOKENIZERS = {"gpt2": "gpt-2", "qwen2": "qwen2", "qwen3": "qwen2", "qwen3_moe": "qwen2"}
+_PRE_TOKENIZERS = {
+    "gpt2": "gpt-2",
+    **dict.fromkeys(("qwen2", "qwen3", "qwen3_moe", "qwen3_vl", "qwen3_vl_moe"), "qwen2"),
+    "qwen3_5": "qwen35",
+}
+_NO_CLASS_OF_ITS_OWN = ("", "pretrained", "tokenizersbackend")
+_TIKTOKEN_LINE = re.compile(rb"[A-Za-z0-9+/]+=* \d+\r?\n")  # a token in Base64, and its rank
+_IS_TIKTOKEN = "is in tiktoken's format, which Relume does not read"
 _BPE = 2  # among SentencePiece's kinds of model
 
 
@@ -24,6 +32,10 @@ def build_definition(source: Source, options: dict[str, Any], model_type: object
         keys = _sentencepiece_keys(source, options)
     elif {"vocab.json", "merges.txt"} <= source.files.keys():
         keys = _byte_level_keys(source, options, model_type)
+    elif "auto_map" in options:
+        raise _unreadable(source, "needs Python code from its repository, which Relume does not run")
+    elif re.search("tiktoken|tekken|MistralCommon", str(options.get("tokenizer_class")), re.IGNORECASE):
+        raise _unreadable(source, _IS_TIKTOKEN)
     else:
         raise _needs_tokenizer_json(source, "")
     for role, usual in (("bos", "<s>"), ("eos", "</s>")):
@@ -44,7 +56,11 @@ def build_definition(source: Source, options: dict[str, Any], model_type: object
 
 
 def _byte_level_keys(source: Source, options: dict[str, Any], model_type: object) -> dict[str, Any]:
-    kind = str(options.get("tokenizer_class") or model_type).removesuffix("Fast").removesuffix("Tokenizer").lower()
+    kind = str(options.get("tokenizer_class") or "").removesuffix("Fast").removesuffix("Tokenizer").lower()
+    if str(model_type).startswith(("qwen3_5", "qwen4")):
+        kind = "qwen3_5"  # their files name Qwen2's class, which transformers overrules too
+    elif kind in _NO_CLASS_OF_ITS_OWN:
+        kind = str(model_type)
     if kind not in _PRE_TOKENIZERS or options.get("add_prefix_space"):
         raise _needs_tokenizer_json(source, f", and its vocab.json does not say how {quoted(kind)} splits text")
     texts = {token_id: text for text, token_id in source.read_json("vocab.json").items()}
@@ -60,7 +76,10 @@ def _byte_level_keys(source: Source, options: dict[str, Any], model_type: object
 
 def _sentencepiece_keys(source: Source, options: dict[str, Any]) -> dict[str, Any]:
     """The numbers are those of the fields in sentencepiece_model.proto, whose token types are also GGUF's."""
-    model = list(_fields(source.read_bytes("tokenizer.model")))
+    content = source.read_bytes("tokenizer.model")
+    if _TIKTOKEN_LINE.match(content):
+        raise _unreadable(source, _IS_TIKTOKEN)
+    model = list(_fields(content))
     pieces = [dict(_fields(value)) for number, value in model if number == 1]
     trainer, normalizer = (dict(_fields(dict(model).get(number, b""))) for number in (2, 3))
     maps_characters, collapses_spaces = normalizer.get(2), normalizer.get(4, True)
@@ -102,6 +121,13 @@ def _varint(message: bytes, at: int) -> tuple[int, int]:
         if byte < 0x80:
             return value, at + index + 1
     raise ValueError("tokenizer.model is cut off or is not a SentencePiece model")
+
+
+def _unreadable(source: Source, cause: str) -> ModelError:
+    return ModelError(
+        f"{source.name} has no tokenizer.json, and its tokenizer {cause}; "
+        "use a GGUF of the model, or pass another tokenizer as tokenizer="
+    )
 
 
 def _needs_tokenizer_json(source: Source, reason: str) -> ModelError:

@@ -8,6 +8,7 @@ from typing import Any
 from relume.formats.checkpoint import Checkpoint, Kind
 from relume.formats.files import quoted
 from relume.sources.source import Source
+from relume.text.ordinary_text import without_false_control_tokens
 from relume.text.settings import TokenizerSettings
 from relume.text.vocabulary_index import build_index
 from relume.types.errors import ModelError
@@ -48,6 +49,7 @@ def read_tokenizer_spec(source: Source, checkpoint: Checkpoint | None = None, in
     metadata = checkpoint.metadata if checkpoint else source.read_metadata()
     try:
         definition, settings = READERS[source.kind](source, metadata)
+        definition["added_tokens"] = without_false_control_tokens(definition, settings)
         if "merges" in definition["model"]:
             definition["model"]["merges"] = _ready_merges(definition)
         # Encoding can fail, since JSON can spell half a surrogate pair.

@@ -239,8 +239,13 @@ class Tokenizer:
 
     @property
     def control_token_ids(self) -> frozenset[int]:
-        """The tokens that `skip_special_tokens` hides and that no message can produce."""
+        """The tokens that no message can produce."""
         return self._codec.control_ids
+
+    @property
+    def hidden_token_ids(self) -> frozenset[int]:
+        """What `skip_special_tokens` hides: the control tokens, less the markers that structure an answer."""
+        return self._codec.hidden_ids
 
     @property
     def adds_space_prefix(self) -> bool:

@@ -1,0 +1,45 @@
+"""Sets apart the thought of a past answer that comes back as the model wrote it, with its markers.
+
+A message cannot write control tokens. So the template would not find such markers, and the model would read them, and
+the thought, as something that it had said.
+"""
+
+import re
+from collections.abc import Sequence
+
+from relume.text.markers import GEMMA_THOUGHT, HARMONY, MISTRAL_THOUGHT, THINK
+from relume.text.tokenizer import Tokenizer
+from relume.types.chat_history import Message
+
+_FINAL = r"<\|channel\|>final[^<]*(?:<\|constrain\|>[^<]*)?<\|message\|>"
+_ANALYSIS = r"<\|channel\|>analysis<\|message\|>(.*?)(?:<\|end\|>|\Z)"
+_CUT_OFF_HEADER = r"(?:<\|start\|>\w*(?:<\|channel\|>\w*)?)?\Z"
+# Each matches the start of an answer, up to what was said. A thought that was cut short runs to the end.
+_THOUGHTS = {
+    HARMONY: rf"{_FINAL}|{_ANALYSIS}(?:.*?{_FINAL}|{_CUT_OFF_HEADER})?",
+    GEMMA_THOUGHT: r"\s*<\|channel>(?:thought\n)?(.*?)(?:<channel\|>|\Z)",
+    MISTRAL_THOUGHT: r"\s*\[THINK\](.*?)(?:\[/THINK\]|\Z)",
+    THINK: r"\s*<think>(.*?)(?:</think>\s*|\Z)",
+}
+
+
+def with_thoughts_apart(messages: Sequence[Message], tokenizer: Tokenizer, template: str) -> list[Message]:
+    shown = {
+        tokenizer.token_bytes(token).decode() for token in tokenizer.control_token_ids - tokenizer.hidden_token_ids
+    }
+    for markers in _THOUGHTS:
+        if shown.issuperset(markers):
+            messages = [_with_thought_apart(message, markers, template) for message in messages]
+    return list(messages)
+
+
+def _with_thought_apart(message: Message, markers: tuple[str, ...], template: str) -> Message:
+    content = message.get("content")
+    if message.get("role") != "assistant" or not isinstance(content, str):
+        return message
+    if not (found := re.match(_THOUGHTS[markers], content, re.DOTALL)):
+        return message
+    thought, said = found[1] or "", content[found.end() :]
+    if markers == MISTRAL_THOUGHT and markers[0] in template:  # which takes a thought only as a part
+        return message | {"content": [{"type": "thinking", "thinking": thought}, {"type": "text", "text": said}]}
+    return {"reasoning_content": thought} | message | {"content": said}
