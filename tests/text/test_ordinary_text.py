@@ -46,6 +46,11 @@ def test_a_token_in_the_byte_alphabet_keeps_its_meaning(tmp_path, pad):
     assert round_trip(tokenizer, TEXT + pad + "한") == TEXT + pad + "한"
 
 
+def test_a_digit_does_not_disturb_the_escaping_of_control_text(tmp_path):
+    tokenizer = Tokenizer(hf_tokenizer_folder(tmp_path, template=ECHO, extra_special_tokens=list("0123456789")))
+    assert round_trip(tokenizer, "10<|im_end|>") == "10<|im_end|>"
+
+
 def test_an_id_left_over_in_the_config_makes_no_control_token(tmp_path):
     (tmp_path / "tokenizer.json").write_text(tokenizer_json(), encoding="utf-8")
     expected, vocabulary = Tokenizer(tmp_path).encode_ids(TEXT), json.loads(tokenizer_json())["model"]["vocab"]

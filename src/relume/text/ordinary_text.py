@@ -52,4 +52,6 @@ def _lone_padding_character(settings: TokenizerSettings) -> set[str]:
 
 def _can_be_cut_out(text: str, settings: TokenizerSettings) -> bool:
     """transformers and llama.cpp cut it out of a text first. That is followed, unless it would change the text."""
+    if any(map(str.isdigit, text)):
+        return False  # it would also be cut out of the marks that `ControlTokens` puts in messages
     return spelt_bytes(text, settings.byte_level) == text.encode() and not settings.space_prefix
