@@ -51,3 +51,13 @@ def private_cache_dir(tmp_path_factory, monkeypatch):
     folder = tmp_path_factory.mktemp("cache")
     monkeypatch.setenv("RELUME_CACHE_DIR", str(folder))
     return folder
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    """An empty hub on loopback, and an empty cache of it."""
+    from tests.support.hub import serving
+
+    monkeypatch.chdir(tmp_path)
+    with serving(tmp_path / "hub", monkeypatch) as server:
+        yield server

@@ -7,6 +7,7 @@ from relume.formats.rows import SourceRows
 from relume.loading.options import format_size
 from tests.support.loading import entry_folders, load
 from tests.support.tiny_models import tiny_model
+from tests.support.tiny_vlms import tiny_vlm
 
 # Keys and values of 3 layers and 2 heads of 16 take 3 * 2 * 68 bytes. A block of 32 tokens takes an odd count of pages.
 TOKEN_BYTES = 5 * 4096 // 32
@@ -69,3 +70,22 @@ def test_a_file_that_is_no_model_gets_one_line(tmp_path, capsys):
     out, err = capsys.readouterr()
     assert (out, err.count("\n")) == ("", 1)
     assert "model.gguf" in err
+
+
+@pytest.mark.parametrize("kind", ["gguf", "safetensors"])
+def test_a_hub_model_is_described_without_its_weights(hub, info, tmp_path, kind):
+    if kind == "gguf":
+        hub.push("owner/name", {"m.gguf": (model := tiny_model("qwen3_5_text").save_gguf(tmp_path / "m.gguf", "Q8_0"))})
+    else:
+        hub.push_folder("owner/name", model := tiny_vlm().save(tmp_path / "model"))
+    facts = info("https://huggingface.co/owner/name")
+    assert facts.pop("Files").endswith("B, not downloaded")
+    assert facts == info(model) | {"Model": f"owner/name ({kind})"}
+    assert (facts["Tokenizer"], hub.weights_downloaded()) == ("with a chat template", [])
+
+
+def test_what_is_known_of_a_model_that_cannot_run_is_shown(hub, tiny_llama_gguf, relume_command):
+    hub.push("owner/name", {"m.gguf": tiny_llama_gguf.read_bytes().replace(b"llama", b"lamia")})
+    ran = relume_command("info", "owner/name")
+    assert (ran.status, ran.out.splitlines()[-1], hub.downloads) == (1, "Architecture: lamia", [])
+    assert "does not run the 'lamia' architecture" in ran.err

@@ -4,6 +4,7 @@ import shutil
 import subprocess
 import sys
 
+import gguf
 import pytest
 
 import relume
@@ -162,3 +163,44 @@ def test_text_alone_loads_neither_the_tower_nor_pillow(files):
         "assert not {'PIL', 'relume.loading.vision', 'relume.models.towers'} & sys.modules.keys()"
     )
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_of_one_tower_in_several_types_one_is_taken(files, tmp_path):
+    model, mmproj = files
+    expected = score(VLMPipeline(model))
+    for kind in ("F16", "BF16"):
+        shutil.copy(mmproj, mmproj.with_name(f"mmproj-{kind}.gguf"))
+    assert score(VLMPipeline(model)) == expected
+    tiny_vlm("llava", seed=1).save_gguf(tmp_path / "other")[1].rename(mmproj)
+    with pytest.raises(ModelError, match="not one tower in several types"):
+        VLMPipeline(model)
+
+
+def test_models_that_share_a_folder_keep_their_own_towers(files, tmp_path, caplog):
+    (folder := tmp_path / "both").mkdir()
+    expected = {}
+    for name, (model, mmproj) in {"base": files, "tuned": tiny_vlm("llava", 1).save_gguf(tmp_path / "other")}.items():
+        expected[name] = score(VLMPipeline(model))
+        model.rename(folder / f"{name}-Q8_0.gguf")
+        mmproj.rename(folder / f"mmproj-{name}-f16.gguf")
+    assert {name: score(VLMPipeline(folder / f"{name}-Q8_0.gguf")) for name in expected} == expected
+    (folder / "mmproj-base-f16.gguf").unlink()
+    with pytest.raises(ModelError, match="no vision tower"):
+        VLMPipeline(folder / "base-Q8_0.gguf")
+    assert "named after another model" in caplog.text
+
+
+def test_a_tower_with_a_bare_name_is_known_by_its_title(tmp_path, monkeypatch):
+    def save(name, seed):
+        def titled(writer):
+            writer.add_name(name)
+            add_architecture(writer)
+
+        monkeypatch.setattr(gguf.GGUFWriter, "add_architecture", titled)
+        return tiny_vlm("llava", seed).save_gguf(tmp_path)[0].rename(tmp_path / f"{name}.gguf")
+
+    add_architecture = gguf.GGUFWriter.add_architecture
+    base, tuned = save("base", 0), save("tuned", 1)  # the second overwrites mmproj.gguf
+    assert score(VLMPipeline(tuned)) == score(VLMPipeline(tuned, mmproj=tmp_path / "mmproj.gguf"))
+    with pytest.raises(ModelError, match="no vision tower"):
+        VLMPipeline(base)

@@ -1,100 +1,69 @@
-"""The real hub client against a hub of our own on loopback."""
+"""The real hub client against a hub of our own on loopback. No file here is opened as a model."""
 
-import hashlib
 import json
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
-from huggingface_hub import constants
+from huggingface_hub import hf_hub_download, scan_cache_dir
 
-from relume.loading.model import find_model
+from relume.sources.hub_cache import cache_folder
 from relume.sources.resolve import resolve
 from relume.types.errors import ModelError
 
-COMMIT = "a" * 40
+SPLIT = ["Q8_0/m-00001-of-00002.gguf", "Q8_0/m-00002-of-00002.gguf"]
+PLAIN = ["config.json", "tokenizer.json", "model.safetensors"]
 REPOSITORIES = {
-    "owner/plain": ["config.json", "tokenizer.json", "model.safetensors", "pytorch_model.bin", "onnx/model.onnx"],
+    "owner/plain": [
+        *PLAIN,
+        "pytorch_model.bin",
+        "onnx/model.onnx",
+        "other.safetensors",
+        *(f"small/{n}" for n in PLAIN),
+    ],
     "owner/many": [
-        *(f"m-{tag}.gguf" for tag in ("Q4_0", "Q4_0_4_4", "Q4_K_M", "f16", "bf16")),
-        *("mmproj-f16.gguf", "Q8_0/m-00001-of-00002.gguf", "Q8_0/m-00002-of-00002.gguf"),
+        *(f"m-{tag}.gguf" for tag in ("Q4_0", "Q4_0_4_4", "Q4_K_M", "UD-Q4_K_M", "f16", "bf16")),
+        *("mmproj-f16.gguf", "mtp-m-Q8_0.gguf", *SPLIT),
     ],
     "owner/one": ["m.gguf"],
-    "owner/gated": ["config.json", "model.safetensors"],
-    "owner/awq": ["config.json", "model.safetensors"],
-    "owner/mamba": ["config.json", "tokenizer.json", "model.safetensors"],
+    "owner/tuned": [*PLAIN, "adapter_config.json", "adapter_model.safetensors"],
 }
 
 
-class Hub(BaseHTTPRequestHandler):
-    def do_GET(self):
-        self.server.requests.append(self.path)
-        repository, _, file = self.path.removeprefix("/api/models").removeprefix("/").partition("/resolve/main/")
-        if repository not in REPOSITORIES:
-            return self.answer(404, {}, "RepoNotFound")
-        if not file:
-            siblings = [{"rfilename": name} for name in REPOSITORIES[repository]]
-            return self.answer(200, {"id": repository, "sha": COMMIT, "siblings": siblings})
-        if repository == "owner/gated":
-            return self.answer(401, {}, "GatedRepo")
-        if file in self.server.broken:
-            return self.answer(400, {})
-        if self.command == "GET":
-            self.server.downloads.append(file)
-        extra = {"quantization_config": {"quant_method": "awq"}} if repository == "owner/awq" else {}
-        return self.answer(200, {"file": file, "model_type": "mamba" if "mamba" in repository else "llama", **extra})
+def stamped(names, version=1):
+    return {name: json.dumps({"file": name, "version": version}).encode() for name in names}
 
-    do_HEAD = do_GET
 
-    def answer(self, status, content, error=None):
-        body = json.dumps(content).encode()
-        self.send_response(status)
-        headers = {"Content-Length": len(body), "ETag": hashlib.sha256(body).hexdigest(), "X-Repo-Commit": COMMIT}
-        for name, value in (headers | ({"X-Error-Code": error} if error else {})).items():
-            self.send_header(name, value)
-        self.end_headers()
-        if self.command == "GET":
-            self.wfile.write(body)
-
-    def log_message(self, *_):
-        pass
+def versions(source):
+    return [source.read_json(role)["version"] for role in source.files]
 
 
 @pytest.fixture
-def hub(tmp_path, monkeypatch):
-    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.requests, server.downloads, server.broken = [], [], set()
-        address = f"http://127.0.0.1:{server.server_port}"
-        monkeypatch.setattr(constants, "ENDPOINT", address)
-        monkeypatch.setattr(
-            constants, "HUGGINGFACE_CO_URL_TEMPLATE", address + "/{repo_id}/resolve/{revision}/{filename}"
-        )
-        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
-        monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
-        monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "hub"))
-        monkeypatch.chdir(tmp_path)
-        threading.Thread(target=server.serve_forever, args=[0.01]).start()
-        yield server
-        server.shutdown()
+def hub(hub):
+    for repository, names in REPOSITORIES.items():
+        hub.push(repository, stamped(names))
+    return hub
 
 
 @pytest.mark.parametrize(
     ("name", "files"),
     [
-        ("owner/plain", ["config.json", "tokenizer.json", "model.safetensors"]),
+        ("owner/plain", PLAIN),
+        ("https://huggingface.co/owner/plain/blob/main/model.safetensors", PLAIN),
+        ("https://huggingface.co/owner/plain/tree/main/small", [f"small/{name}" for name in PLAIN]),
+        ("owner/one", ["m.gguf"]),
         ("owner/many:q4_k_m", ["m-Q4_K_M.gguf"]),
-        ("owner/many:Q4_0", ["m-Q4_0.gguf"]),
-        ("owner/many:F16", ["m-f16.gguf"]),
+        ("hf.co/owner/many:Q4_0", ["m-Q4_0.gguf"]),
         ("owner/many:m-bf16.gguf", ["m-bf16.gguf"]),
-        ("owner/many:Q8_0", ["Q8_0/m-00001-of-00002.gguf", "Q8_0/m-00002-of-00002.gguf"]),
+        ("owner/many:Q8_0", SPLIT),
+        ("https://huggingface.co/owner/many/tree/main/Q8_0", SPLIT),
+        (f"https://huggingface.co/owner/many/resolve/main/{SPLIT[1]}?download=true", SPLIT),
+        ("owner/tuned:model.safetensors", PLAIN),
     ],
 )
 def test_only_what_is_needed_is_downloaded_and_only_once(hub, name, files):
     source = resolve(name)
     assert hub.downloads == [source.read_json(role)["file"] for role in source.files] == files
     hub.requests.clear()
-    assert resolve(name) == source
+    assert resolve(name) == resolve(source.name) == source
     assert hub.requests == []
 
 
@@ -105,31 +74,146 @@ def test_a_tokenizer_needs_no_weights(hub):
 
 
 def test_an_interrupted_download_goes_on(hub):
-    hub.broken.add("model.safetensors")
-    with pytest.raises(ModelError, match=r"downloading owner/plain failed \(HTTP 400\)"):
+    hub.faults["model.safetensors"] = 400, {}
+    with pytest.raises(ModelError, match=r"downloading model.safetensors of owner/plain failed \(HTTP 400\)"):
         resolve("owner/plain")
-    hub.broken.clear()
+    hub.faults.clear()
     resolve("owner/plain")
-    assert hub.downloads == ["config.json", "tokenizer.json", "model.safetensors"]
+    assert hub.downloads == PLAIN
 
 
-def test_what_is_downloaded_does_not_change_what_a_name_means(hub):
-    resolve("owner/many:Q4_0")
+@pytest.mark.parametrize("by_relume", [True, False])
+def test_what_is_downloaded_does_not_change_what_a_name_means(hub, by_relume):
+    for file in ("m-UD-Q4_K_M.gguf", "mtp-m-Q8_0.gguf"):
+        resolve(f"owner/many:{file}") if by_relume else hf_hub_download("owner/many", file, cache_dir=cache_folder())
     with pytest.raises(ModelError, match="several GGUF models"):
         resolve("owner/many")
+    assert resolve("owner/many:Q4_K_M").origin.first_file == "m-Q4_K_M.gguf"
+    assert resolve("owner/many:Q8_0").origin.first_file == SPLIT[0]
 
 
-def test_with_no_hub_to_ask(hub, monkeypatch):
-    source = resolve("owner/one")
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
-    assert resolve("owner/one") == source
+def test_a_copy_that_is_here_is_not_downloaded_in_its_other_form(hub):
+    hub.push("owner/many", stamped(["m-Q8_0.gguf"]))
+    resolve(f"owner/many:{SPLIT[0]}")
+    assert resolve("owner/many:Q8_0", refresh=True).origin.first_file == SPLIT[0]
+    assert hub.downloads == SPLIT
+
+
+def test_revisions_are_kept_apart(hub):
+    first = hub.revisions["owner/one", "main"]
+    hub.push("owner/one", stamped(["m.gguf"], 2))
+    hub.push("owner/one", stamped(["m.gguf"], 3), "refs/pr/7")
+    hub.push("owner/one", stamped(["m.gguf"], 4), "v1.0")
+    expected = {f"@{first}": [1], f"@{first[:8]}": [1], "@refs/pr/7": [3], ":m.gguf@v1.0": [4], "": [2]}
+    assert {end: versions(resolve(f"owner/one{end}")) for end in expected} == expected
+    hub.go_offline()
+    assert {end: versions(resolve(f"owner/one{end}")) for end in expected} == expected
+    with pytest.raises(ModelError, match="not fully downloaded"):
+        resolve("owner/one@other")
+    scan = scan_cache_dir(cache_folder())
+    assert (scan.warnings, set(next(iter(scan.repos)).refs)) == ([], {"main", "refs/pr/7", "v1.0"})
+
+
+def test_another_branch_never_stands_in_for_the_main_one(hub):
+    hub.push("owner/one", stamped(["m.gguf"], 2), "trial")
+    resolve("owner/one@trial")
+    hub.go_offline()
+    with pytest.raises(ModelError, match="not fully downloaded"):
+        resolve("owner/one")
+
+
+def test_a_model_changes_only_when_it_is_refreshed(hub):
+    resolve("owner/plain")
+    hub.push("owner/plain", stamped(["tokenizer.json"], 2))
+    assert versions(resolve("owner/plain")) == [1, 1, 1]
+    assert versions(resolve("owner/plain", refresh=True)) == versions(resolve("owner/plain")) == [1, 2, 1]
+    assert hub.downloads == [*PLAIN, "tokenizer.json"]
+
+
+def test_a_refresh_that_fails_says_so_and_changes_nothing(hub):
+    resolve("owner/plain")
+    hub.push("owner/plain", stamped(PLAIN, 2))
+    hub.faults["model.safetensors"] = 400, {}
+    with pytest.raises(ModelError, match="HTTP 400"):
+        resolve("owner/plain", refresh=True)
+    hub.go_offline()
+    with pytest.raises(ModelError, match=r"cannot be refreshed.*HF_HUB_OFFLINE"):
+        resolve("owner/plain", refresh=True)
+    assert versions(resolve("owner/plain")) == [1, 1, 1]
+
+
+@pytest.mark.parametrize("by_relume", [True, False])
+def test_a_file_is_found_whichever_commit_brought_it(hub, by_relume):
+    for version, file in enumerate(["m-Q4_0.gguf", "m-f16.gguf", "mmproj-f16.gguf"], 2):
+        hub.push("owner/many", stamped(REPOSITORIES["owner/many"], version))
+        resolve(f"owner/many:{file}") if by_relume else hf_hub_download("owner/many", file, cache_dir=cache_folder())
+    hub.go_offline()
+    assert [versions(resolve(f"owner/many:{tag}")) for tag in ("Q4_0", "F16")] == [[2], [3]]
+
+
+def test_shards_of_two_commits_are_never_mixed(hub):
+    hf_hub_download("owner/many", SPLIT[0], cache_dir=cache_folder())
+    hub.push("owner/many", stamped(SPLIT, 2))
+    hf_hub_download("owner/many", SPLIT[1], cache_dir=cache_folder())
+    hub.faults[None] = 503, {}
+    with pytest.raises(ModelError, match="not fully downloaded"):
+        resolve("owner/many:Q8_0")
+    hub.faults.clear()
+    hub.push("owner/many", stamped(SPLIT, 3))
+    hub.after_download = lambda file: hub.push("owner/many", stamped(SPLIT, 4))
+    assert versions(resolve("owner/many:Q8_0")) == [3, 3]
+
+
+def test_with_no_hub_to_ask(hub, caplog):
+    source = resolve("owner/many:Q4_0")
+    hub.faults[None] = 429, {}
+    assert resolve("owner/many").files == source.files
+    assert "Using the copy of owner/many that is on this machine" in caplog.text
+    hub.go_offline()
+    assert resolve("owner/many").files == source.files
     with pytest.raises(ModelError, match=r"not a file or folder here.*HF_HUB_OFFLINE"):
         resolve("owner/plain")
 
 
+def test_a_damaged_note_costs_only_a_request(hub):
+    source = resolve("owner/one")
+    for note in cache_folder().glob("*/.relume/*"):
+        note.write_text("[")
+    assert resolve("owner/one") == source
+    assert hub.downloads == ["m.gguf"]
+
+
 def test_a_dropped_connection(hub, monkeypatch):
-    monkeypatch.setattr(Hub, "do_GET", lambda _: None)
+    monkeypatch.setattr(hub.RequestHandlerClass, "do_GET", lambda _: None)
     with pytest.raises(ModelError, match="cannot be reached"):
+        resolve("owner/plain")
+
+
+@pytest.mark.parametrize("file", [None, "m.gguf"])
+@pytest.mark.parametrize(
+    ("status", "headers", "message"),
+    [
+        (401, {"X-Error-Code": "GatedRepo"}, "is gated; accept its terms.*HTTP 401: Its own words"),
+        (403, {}, "was refused .HTTP 403: Its own words.*your token"),
+        (429, {"Retry-After": "42"}, "limiting your requests .HTTP 429: Its own words.; retry in 42 s"),
+        (429, {"RateLimit": '"api";r=0;t=55'}, "retry in 55 s"),
+        (401, {"X-Error-Message": "Invalid credentials in Authorization header"}, "valid token.*Invalid credentials"),
+        (451, {}, "HTTP 451: Its own words"),
+        (503, {}, "failed to serve owner/one .HTTP 503: Its own words.; retry later"),
+    ],
+)
+def test_what_the_hub_said_is_passed_on(hub, file, status, headers, message):
+    hub.faults[file] = status, {"X-Error-Message": "Its own words"} | headers
+    with pytest.raises(ModelError, match=message) as refusal:
+        resolve("owner/one", check=lambda preview: preview.open())
+    assert "\n" not in str(refusal.value)
+
+
+@pytest.mark.parametrize("status", [403, 429])
+def test_what_the_hub_said_of_a_download_is_passed_on(hub, monkeypatch, status):
+    monkeypatch.setattr("time.sleep", lambda seconds: None)  # the client tries a 429 again
+    hub.faults["config.json"] = status, {"X-Error-Message": "Its own words"}
+    with pytest.raises(ModelError, match=f"HTTP {status}: Its own words"):
         resolve("owner/plain")
 
 
@@ -138,16 +222,18 @@ def test_a_dropped_connection(hub, monkeypatch):
     [
         ("owner/plian", "neither a file or folder here nor a model"),
         ("owner/a..b", "neither a file or folder here nor a model"),
-        ("owner/gated", "is gated; accept its terms"),
-        ("owner/awq", "quantised with 'AWQ'"),
-        ("owner/mamba", "does not run the 'mamba' architecture"),
+        ("owner/plain@v9", "no branch, tag or commit 'v9'"),
         ("owner/many:Q4_K", "no GGUF file for 'Q4_K'; choose one of .*Q4_K_M"),
+        ("owner/many", "several GGUF models.*owner/name:Q4_K_M"),
         ("owner/plain:Q4_0", "has no GGUF models"),
+        ("owner/plain:large/", "has no folder 'large/'"),
+        ("owner/plain:other.safetensors", "not among the model's weights"),
+        ("owner/tuned", "PEFT adapter.*owner/name:model.safetensors"),
     ],
 )
 def test_refusals_download_no_weights(hub, name, message):
     with pytest.raises(ModelError, match=message):
-        find_model(name, progress=False)
+        resolve(name)
     assert set(hub.downloads) <= {"config.json"}
 
 
@@ -156,9 +242,3 @@ def test_progress_is_shown_when_asked_for(hub, capsys, monkeypatch, progress):
     monkeypatch.setattr("sys.stderr.isatty", lambda: True)
     resolve("owner/one", progress)
     assert ("m.gguf" in capsys.readouterr().err) == progress
-
-
-@pytest.mark.hub
-def test_a_real_model():
-    checkpoint = resolve("HuggingFaceTB/SmolLM2-135M-Instruct").open()
-    assert checkpoint.tensors["model.embed_tokens.weight"].shape == (49152, 576)

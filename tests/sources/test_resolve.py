@@ -185,3 +185,26 @@ def test_a_downloaded_model_opens_without_the_hub_client(tmp_path, monkeypatch):
         "from relume.sources.resolve import resolve; print(resolve('owner/name:Q4_0').name)"
     )
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "owner/name:Q4_0\n"
+
+
+def test_an_adapter_is_never_passed_over_in_silence(tmp_path, caplog):
+    write_sharded(tmp_path)
+    (tmp_path / "tokenizer.json").write_text("{}")
+    (tmp_path / "adapter_config.json").write_text("{}")
+    save_file(TENSORS, tmp_path / "adapter_model.safetensors")
+    with pytest.raises(ModelError, match=r"PEFT adapter beside the weights.*merge_and_unload"):
+        resolve(tmp_path)
+    assert "tokenizer.json" in resolve(tmp_path, weights=False).files
+    for file in tmp_path.glob("model*"):
+        file.unlink()
+    with pytest.raises(ModelError, match="is an adapter, not a whole model"):
+        resolve(tmp_path)
+    write_gguf(tmp_path / "merged.gguf", tensors=TENSORS)
+    assert resolve(tmp_path).kind == "gguf"
+    assert "adapter, which is not applied" in caplog.text
+
+
+@pytest.mark.hub
+def test_a_real_model():
+    checkpoint = resolve("https://huggingface.co/HuggingFaceTB/SmolLM2-135M-Instruct/tree/main").open()
+    assert checkpoint.tensors["model.embed_tokens.weight"].shape == (49152, 576)

@@ -8,7 +8,14 @@ from contextlib import suppress
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from relume.cli.options import ChatOptions, GenerationOptions, ModelArgument, ModelOptions, with_option_groups
+from relume.cli.options import (
+    ChatOptions,
+    GenerationOptions,
+    ModelArgument,
+    ModelOptions,
+    template_property,
+    with_option_groups,
+)
 from relume.cli.terminal import is_terminal, note, show_answer, timings
 from relume.types.errors import InputError, ModelError
 from relume.types.results import GenerationOutput
@@ -37,10 +44,14 @@ def chat(
     from relume.runtime.properties import read_properties
 
     fields = generation.fields(default_seed=int.from_bytes(os.urandom(4)))
-    core = Core.load(model, read_properties((), (), options.properties(lookup_by_default=True)))
+    properties = options.properties(lookup_by_default=True) | template_property(chat_options.chat_template)
+    core = Core.load(model, read_properties((), (), properties))
     options.report(core.load_report)
     if not core.tokenizer.chat_template:
-        raise ModelError(f"{model} has no chat template; take an instruct model, or use `relume generate --raw`")
+        raise ModelError(
+            f"{model} has no chat template; take an instruct model, give --chat-template FILE, "
+            "or use `relume generate --raw`"
+        )
     chat_options.check_template(core.tokenizer.chat_template)
     _Chat(core, chat_options, fields).run()
 

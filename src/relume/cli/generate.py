@@ -7,7 +7,16 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from relume.cli.options import ChatOptions, GenerationOptions, ModelArgument, ModelOptions, Raw, with_option_groups
+from relume.cli.options import (
+    ChatOptions,
+    GenerationOptions,
+    ModelArgument,
+    ModelOptions,
+    Raw,
+    template_property,
+    warn_of_no_template,
+    with_option_groups,
+)
 from relume.cli.terminal import is_terminal, note, show_answer, timings
 from relume.types.errors import InputError
 from relume.types.statuses import GenerationFinishReason
@@ -32,6 +41,7 @@ def generate(
 
     chat.refuse_with(raw)
     fields = generation.fields(default_seed=int.from_bytes(os.urandom(4)))
+    properties = options.properties(lookup_by_default=True) | template_property(chat.chat_template)
     text = _read_prompt() if prompt is None else prompt
     if not text:
         raise InputError("the prompt is empty; give one as an argument or on standard input")
@@ -39,9 +49,11 @@ def generate(
         from relume.prompts.picture import PictureReader
 
         fields["images"] = PictureReader().read(*image)  # before the load, so that a wrong path costs none
-    pipeline = (VLMPipeline if image else LLMPipeline)(model, **options.properties(lookup_by_default=True))
+    pipeline = (VLMPipeline if image else LLMPipeline)(model, **properties)
     options.report(pipeline.get_metrics().load_report)
-    chat.check_template(pipeline.get_tokenizer().chat_template)
+    chat.check_template(template := pipeline.get_tokenizer().chat_template)
+    if not (template or raw):
+        warn_of_no_template(model)
     given = chat.history(text) if chat.given else [text]
     result = pipeline.generate(given, streamer=show_answer, apply_chat_template=not raw, **fields)
     show_answer("\n")

@@ -1,18 +1,23 @@
 """`relume info`: what a model is and what it needs, from its headers alone."""
 
 from collections import Counter
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
-from relume.cli.options import ModelArgument
+from relume.cli.options import ModelArgument, Refresh
 from relume.cli.terminal import is_terminal, show_answer, show_log
 from relume.loading.options import LoadOptions, format_size, parse_kv_precision
+from relume.types.errors import ModelError
 
 if TYPE_CHECKING:
     from relume.backends.backend import Backend
     from relume.backends.caches import CacheGroup
+    from relume.formats.checkpoint import Checkpoint
+    from relume.models.plan import ModelPlan
     from relume.models.stack import Stack
+    from relume.sources.source import Source
 
 _BLOCK = 32  # tokens; a back end gives the KV cache's size by the block
 
@@ -23,8 +28,9 @@ def info(
     quantize: Annotated[str | None, Option(help="Show the model as quantised to q8_0 or q4_0.")] = None,
     max_context: Annotated[int | None, Option(help="Show the memory for this many tokens.", min=1)] = None,
     kv_cache_type: Annotated[str, Option(help="Show the memory for this KV cache.", metavar="f16|u8")] = "f16",
+    refresh: Refresh = False,
 ) -> None:
-    """Show a model's architecture, tensor types and memory needs, without loading its weights."""
+    """Show a model's architecture, tensor types and memory needs, without loading or downloading its weights."""
     show_log(verbose=False)
     options = LoadOptions(
         device=device,
@@ -32,23 +38,62 @@ def info(
         max_context=max_context,
         kv_cache_type=parse_kv_precision(kv_cache_type),
         progress=is_terminal("stderr"),
+        refresh=refresh,
     )
-    for label, value in _facts(model, options).items():
+    for label, value in _facts(model, options):
         show_answer(f"{label + ':':14}{value}\n")
 
 
-def _facts(model: str, options: LoadOptions) -> dict[str, str]:
+def _facts(model: str, options: LoadOptions) -> Iterator[tuple[str, str]]:
+    """What is known comes before the error that says why a model cannot be run."""
     from relume.backends.devices import open_backend
-    from relume.backends.host_memory import total_memory
-    from relume.loading.memory import warn_if_too_large
-    from relume.loading.model import context_length, find_model
-    from relume.loading.placement import place
-    from relume.models.families import plan_model
-    from relume.models.multimodal import has_tower, holds_own_tower, tower_part
+    from relume.loading.vetting import plan_decoder
+    from relume.sources.preview import Preview
+    from relume.sources.resolve import resolve
 
     backend = open_backend(options.device, kv_precision=options.kv_cache_type)
-    source = find_model(model, options.progress)
-    plan = plan_model(checkpoint := source.open())
+    source = resolve(model, options.progress, refresh=options.refresh, download=False)
+    metadata = source.read_metadata()  # of a file that is no model, there is nothing to say
+    yield "Model", f"{source.name} ({source.kind})"
+    if source.origin:
+        yield "Files", _files(source, source.origin.first_file, downloaded=not isinstance(source, Preview))
+    try:
+        checkpoint, plan = plan_decoder(source)
+    except ModelError:
+        if architecture := metadata.get("general.architecture") or metadata.get("model_type"):
+            yield "Architecture", f"{architecture!s:.100}"
+        raise
+    yield from _plan_facts(source, checkpoint, plan, backend, options).items()
+    yield "Tokenizer", _tokenizer(source, checkpoint)
+
+
+def _files(source: "Source", first: str, downloaded: bool) -> str:
+    shards = source.map_weights()
+    more = f" and {len(shards) - 1} more" if len(shards) > 1 else ""
+    size = format_size(sum(shard.size for shard in shards))
+    return f"{first}{more}, {size}, {'downloaded' if downloaded else 'not downloaded'}"
+
+
+def _tokenizer(source: "Source", checkpoint: "Checkpoint") -> str:
+    """A model whose own is of no use still runs with another, so that is no error here."""
+    from relume.text.spec import read_tokenizer_spec
+
+    try:
+        has_template = read_tokenizer_spec(source, checkpoint).settings["chat_templates"].get("default")
+    except ModelError as error:
+        return f"not usable: {error}"
+    return "with a chat template" if has_template else "without a chat template"
+
+
+def _plan_facts(
+    source: "Source", checkpoint: "Checkpoint", plan: "ModelPlan", backend: "Backend", options: LoadOptions
+) -> dict[str, str]:
+    from relume.backends.host_memory import total_memory
+    from relume.loading.memory import warn_if_too_large
+    from relume.loading.placement import place
+    from relume.loading.vetting import context_length, plan_from_headers
+    from relume.models.multimodal import has_tower, holds_own_tower, tower_part
+
     config, placement = plan.config, place(plan, backend, options.quantize)
     warn_if_too_large(source.name, placement.size)
 
@@ -62,7 +107,6 @@ def _facts(model: str, options: LoadOptions) -> dict[str, str]:
     cache_facts, context_bytes = _cache_facts(stack.cache_groups_in(options.kv_cache_type), backend, context)
     needed = placement.size + context_bytes
     facts = {
-        "Model": f"{source.name} ({source.kind})",
         "Architecture": f"{config.architecture}: {_shape(stack, config.width)}",
         "Parameters": f"{values.total():,}",
         "Vocabulary": f"{config.vocab_size:,} tokens",
@@ -77,7 +121,7 @@ def _facts(model: str, options: LoadOptions) -> dict[str, str]:
         from relume.loading.vision import image_settings
         from relume.models.towers.families import plan_tower
 
-        tower = plan_tower(checkpoint, image_settings(source))
+        _, tower = plan_from_headers(source, lambda opened: plan_tower(opened, image_settings(source)))
         size = format_size(place(tower, backend, options.quantize and "q8_0").size)
         layers = len(tower.config.stack.layers)
         facts["Vision tower"] = f"{layers} layers, width {tower.config.width}; {size} more with pictures"

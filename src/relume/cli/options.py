@@ -25,10 +25,19 @@ def _option(panel: str, text: str, *names: str, **settings: Any) -> Any:
 
 
 ModelArgument = Annotated[
-    str, Argument(metavar="MODEL", help="A GGUF file, a Hugging Face folder, or a hub name such as owner/name.")
+    str,
+    Argument(
+        metavar="MODEL",
+        help="A GGUF file, a Hugging Face folder, a hub name as in owner/name@REVISION:Q4_K_M (both ends optional), "
+        "or a huggingface.co address.",
+    ),
 ]
 CacheDir = Annotated[Path | None, _option(_MODEL, "Where converted models are kept.", envvar="RELUME_CACHE_DIR")]
 KVCacheType = Annotated[str, _option(_MODEL, "f16, the default, or u8 for about half the memory.", metavar="f16|u8")]
+Refresh = Annotated[bool, _option(_MODEL, "Ask the hub for a newer version of a downloaded model.", "--refresh")]
+ChatTemplate = Annotated[
+    Path | None, Option(metavar="FILE", help="A Jinja chat template to use in place of the model's.", readable=False)
+]
 Raw = Annotated[bool, Option("--raw", help="Continue the text as it is, without the chat template.")]
 
 
@@ -38,6 +47,23 @@ def cache_folder(given: Path | None) -> Path:
     from platformdirs import user_cache_path
 
     return user_cache_path("relume", appauthor=False)
+
+
+def template_property(file: Path | None) -> dict[str, Any]:
+    """The keyword for a pipeline. It holds the text, so that the nodes of a cluster need not have the file."""
+    if file is None:
+        return {}
+    from relume.cli.template_file import read_template
+
+    return {"chat_template": read_template(file)}
+
+
+def warn_of_no_template(model: str) -> None:
+    note(
+        f"warning: {model} has no chat template, so it continues the text as it is; "
+        "give --chat-template FILE, or --raw if that is meant",
+        dim=False,
+    )
 
 
 def with_option_groups(command: Callable[..., None]) -> Callable[..., None]:
@@ -75,6 +101,7 @@ class ModelOptions:
         str | None, _option(_MODEL, "The most that the model cache holds, such as 20GB.", envvar="RELUME_CACHE_LIMIT")
     ] = None
     no_cache: Annotated[bool, _option(_MODEL, "Convert in memory and write nothing.", "--no-cache")] = False
+    refresh: Refresh = False
     draft_model: Annotated[str | None, _option(_MODEL, "Speculate with this smaller model of the same family.")] = None
     prompt_lookup: Annotated[
         bool,
@@ -107,6 +134,7 @@ class ModelOptions:
             **{name: getattr(self, name) for name in ("device", "threads", "max_context", "quantize", "cache_limit")},
             "kv_cache_type": self.kv_cache_type,
             "precision": self.precision,
+            "refresh": self.refresh,
             "cache_dir": None if self.no_cache else cache_folder(self.cache_dir),
             "draft_model": None if self.draft_model is None else draft_model(self.draft_model),
             "prompt_lookup": self.prompt_lookup or (lookup_by_default and self._suits_lookup()),
@@ -144,6 +172,7 @@ class ChatOptions:
         bool | None,
         Option("--thinking/--no-thinking", help="Default: as the chat template has it.", show_default=False),
     ] = None
+    chat_template: ChatTemplate = None
 
     @property
     def given(self) -> bool:
@@ -152,8 +181,14 @@ class ChatOptions:
     def refuse_with(self, raw: bool) -> None:
         flag = "--system" if self.system else "--thinking" if self.thinking else "--no-thinking"
         require(not (raw and self.given), f"{flag} needs the chat template; leave out --raw")
+        require(not (raw and self.chat_template), "give --chat-template or --raw, not both")
 
     def check_template(self, template: str) -> None:
+        flag = "--system" if self.system else "--thinking and --no-thinking"
+        require(
+            template or not self.given,
+            f"this model has no chat template; leave out {flag}, or give --chat-template FILE",
+        )
         usable = self.thinking is None or "enable_thinking" in template
         require(usable, "this model's chat template has no switch for thinking; leave out --thinking and --no-thinking")
 

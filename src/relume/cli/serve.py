@@ -7,7 +7,14 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from relume.cli.options import ModelArgument, ModelOptions, RayOptions, with_option_groups
+from relume.cli.options import (
+    ChatTemplate,
+    ModelArgument,
+    ModelOptions,
+    RayOptions,
+    template_property,
+    with_option_groups,
+)
 from relume.cli.terminal import note
 from relume.types.scheduler_config import SchedulerConfig
 from relume.types.settings import require
@@ -42,6 +49,7 @@ def serve(
     api_key: Annotated[str | None, Option(help="Clients must send this.", envvar="RELUME_API_KEY")] = None,
     max_queue: Annotated[int, Option(help="The most requests under way; more get status 429.", min=1)] = 256,
     grace: Annotated[int, Option(help="The seconds that running answers get after SIGTERM.", min=0)] = 20,
+    chat_template: ChatTemplate = None,
     engine: EngineOptions,
     options: ModelOptions,
     ray: RayOptions,
@@ -59,7 +67,8 @@ def serve(
     from relume.server.app import Service
 
     scheduler = engine.scheduler_config(options.kv_cache_size)
-    properties = read_properties((), (), options.properties(lookup_by_default=True) | {"scheduler_config": scheduler})
+    keywords = options.properties(lookup_by_default=True) | template_property(chat_template)
+    properties = read_properties((), (), keywords | {"scheduler_config": scheduler})
     with process.listen(host, port) as listener, ExitStack() as stack:
         if ray.replicas:
             from relume.server.cluster.launch import on_ray

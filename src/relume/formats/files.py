@@ -16,6 +16,10 @@ _LFS_POINTER = b"version https://git-lfs"
 _WEB_PAGES = (b"<!doctype", b"<html", b"<head", b"<?xml")
 
 
+class CutOffError(ModelError):
+    """A file ends before something that it announces."""
+
+
 @dataclass(frozen=True, slots=True)
 class ModelFile:
     """A file's bytes, and the name that messages call it by."""
@@ -32,13 +36,16 @@ class ModelFile:
         except OSError as error:
             raise ModelError(f"cannot read {path}: {error.strerror}; check the file and its permissions") from error
 
+    @property
+    def size(self) -> int:
+        return len(self.content)
+
     def damaged(self, fault: str) -> ModelError:
         return ModelError(f"{self.name} is damaged: {fault}; download or convert it again")
 
-    def cut_off(self, what: str, end: int) -> ModelError:
-        return ModelError(
-            f"{self.name} is cut off or damaged: it has {len(self.content):,} bytes but {what} needs {end:,}; "
-            "download it again"
+    def cut_off(self, what: str, end: int) -> CutOffError:
+        return CutOffError(
+            f"{self.name} is cut off or damaged: it has {self.size:,} bytes but {what} needs {end:,}; download it again"
         )
 
     def refuse_failed_download(self) -> None:
@@ -55,8 +62,11 @@ class ModelFile:
             )
 
     def view(self, tensor: str, start: int, size: int) -> NDArray[np.uint8]:
-        if start + size > len(self.content):
+        if start + size > self.size:
             raise self.cut_off(f"tensor {quoted(tensor)}", start + size)
+        return self._bytes(tensor, start, size)
+
+    def _bytes(self, tensor: str, start: int, size: int) -> NDArray[np.uint8]:
         return np.frombuffer(self.content, np.uint8, size, start)
 
     def refuse_overlaps(self, spans: Iterable[tuple[int, int, str]]) -> None:

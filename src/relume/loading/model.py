@@ -11,12 +11,12 @@ from relume.loading.loader import Loader
 from relume.loading.options import LoadOptions
 from relume.loading.placement import is_quantized
 from relume.loading.recipe import Recipe
+from relume.loading.vetting import context_length, find_model
 from relume.models.config_json import from_json, to_json
 from relume.models.decoder import Decoder, DecoderConfig
-from relume.sources.resolve import Source, resolve
+from relume.sources.resolve import Source
 from relume.text.spec import SPEC_VERSION, read_tokenizer_spec
 from relume.text.tokenizer import Tokenizer
-from relume.types.errors import ConfigError
 from relume.types.metrics import LoadReport
 
 
@@ -46,19 +46,8 @@ def load_model(
     # First, so that a wrong device costs no download.
     backend = options.open_backend()
     with loader.stages.timing("read"):
-        source = find_model(model, options.progress)
+        source = find_model(model, options, own_tokenizer=tokenizer is None, with_tower=with_tower)
     return load_decoder(loader, source, backend, tokenizer, with_tower)
-
-
-def find_model(model: str | os.PathLike[str] | bytes, progress: bool) -> Source:
-    """As `resolve`, but downloads no weights of an architecture that cannot be run."""
-
-    def check(config: dict[str, Any]) -> None:
-        from relume.models.families import check_architecture
-
-        check_architecture(config)
-
-    return resolve(model, progress, check=check)
 
 
 def load_decoder(
@@ -91,12 +80,3 @@ def load_decoder(
     on_disk = None if isinstance(source.files["weights.0"], bytes) else source
     report = loader.report(source.name)
     return LoadedModel(source.name, decoder, backend, tokenizer, defaults, report, part.weight_bytes, on_disk)
-
-
-def context_length(config: DecoderConfig, max_context: int | None) -> int:
-    if max_context is not None and max_context > config.context_length:
-        raise ConfigError(
-            f"max_context is {max_context}, but the model's context is {config.context_length} tokens. "
-            "Lower it or leave it out."
-        )
-    return max_context or config.context_length

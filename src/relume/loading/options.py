@@ -9,6 +9,7 @@ from relume.backends.backend import Backend, Precision
 from relume.backends.caches import KVPrecision
 from relume.backends.devices import open_backend
 from relume.types.errors import ConfigError
+from relume.types.settings import flag
 
 QUANTIZATIONS = ("q8_0", "q4_0")
 DEFAULT_CACHE_LIMIT = "50GB"
@@ -26,10 +27,12 @@ class LoadOptions:
     kv_cache_type: KVPrecision = "f16"
     precision: Precision | None = None  # of products with BF16 weights; None is the faster
     progress: bool = False
+    refresh: bool = False  # ask the hub for a newer commit of a model that is already downloaded
 
     def __post_init__(self) -> None:
         if not isinstance(self.device, str):
             raise ConfigError(f'device must be a name such as "CPU", not {self.device!r}.')
+        flag("refresh", self.refresh)
         for name in ("threads", "max_context"):
             value = getattr(self, name)
             if value is not None and (type(value) is not int or value < 1):

@@ -9,14 +9,17 @@ from typing import Any
 from relume.backends.backend import Backend
 from relume.formats.checkpoint import Checkpoint
 from relume.loading.loader import Loader
+from relume.loading.options import LoadOptions
 from relume.loading.recipe import Recipe
+from relume.loading.tower_search import search_beside
+from relume.loading.vetting import plan_from_headers
 from relume.models.config_json import from_json, to_json
 from relume.models.decoder import DecoderConfig
 from relume.models.multimodal import has_tower, holds_own_tower
 from relume.models.towers.config import TowerConfig
-from relume.models.towers.families import TOWERS, plan_tower
+from relume.models.towers.families import TOWERS, TowerPlan, plan_tower
 from relume.models.towers.tower import Tower
-from relume.sources.hub import HUB_NAME
+from relume.sources.hub import Check, Fetching, resolve_hub_tower
 from relume.sources.resolve import Source, resolve
 from relume.text.tokenizer import Tokenizer
 from relume.types.errors import ModelError
@@ -55,22 +58,27 @@ def load_tower(
     loader: Loader, backend: Backend, text: TextPart, mmproj: str | os.PathLike[str] | bytes | None
 ) -> LoadedTower | None:
     """None if no `mmproj` is given and the model has no tower."""
-    with loader.stages.timing("read"):
-        source = _find(text, loader.options.progress) if mmproj is None else resolve(mmproj, loader.options.progress)
-    if source is None:
-        return None
 
-    def check(config: TowerConfig) -> None:
+    def check(source: Source, config: TowerConfig) -> None:
         if reason := text.misfit(config):
             raise ModelError(f"The tower in {source.name} does not fit {text.name}: {reason}. Use the model's own.")
 
+    def check_preview(preview: Source) -> None:
+        check(preview, _plan_preview(preview).config)
+
+    fetching = Fetching(loader.options.progress, check_preview, loader.options.refresh)
+    with loader.stages.timing("read"):
+        source = _find_own(text, fetching) if mmproj is None else find_tower(mmproj, loader.options, check_preview)
+    if source is None:
+        return None
+
     def read_recipe(checkpoint: Checkpoint) -> Recipe:
         plan = plan_tower(checkpoint, image_settings(source))
-        check(plan.config)  # refused before converting, not after
+        check(source, plan.config)  # refused before converting, not after
         return Recipe(plan, {"config": to_json(plan.config)})
 
     part = loader.load(source, "tower", read_recipe, backend)
-    check(config := from_json(part.details["config"]))
+    check(source, config := from_json(part.details["config"]))
     return LoadedTower(TOWERS[config.family](config, part.weights), backend, part.weight_bytes)
 
 
@@ -79,35 +87,34 @@ def image_settings(source: Source) -> dict[str, Any]:
     return nested if isinstance(nested, dict) else source.read_json("preprocessor_config.json")
 
 
-def _find(text: TextPart, progress: bool) -> Source | None:
+def find_tower(mmproj: str | os.PathLike[str] | bytes, options: LoadOptions, check: Check | None = None) -> Source:
+    """As `resolve`, but downloads no file that is not a tower which Relume runs."""
+    return resolve(mmproj, options.progress, check=check or _plan_preview, refresh=options.refresh)
+
+
+def _plan_preview(preview: Source) -> TowerPlan:
+    return plan_from_headers(preview, lambda checkpoint: plan_tower(checkpoint, image_settings(preview)))[1]
+
+
+def _find_own(text: TextPart, fetching: Fetching) -> Source | None:
     if text.source is None:
         return None
     if not text.source.format.separate_tower:
         return text.source if has_tower(text.source.read_metadata()) else None
+    if origin := text.source.origin:
+        if holds_own_tower(text.source.read_metadata()):
+            return text.source
+        try:
+            return resolve_hub_tower(origin, fetching)
+        except ModelError as error:
+            raise ModelError(f"{text.name} needs one mmproj file, given as mmproj= or --mmproj: {error}") from error
     model = text.source.files["weights.0"]
     assert isinstance(model, Path)
-    beside = [path for path in sorted(model.parent.glob("[!.]*")) if "mmproj" in path.name.lower() and path.is_file()]
-    faults = {path: _fault(path, text) for path in beside}
-    fitting = [path for path in beside if not faults[path]]
-    if len(fitting) > 1:
-        names = ", ".join(path.name for path in fitting)
-        raise ModelError(f"Several mmproj files fit {text.name} ({names}). Choose one with mmproj= or --mmproj.")
-    if fitting:
-        return resolve(fitting[0])
+    found, faults = search_beside(model, text.misfit)
+    if found:
+        return resolve(found)
     if holds_own_tower(text.source.read_metadata()):
         return text.source
-    for path, fault in faults.items():
-        logger.warning("%s cannot be the tower of %s: %s", path.name, text.name, fault)
-    if not (hub_name := HUB_NAME.fullmatch(text.source.name)):
-        return None
-    try:
-        return resolve(f"{hub_name['repository']}:mmproj", progress)
-    except ModelError as error:
-        raise ModelError(f"{text.name} needs one mmproj file, given as mmproj= or --mmproj: {error}") from error
-
-
-def _fault(path: Path, text: TextPart) -> str | None:
-    try:
-        return text.misfit(plan_tower(resolve(path).open(), {}).config)
-    except ModelError as error:
-        return str(error)
+    for name, fault in faults.items():
+        logger.warning("%s cannot be the tower of %s: %s", name, text.name, fault)
+    return None

@@ -33,6 +33,8 @@ class Core:
 
     def __init__(self, model: LoadedModel, properties: Properties, replicas: int = 1) -> None:
         """`replicas` is how many processes on this host run the same model."""
+        if properties.chat_template is not None:
+            model.tokenizer.set_chat_template(properties.chat_template)
         spec = properties.draft_model
         draft = load_model(spec.model, spec.load_options(properties.load)) if spec else None
         scheduler = properties.scheduler_config or default_scheduler_config()

@@ -74,6 +74,7 @@ class Properties:
     load: LoadOptions = field(default_factory=LoadOptions)
     tower: TowerOptions = field(default_factory=TowerOptions)
     tokenizer: Tokenizer | None = None
+    chat_template: str | None = None  # in place of the tokenizer's own
     generation_config: GenerationConfig | None = None
     scheduler_config: SchedulerConfig | None = None
     graph_cache_capacity: int | None = None
@@ -84,6 +85,7 @@ class Properties:
     def __post_init__(self) -> None:
         for name, kind, description in (
             ("tokenizer", Tokenizer, "a Tokenizer"),
+            ("chat_template", str, "the text of a template"),
             ("generation_config", GenerationConfig, "a GenerationConfig"),
             ("scheduler_config", SchedulerConfig, "a SchedulerConfig"),
             ("draft_model", DraftModel, "what draft_model(...) returns"),

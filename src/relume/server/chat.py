@@ -14,7 +14,10 @@ from relume.types.chat_history import ChatHistory
 def encode_chat(core: Core, form: AnswerFormat, chat: ChatHistory) -> Prompt:
     """A picture in `chat` must be bytes: a string would be opened as a path."""
     if not core.tokenizer.chat_template:
-        raise ApiError("this model has no chat template; use /v1/completions", param="messages")
+        raise ApiError(
+            "this model has no chat template; use /v1/completions, or serve it with --chat-template FILE",
+            param="messages",
+        )
     messages = chat.get_messages()
     limits.check_schema_size(chat.get_tools(), "tools")
     parts = [part for message in messages if isinstance(message["content"], list) for part in message["content"]]

@@ -1,15 +1,20 @@
-"""Choose a model's files from a folder, on disk or on the hub, and fetch no others."""
+"""Choose a model's files from a folder, on disk or on the hub, and fetch none of its weights."""
 
+import logging
 import re
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
-from pathlib import Path, PurePosixPath
+from pathlib import Path
+from typing import NamedTuple
 
 from relume.formats.checkpoint import Kind
 from relume.formats.files import ModelFile, quoted
-from relume.formats.quantized import read_quantization
-from relume.sources.source import Files, Source, read_json
+from relume.sources import gguf_names
+from relume.sources.gguf_names import first_shards, listed, shard_names
+from relume.sources.source import Files, read_json
 from relume.types.errors import ModelError
+
+log = logging.getLogger("relume")
 
 NAMED_TEMPLATES = "additional_chat_templates/"
 SETTINGS_FILES = (
@@ -25,100 +30,143 @@ SETTINGS_FILES = (
 )
 _OLDER_TOKENIZER_FILES = ("tokenizer.model", "vocab.json", "merges.txt", "added_tokens.json")
 _INDEX = "model.safetensors.index.json"
-_SHARD = re.compile(r"(?P<stem>.*)-\d{5}-of-(?P<count>\d{5})(?P<suffix>\.\w+)", re.ASCII)
+_ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors", "adapter_model.bin")
+
+Names = dict[str, str]  # by role, as `Source.files`
+
+
+class Choice(NamedTuple):
+    """The files of one model. Its weights come last, so that an interrupted download never looks complete."""
+
+    kind: Kind
+    names: Names
 
 
 @dataclass(frozen=True)
 class Folder:
-    """`label` is for people. `fetch` turns one of `names`, which are relative paths, into a file on disk."""
+    """`label` is for people. `fetch` turns one of `names`, which are relative paths, into a file on disk.
+
+    `held` are those that need no download.
+    """
 
     label: str
     names: Collection[str]
     fetch: Callable[[str], Path]
+    held: Collection[str] = ()
 
     @classmethod
-    def on_disk(cls, path: Path, label: str, nested: bool = False) -> "Folder":
-        files = path.rglob("*") if nested else [*path.iterdir(), *path.glob(f"{NAMED_TEMPLATES}*")]
+    def on_disk(cls, path: Path, label: str) -> "Folder":
+        files = [*path.iterdir(), *path.glob(f"{NAMED_TEMPLATES}*")]
         return cls(label, {file.relative_to(path).as_posix() for file in files if file.is_file()}, path.joinpath)
 
+    def under(self, prefix: str) -> "Folder":
+        """A subfolder, whose path ends with a slash."""
 
-def choose_model(folder: Folder, name: str, tag: str | None = None, weights: bool = True) -> Source:
-    """`tag` picks one of several GGUFs. Without `weights`, only the tokenizer is wanted."""
+        def inside(names: Collection[str]) -> set[str]:
+            return {name.removeprefix(prefix) for name in names if name.startswith(prefix)}
+
+        label = f"{self.label}:{prefix}" if prefix else self.label
+        return Folder(label, inside(self.names), lambda name: self.fetch(prefix + name), inside(self.held))
+
+    def fetch_all(self, names: Names) -> Files:
+        return {role: self.fetch(name) for role, name in names.items()}
+
+
+def choose_model(folder: Folder, tag: str | None = None, weights: bool = True) -> Choice:
+    """`tag` is a `HubName`'s. Without `weights`, only the tokenizer is wanted."""
     if tag is not None:
-        return gguf_source(folder, _choose_gguf(folder, tag), name)
+        if tag.endswith(("/", ".safetensors")):
+            return _choose_by_place(folder, tag, weights)
+        return gguf_choice(folder, _choose_gguf(folder, tag))
     if not weights and _has_best_tokenizer(folder):
-        return Source(name, "safetensors", _fetch_settings(folder))
+        return Choice("safetensors", _settings(folder))
     for kind, find in FINDERS.items():
-        if files := find(folder, weights):
-            return Source(name, kind, files)
+        if names := find(folder, weights):
+            if weights:
+                _mind_adapter(folder, kind)
+            return Choice(kind, names)
     raise _no_model(folder, weights)
 
 
-def _find_safetensors(folder: Folder, weights: bool) -> Files | None:
-    if not _models(folder, ".safetensors") or "config.json" not in folder.names:
+def choose_tower(folder: Folder, model: str) -> Choice:
+    """The mmproj file for the GGUF that is called `model`."""
+    files = first_shards(folder.names)
+    towers = list(filter(gguf_names.is_tower, files))
+    if not (own := gguf_names.towers_for(model, towers, gguf_names.models_among(files))):
+        others = f"only those of other models ({listed(towers)})" if towers else "none"
+        raise ModelError(f"{folder.label} has {others}")
+    if not (best := gguf_names.one_of_copies(own, folder.names, folder.held)):
+        raise ModelError(f"{folder.label} has several that may be of other models ({listed(own)})")
+    return gguf_choice(folder, best)
+
+
+def _choose_by_place(folder: Folder, path: str, weights: bool) -> Choice:
+    """The model in a subfolder, or the one that a safetensors file is part of."""
+    file = path.rpartition("/")[2]
+    prefix = path.removesuffix(file)
+    inner = folder.under(prefix)
+    if not inner.names or (file and file not in inner.names):
+        raise ModelError(f"{folder.label} has no {'file' if file else 'folder'} {quoted(path)}; check the spelling")
+    if not file:
+        kind, names = choose_model(inner, None, weights)
+    elif not (found := _find_safetensors(inner, weights)):
+        raise _no_model(inner, weights)
+    elif weights and file not in found.values():
+        raise ModelError(f"{quoted(path)} is not among the model's weights in {folder.label}; name just the repository")
+    else:
+        kind, names = "safetensors", found
+    return Choice(kind, {role: prefix + name for role, name in names.items()})
+
+
+def _find_safetensors(folder: Folder, weights: bool) -> Names | None:
+    if not _safetensors_models(folder) or "config.json" not in folder.names:
         return None
     _refuse_quantised(folder)
-    settings = _fetch_settings(folder)  # first, so that an interrupted download never looks complete
-    return settings | _fetch_weights(folder, _safetensors_shards(folder) if weights else [])
+    return _settings(folder) | _weights(folder, _safetensors_shards(folder) if weights else [])
 
 
-def _find_gguf(folder: Folder, weights: bool) -> Files | None:
-    """The tokenizer is in the weights' file, so that is fetched in any case."""
-    return _fetch_weights(folder, shard_names(_choose_gguf(folder, None))) if _models(folder, ".gguf") else None
+def _find_gguf(folder: Folder, weights: bool) -> Names | None:
+    """The tokenizer is in the weights' file, so that is chosen in any case."""
+    return gguf_choice(folder, _choose_gguf(folder, None)).names if first_shards(folder.names) else None
 
 
 # Of the formats that a folder holds, the first is taken.
-FINDERS: dict[Kind, Callable[[Folder, bool], Files | None]] = {"safetensors": _find_safetensors, "gguf": _find_gguf}
+FINDERS: dict[Kind, Callable[[Folder, bool], Names | None]] = {"safetensors": _find_safetensors, "gguf": _find_gguf}
 
 
 def _has_best_tokenizer(folder: Folder) -> bool:
     """A GGUF's tokenizer is more complete than older files beside it."""
-    return "tokenizer.json" in folder.names if _models(folder, ".gguf") else has_tokenizer(folder.names)
+    return "tokenizer.json" in folder.names if first_shards(folder.names) else has_tokenizer(folder.names)
 
 
 def has_tokenizer(names: Collection[str]) -> bool:
     return "tokenizer.json" in names or "tokenizer.model" in names or ("vocab.json" in names and "merges.txt" in names)
 
 
-def gguf_source(folder: Folder, any_shard: str, name: str) -> Source:
-    return Source(name, "gguf", _fetch_weights(folder, shard_names(any_shard)))
-
-
-def shard_names(name: str) -> list[str]:
-    """The files of the split that `name` belongs to, in order: itself alone if it is not named like a shard."""
-    match = _SHARD.fullmatch(name)
-    if not match or int(match["count"]) == 0:
-        return [name]
-    numbers = range(1, int(match["count"]) + 1)
-    return [f"{match['stem']}-{number:05}-of-{match['count']}{match['suffix']}" for number in numbers]
-
-
-def _models(folder: Folder, suffix: str) -> list[str]:
-    """The first file of each model. Names like "._x.gguf" are what macOS leaves beside a file that it copies."""
-    names = (name for name in folder.names if name.lower().endswith(suffix))
-    return sorted({shard_names(name)[0] for name in names if not PurePosixPath(name).name.startswith(".")})
+def gguf_choice(folder: Folder, any_shard: str) -> Choice:
+    return Choice("gguf", _weights(folder, shard_names(any_shard)))
 
 
 def _choose_gguf(folder: Folder, tag: str | None) -> str:
-    files = _models(folder, ".gguf")
-    models = [name for name in files if not re.search(r"mmproj|(^|/)imatrix[^/]*$", name.lower())]
-    if tag is None:
-        chosen = models or files
-    elif tag in folder.names:
-        chosen = [tag]
-    else:
-        word = re.compile(rf"(?<![a-z0-9]){re.escape(tag)}(?![a-z0-9_])", re.IGNORECASE)
-        chosen = [name for name in (files if "mmproj" in tag.lower() else models) if word.search(name)]
-    if len(chosen) == 1:
-        return chosen[0]
-    if chosen:
+    if tag and tag in folder.names:
+        return tag
+    files = first_shards(folder.names)
+    found = gguf_names.matching(files, tag)
+    if best := gguf_names.one_of_copies(found, folder.names, folder.held):
+        return best
+    if found:
+        example = gguf_names.shortest_tag(next((name for name in found if "Q4_K_M" in name.upper()), found[0]), files)
         raise ModelError(
-            f"{folder.label} holds several GGUF models ({_listed(chosen)}); "
-            "choose one by its path or, on the hub, as owner/name:Q4_K_M or owner/name:FILE"
+            f"{folder.label} holds several GGUF models ({listed(found)}); "
+            f"choose one by its path or, on the hub, as in owner/name:{example}"
         )
-    if models:
-        raise ModelError(f"{folder.label} has no GGUF file for {tag!r}; choose one of {_listed(models)}")
+    if models := gguf_names.models_among(files):
+        raise ModelError(f"{folder.label} has no GGUF file for {tag!r}; choose one of {listed(models)}")
     raise ModelError(f"{folder.label} has no GGUF models; drop ':{tag}', or name a repository that has them")
+
+
+def _safetensors_models(folder: Folder) -> list[str]:
+    return [name for name in first_shards(folder.names, ".safetensors") if not name.endswith(_ADAPTER_FILES)]
 
 
 def _safetensors_shards(folder: Folder) -> list[str]:
@@ -130,28 +178,47 @@ def _safetensors_shards(folder: Folder) -> list[str]:
         if not isinstance(homes, dict) or not homes or not all(isinstance(name, str) for name in homes.values()):
             raise index.damaged("it has no valid weight_map")
         return sorted(set(homes.values()))
-    models = _models(folder, ".safetensors")
+    models = _safetensors_models(folder)
     if len(models) > 1:
-        raise ModelError(f"{folder.label} holds {_listed(models)} but no {_INDEX} to choose among them; add that file")
+        raise ModelError(f"{folder.label} holds {listed(models)} but no {_INDEX} to choose among them; add that file")
     return shard_names(models[0])
 
 
-def _fetch_settings(folder: Folder) -> Files:
+def _settings(folder: Folder) -> Names:
     templates = sorted(name for name in folder.names if name.startswith(NAMED_TEMPLATES) and name.endswith(".jinja"))
     older = () if "tokenizer.json" in folder.names else _OLDER_TOKENIZER_FILES
-    return {name: folder.fetch(name) for name in (*SETTINGS_FILES, *older, *templates) if name in folder.names}
+    return {name: name for name in (*SETTINGS_FILES, *older, *templates) if name in folder.names}
 
 
-def _fetch_weights(folder: Folder, shards: list[str]) -> Files:
+def _weights(folder: Folder, shards: list[str]) -> Names:
     if missing := [name for name in shards if name not in folder.names]:
         raise ModelError(
-            f"{folder.label} lacks {len(missing)} of the model's {len(shards)} shards ({_listed(missing)}); "
+            f"{folder.label} lacks {len(missing)} of the model's {len(shards)} shards ({listed(missing)}); "
             "download what is missing into the same folder"
         )
-    return {f"weights.{index}": folder.fetch(name) for index, name in enumerate(shards)}
+    return {f"weights.{index}": name for index, name in enumerate(shards)}
+
+
+def _has_adapter(folder: Folder) -> bool:
+    return any(name in folder.names for name in _ADAPTER_FILES)
+
+
+def _mind_adapter(folder: Folder, kind: Kind) -> None:
+    """transformers would apply it to safetensors. A GGUF beside one is mostly the merged model."""
+    if not _has_adapter(folder):
+        return
+    if kind == "safetensors":
+        raise ModelError(
+            f"{folder.label} holds a PEFT adapter beside the weights, and Relume does not apply adapters; merge it "
+            "with PEFT's merge_and_unload() and save to a new folder or, to run the weights without it, move the "
+            f"adapter_* files away (on the hub, name the weights: owner/name:{_safetensors_shards(folder)[0]})"
+        )
+    log.warning("%s also holds a PEFT adapter, which is not applied: its GGUF runs as it is.", folder.label)
 
 
 def _refuse_quantised(folder: Folder) -> None:
+    from relume.formats.quantized import read_quantization
+
     config = read_json(ModelFile.map(folder.fetch("config.json")))
     if "quantize_config.json" in folder.names:  # early GPTQ models say so nowhere else
         config = {"quantization_config": {"quant_method": "gptq"}} | config
@@ -163,9 +230,9 @@ def _no_model(folder: Folder, weights: bool) -> ModelError:
         fault = "is an exported OpenVINO model, which Relume does not read; use the original model or a GGUF of it"
     elif not weights:
         fault = "has no tokenizer.json or GGUF file; give a folder that has one"
-    elif "adapter_config.json" in folder.names:
+    elif _has_adapter(folder):
         fault = "is an adapter, not a whole model; merge it into its base model with PEFT's merge_and_unload()"
-    elif _models(folder, ".safetensors"):
+    elif _safetensors_models(folder):
         fault = "has safetensors weights but no config.json; download that file into the same folder"
     elif any(re.fullmatch(r"pytorch_model.*\.bin|.*\.(pt|pth|ckpt)", name) for name in folder.names):
         fault = (
@@ -175,8 +242,3 @@ def _no_model(folder: Folder, weights: bool) -> ModelError:
     else:
         fault = "has no .gguf or .safetensors file; give a GGUF file or the folder of a Hugging Face model"
     return ModelError(f"{folder.label} {fault}")
-
-
-def _listed(names: Iterable[str], most: int = 30) -> str:
-    shown = [quoted(name) for name in names]
-    return ", ".join(shown[:most]) + (f" and {len(shown) - most} more" if len(shown) > most else "")

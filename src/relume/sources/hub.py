@@ -1,106 +1,157 @@
-"""Models on the Hugging Face hub, kept in its usual cache."""
+"""Models on the Hugging Face hub: from its cache if that is sure to hold what a name means, and else by download."""
 
-import os
-import re
-from collections.abc import Callable
+import logging
+from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
-from pathlib import Path
-from typing import Any
+from dataclasses import dataclass, replace
+from posixpath import basename
+from typing import TYPE_CHECKING
 
-from relume.formats.files import ModelFile
-from relume.sources.folder import Folder, choose_model, has_tokenizer
-from relume.sources.source import Source, read_json
+from relume.sources import gguf_names
+from relume.sources.folder import Choice, Folder, choose_model, choose_tower, has_tokenizer
+from relume.sources.hub_cache import CachedRepository, Snapshot
+from relume.sources.hub_errors import UnreachableError
+from relume.sources.hub_name import MAIN, HubName
+from relume.sources.source import FORMATS, Origin, Source
 from relume.types.errors import ModelError
 
-HUB_NAME = re.compile(r"(?P<repository>\w[\w.-]*/\w[\w.-]*)(?::(?P<tag>[^:]+))?", re.ASCII)
+if TYPE_CHECKING:
+    from relume.sources.preview import Preview
 
-ConfigCheck = Callable[[dict[str, Any]], None]
+log = logging.getLogger("relume")
+
+Check = Callable[["Preview"], object]
 
 
-class _UnreachableError(ModelError):
-    """The hub gave no answer about a model."""
+@dataclass(frozen=True)
+class Fetching:
+    progress: bool = False
+    check: Check | None = None  # may refuse a model before its weights are downloaded
+    refresh: bool = False  # ask the hub what the name means now, whatever is cached
+    download: bool = True  # without it, a model whose weights are not here is given as a `Preview`
 
 
-def resolve_hub(repository: str, tag: str | None, progress: bool, weights: bool, check: ConfigCheck | None) -> Source:
-    name = f"{repository}:{tag}" if tag else repository
-    cached = _find_cached(repository, name, tag, weights)
-    # Only the hub knows whether the one GGUF that was downloaded is the one that a name without a tag means.
-    if cached and (tag or (cached.format.one_per_repository and has_tokenizer(cached.files))):
+def resolve_hub(name: HubName, weights: bool, fetching: Fetching) -> Source:
+    return _resolve(_Wanted.model(name, weights), fetching)
+
+
+def resolve_hub_tower(model: Origin, fetching: Fetching) -> Source:
+    """The mmproj file that is published with a GGUF."""
+    name = replace(model.name, tag="mmproj")
+    return _resolve(_Wanted(name, lambda folder: choose_tower(folder, model.first_file)), fetching)
+
+
+def find_downloaded(name: HubName) -> Source | None:
+    """What a name means when the hub cannot be asked."""
+    return _Wanted.model(name, weights=True).find_cached(surely=False)
+
+
+def downloaded_names(repository: str) -> list[HubName]:
+    """The names under which the cache may hold a model, the plainest first. `find_downloaded` tells which do."""
+    names = []
+    for snapshot in CachedRepository(repository).snapshots(MAIN):
+        ggufs = gguf_names.first_shards(snapshot.listing or snapshot.held)
+        tags: list[str | None] = [
+            file.removesuffix("config.json") or None
+            for file in sorted(snapshot.held)
+            if basename(file) == "config.json"
+        ]
+        held = [file for file in gguf_names.models_among(ggufs) if file in snapshot.held]
+        tags += [gguf_names.shortest_tag(file, ggufs) for file in held]
+        # Only Relume's own note, which has a listing, says that a commit was asked for by its hash.
+        revisions = snapshot.revisions or {snapshot.commit if snapshot.listing else MAIN}
+        for revision in revisions:
+            with suppress(ModelError):  # a stray file among the refs
+                names += [HubName(repository, tag, revision) for tag in tags]
+    return sorted(set(names), key=lambda name: (name.revision != MAIN, str(name)))
+
+
+@dataclass(frozen=True)
+class _Wanted:
+    name: HubName
+    choose: Callable[[Folder], Choice]
+
+    @classmethod
+    def model(cls, name: HubName, weights: bool) -> "_Wanted":
+        return cls(name, lambda folder: choose_model(folder, name.tag, weights))
+
+    def source(self, folder: Folder, choice: Choice) -> Source:
+        origin = Origin(self.name, choice.names.get("weights.0", ""))
+        return Source(str(self.name), choice.kind, folder.fetch_all(choice.names), origin)
+
+    def find_cached(self, surely: bool) -> Source | None:
+        """All files are of one snapshot. Unless `surely`, it may be one of which nobody noted the revision."""
+        revision = self.name.revision
+        every = CachedRepository(self.name.repository).snapshots(revision)
+        snapshots = [each for each in every if each.answers_to(revision)]
+        if not surely and revision == MAIN:
+            snapshots += [each for each in every if not each.revisions]
+        # With all GGUFs in view, a snapshot that holds only a drafter or a variant does not pass it off as the model.
+        ggufs = {file for each in snapshots for file in each.held if file.lower().endswith(".gguf")}
+        found = self._first((each, each.listing or each.held | ggufs) for each in snapshots)
+        if found and (not surely or found[0].listing or self._is_beyond_doubt(found[1])):
+            return found[1]
+        if surely or self.name.tag:
+            return None
+        found = self._first((each, each.held | ggufs) for each in snapshots)  # the only one that was downloaded
+        return found[1] if found else None
+
+    def _first(self, views: Iterable[tuple[Snapshot, Collection[str]]]) -> tuple[Snapshot, Source] | None:
+        for snapshot, names in views:
+            folder = Folder(self.name.label, names, snapshot.file, snapshot.held)
+            with suppress(OSError, ModelError):  # incomplete: the download mends it or says why not
+                return snapshot, self.source(folder, self.choose(folder))
+        return None
+
+    def _is_beyond_doubt(self, source: Source) -> bool:
+        """Whether no other file of the repository, of which only a part is known, could suit the name better."""
+        if FORMATS[source.kind].one_per_repository:
+            return has_tokenizer(source.files)
+        tag, file = self.name.tag, source.origin.first_file if source.origin else ""
+        if not tag or tag.endswith("/"):
+            return False
+        return tag.lower().endswith(".gguf") or gguf_names.quantization(tag) != tag or gguf_names.is_plainly(file, tag)
+
+
+def _resolve(wanted: _Wanted, fetching: Fetching) -> Source:
+    if not fetching.refresh and (cached := wanted.find_cached(surely=True)):
         return cached
-    try:
-        return _download(repository, name, tag, progress, weights, check)
-    except _UnreachableError:
-        if cached:
-            return cached
-        raise
-
-
-def cache_folder() -> Path:
-    """Where `huggingface_hub` keeps downloads, worked out as it documents, to spare importing it."""
-    home = os.getenv("HF_HOME") or Path(os.getenv("XDG_CACHE_HOME") or "~/.cache", "huggingface")
-    folder = os.getenv("HF_HUB_CACHE") or os.getenv("HUGGINGFACE_HUB_CACHE") or Path(home, "hub")
-    return Path(os.path.expandvars(folder)).expanduser()
-
-
-def _find_cached(repository: str, name: str, tag: str | None, weights: bool) -> Source | None:
-    root = cache_folder() / f"models--{repository.replace('/', '--')}"
-    with suppress(OSError, ValueError, ModelError):  # absent or incomplete: the download mends it or says why not
-        snapshot = root / "snapshots" / (root / "refs" / "main").read_text(encoding="ascii").strip()
-        return choose_model(Folder.on_disk(snapshot, repository, nested=True), name, tag, weights)
-    return None
-
-
-def _download(
-    repository: str, name: str, tag: str | None, progress: bool, weights: bool, check: ConfigCheck | None
-) -> Source:
-    from huggingface_hub import HfApi, hf_hub_download
-    from huggingface_hub.utils.tqdm import tqdm
-
-    class Hidden(tqdm):
-        def __init__(self, *args: Any, **options: Any) -> None:
-            super().__init__(*args, **options | {"disable": True})  # type: ignore[no-untyped-call]
-
-    def fetch(file: str) -> Path:
-        bar = None if progress else Hidden
-        path = Path(hf_hub_download(repository, file, cache_dir=cache_folder(), tqdm_class=bar))
-        if check and file == "config.json":
-            check(read_json(ModelFile.map(path)))
-        return path
+    from relume.sources.hub_client import is_offline
 
     try:
-        names = {file.rfilename for file in HfApi().model_info(repository, timeout=30).siblings or ()}
-    except Exception as error:  # the client's transport errors have no common base
-        raise _explain(repository, error) from error
-    try:
-        return choose_model(Folder(repository, names, fetch), name, tag, weights)
-    except ModelError:
-        raise
-    except Exception as error:
-        raise _explain(repository, error, downloading=True) from error
+        return _download(wanted, fetching)
+    except UnreachableError as error:
+        if fetching.refresh:
+            raise UnreachableError(f"{wanted.name} cannot be refreshed: {error}") from error
+        if not (cached := wanted.find_cached(surely=False)):
+            raise UnreachableError(
+                f"{wanted.name} is not a file or folder here and is not fully downloaded, and {error}"
+            ) from error
+        if not is_offline():
+            log.warning("Using the copy of %s that is on this machine, as %s.", wanted.name, error)
+        return cached
 
 
-def _explain(repository: str, error: BaseException, downloading: bool = False) -> ModelError:
-    from huggingface_hub import errors
+def _download(wanted: _Wanted, fetching: Fetching) -> Source:
+    from relume.sources.hub_client import HubCommit
+    from relume.sources.preview import NoRangesError, Preview
 
-    if isinstance(error, errors.LocalEntryNotFoundError):  # the client's wrapper around what went wrong
-        error = error.__cause__ or error
-    if isinstance(error, errors.GatedRepoError):
-        return ModelError(
-            f"{repository} is gated; accept its terms at https://huggingface.co/{repository}, "
-            "then log in with `hf auth login` or set HF_TOKEN"
-        )
-    status = getattr(getattr(error, "response", None), "status_code", None)
-    if isinstance(error, errors.HFValidationError) or (status in (401, 403, 404) and not downloading):
-        return ModelError(
-            f"{repository} is neither a file or folder here nor a model that the Hugging Face hub shows you; "
-            "check the spelling or, for a private model, log in with `hf auth login`"
-        )
-    cause = f"HTTP {status}" if status else str(error).strip().partition("\n")[0][:200] or type(error).__name__
-    if downloading:
-        return _UnreachableError(f"downloading {repository} failed ({cause}); check the network and disk, then retry")
-    if isinstance(error, errors.OfflineModeIsEnabled):
-        cause = "HF_HUB_OFFLINE is set"
-    return _UnreachableError(
-        f"{repository} is not a file or folder here, is not fully downloaded, and the Hugging Face hub cannot be "
-        f"reached ({cause}); check the spelling and the connection"
-    )
+    name, cache = wanted.name, CachedRepository(wanted.name.repository)
+    commit = HubCommit(name, fetching.progress)
+    folder = Folder(name.label, commit.files, commit.download, cache.held_at(commit.hash))
+    choice = wanted.choose(folder)
+    weights = {role: file for role, file in choice.names.items() if role.startswith("weights.")}
+    if (fetching.check or not fetching.download) and not set(weights.values()).issubset(folder.held):
+        settings = folder.fetch_all({role: file for role, file in choice.names.items() if role not in weights})
+        origin = Origin(name, weights["weights.0"])
+        preview = Preview(str(name), choice.kind, settings, origin, weights=weights, read=commit.read)
+        try:
+            if fetching.check:
+                fetching.check(preview)
+        except NoRangesError:
+            log.warning("The server sends only whole files, so %s is checked after its download.", name)
+        if not fetching.download:
+            return preview
+    source = wanted.source(folder, choice)
+    cache.remember(name.revision, commit.hash, commit.files)  # only now, so that a failed refresh changes nothing
+    return source

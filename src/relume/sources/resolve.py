@@ -3,14 +3,14 @@
 import os
 from pathlib import Path
 
-from relume.sources.folder import Folder, choose_model, gguf_source, shard_names
-from relume.sources.hub import HUB_NAME, ConfigCheck, resolve_hub
+from relume.sources.folder import Folder, choose_model, gguf_choice
+from relume.sources.gguf_names import shard_names
+from relume.sources.hub import Check, Fetching, resolve_hub
+from relume.sources.hub_name import parse_hub_name
 from relume.sources.source import Source
 from relume.types.errors import ModelError
 
 __all__ = ["Source", "resolve"]
-
-_FILE_SUFFIXES = (".gguf", ".safetensors", ".bin", ".json")
 
 
 def resolve(
@@ -18,12 +18,14 @@ def resolve(
     progress: bool = False,
     *,
     weights: bool = True,
-    check: ConfigCheck | None = None,
+    check: Check | None = None,
+    refresh: bool = False,
+    download: bool = True,
 ) -> Source:
     """Find a GGUF file, a folder, a hub name (downloading it if need be) or a GGUF in memory.
 
     Without `weights` only the tokenizer is wanted, and a Hugging Face model need have nothing else.
-    `check` may refuse a hub model by its config.json, before its weights are downloaded.
+    The other keywords are those of `Fetching`, and matter only for a hub name.
     """
     if isinstance(model, bytes | bytearray | memoryview):
         return Source("the model in memory", "gguf", {"weights.0": bytes(model)})
@@ -31,13 +33,14 @@ def resolve(
         raise ModelError(f"{model!r:.60} does not name a model; give a path, a hub name or the bytes of a GGUF file")
     path = Path(os.path.expanduser(text))  # noqa: PTH111 - Path.expanduser raises on an unknown user
     try:
+        if not os.path.lexists(path) and (hub_name := parse_hub_name(text)):
+            return resolve_hub(hub_name, weights, Fetching(progress, check, refresh, download))
         if path.is_dir():
-            return choose_model(Folder.on_disk(path, str(path)), path.resolve().name, weights=weights)
+            folder = Folder.on_disk(path, str(path))
+            kind, names = choose_model(folder, weights=weights)
+            return Source(path.resolve().name, kind, folder.fetch_all(names))
         if path.is_file():
             return _resolve_file(path)
-        hub_name = None if os.path.lexists(path) else HUB_NAME.fullmatch(text)
-        if hub_name and (hub_name["tag"] or not text.lower().endswith(_FILE_SUFFIXES)):
-            return resolve_hub(hub_name["repository"], hub_name["tag"], progress, weights, check)
         raise _not_found(path, text)
     except OSError as error:
         raise ModelError(f"cannot read {text}: {error.strerror}; check the path and its permissions") from error
@@ -53,7 +56,7 @@ def _resolve_file(path: Path) -> Source:
         return Source(path.name, "gguf", {"weights.0": path})
     best = max(shards, key=lambda shard: len(_shards_beside(shard)))
     folder = Folder(f"the folder of {best}", _shards_beside(best), best.with_name)
-    return gguf_source(folder, best.name, shard_names(path.name)[0])
+    return Source(shard_names(path.name)[0], "gguf", folder.fetch_all(gguf_choice(folder, best.name).names))
 
 
 def _shards_beside(shard: Path) -> set[str]:
@@ -65,8 +68,11 @@ def _not_found(path: Path, text: str) -> ModelError:
         return ModelError(f"{text} is not a regular file or a folder; save the model to a file first")
     if path.is_symlink():
         return ModelError(f"{text} is a link to {path.readlink()}, which does not exist; mend the link")
-    if text.startswith(("http://", "https://", "hf.co/", "huggingface.co/")):
-        return ModelError(f"{text} is a web address; give a hub name instead, as owner/name or owner/name:Q4_K_M")
+    if text.startswith(("http://", "https://")):
+        return ModelError(
+            f"{text} is a web address outside huggingface.co; download the model first or, for a mirror of the hub, "
+            "set HF_ENDPOINT and give the name as owner/name"
+        )
     from difflib import get_close_matches
 
     neighbours = [file.name for file in path.parent.iterdir()] if path.parent.is_dir() else []

@@ -4,18 +4,25 @@ import mmap
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from relume.formats.checkpoint import Checkpoint, Kind
-from relume.formats.files import ModelFile, parse_json_object
+from relume.formats.files import CutOffError, ModelFile, parse_json_object
 from relume.formats.gguf import read_gguf
-from relume.formats.gguf_header import read_header
-from relume.formats.safetensors import read_safetensors
+from relume.formats.gguf_header import MAX_HEADER_BYTES, read_header
+from relume.sources.hub_name import HubName
 from relume.types.errors import ModelError
 
 MAX_TEXT_BYTES = 1 << 27  # the largest published tokenizer.json is about a quarter of this
 
 Files = dict[str, Path | bytes]
+
+
+class Origin(NamedTuple):
+    """Where on the hub a model is from."""
+
+    name: HubName
+    first_file: str  # the path of its first weights in the repository
 
 
 @dataclass(frozen=True, repr=False)
@@ -25,6 +32,7 @@ class Source:
     name: str
     kind: Kind
     files: Files
+    origin: Origin | None = None
 
     def __repr__(self) -> str:
         return f"Source({self.name!r}, {self.kind!r}, roles={list(self.files)})"
@@ -48,10 +56,13 @@ class Source:
         return self.format.read_metadata(self)
 
     def open(self) -> Checkpoint:
-        shards = [self.map(role) for role in self.files if role.startswith("weights.")]
+        shards = self.map_weights()
         checkpoint = self.format.read_checkpoint(self, shards)
         checkpoint.mappings = [shard.content for shard in shards if isinstance(shard.content, mmap.mmap)]
         return checkpoint
+
+    def map_weights(self) -> list[ModelFile]:
+        return [self.map(role) for role in self.files if role.startswith("weights.")]
 
     def map(self, role: str) -> ModelFile:
         file = self.files[role]
@@ -64,8 +75,28 @@ class ModelFormat:
 
     read_metadata: Callable[[Source], dict[str, Any]]
     read_checkpoint: Callable[[Source, list[ModelFile]], Checkpoint]  # from the mapped files of its weights
+    holds_header: Callable[[ModelFile], bool]  # whether the start of such a file is enough to list its tensors
     separate_tower: bool  # a vision tower is a file of its own, whose types need not be the decoder's
     one_per_repository: bool  # and not several quantisations side by side
+
+
+def _read_safetensors(source: Source, shards: list[ModelFile]) -> Checkpoint:
+    from relume.formats.safetensors import read_safetensors  # a start from the model cache does without it
+
+    return read_safetensors(shards, source.read_metadata())
+
+
+def _holds_gguf_header(start: ModelFile) -> bool:
+    try:
+        read_header(start)
+    except CutOffError:
+        return start.size >= MAX_HEADER_BYTES
+    return True
+
+
+def _holds_safetensors_header(start: ModelFile) -> bool:
+    length = int.from_bytes(start.content[:8], "little")
+    return start.size >= 8 + length or length > MAX_HEADER_BYTES  # the reader says what is wrong with the latter
 
 
 # The layers above keep what they know of a format in tables with the same keys.
@@ -73,12 +104,14 @@ FORMATS: dict[Kind, ModelFormat] = {
     "gguf": ModelFormat(
         read_metadata=lambda source: read_header(source.map("weights.0")).metadata,
         read_checkpoint=lambda source, shards: read_gguf(shards),
+        holds_header=_holds_gguf_header,
         separate_tower=True,
         one_per_repository=False,
     ),
     "safetensors": ModelFormat(
         read_metadata=lambda source: source.read_json("config.json"),
-        read_checkpoint=lambda source, shards: read_safetensors(shards, source.read_metadata()),
+        read_checkpoint=_read_safetensors,
+        holds_header=_holds_safetensors_header,
         separate_tower=False,
         one_per_repository=True,
     ),

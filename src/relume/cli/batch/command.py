@@ -17,10 +17,12 @@ from relume.cli.options import (
     ModelOptions,
     Raw,
     RayOptions,
+    template_property,
+    warn_of_no_template,
     with_option_groups,
 )
 from relume.cli.terminal import is_terminal, note
-from relume.types.errors import InputError, ModelError
+from relume.types.errors import InputError
 
 _Item = TypeVar("_Item")
 
@@ -48,12 +50,13 @@ def batch(
     """Answer every row of a file, in order. Run it again to go on where it stopped."""
     from relume.cli.batch.running import Answerer
     from relume.cli.batch.writing import hash_files, hash_settings, open_output
+    from relume.loading.vetting import find_model
     from relume.runtime.core import Core
     from relume.runtime.properties import read_properties
-    from relume.sources.resolve import resolve
 
     chat.refuse_with(raw)
-    fields, properties = generation.fields(default_seed=0), read_properties((), (), options.properties())
+    fields = generation.fields(default_seed=0)
+    properties = read_properties((), (), options.properties() | template_property(chat.chat_template))
     input_file = InputFile(source, input_format, column, id_column, encoding, image_column)
     total = sum(1 for _ in input_file)  # a fault of the whole file shows now, not hours later
     if all(row.error for row in input_file):
@@ -62,16 +65,19 @@ def batch(
     settings = {"system": chat.system or None, "thinking": chat.thinking, "raw": raw or None, **_plain(fields)}
     settings |= {"quantize": properties.load.quantize, "max_context": options.max_context}
     settings |= {"max_image_tokens": options.max_image_tokens, "precision": properties.load.precision}
+    settings["chat_template"] = properties.chat_template
     if properties.load.kv_cache_type != "f16":  # files from before there was a choice must keep their hash
         settings["kv_cache_type"] = properties.load.kv_cache_type
-    files = [resolve(part, properties.load.progress).files for part in (model, options.mmproj) if part is not None]
+    files = [find_model(model, properties.load, with_tower=properties.tower.required).files]
+    if options.mmproj is not None:
+        from relume.loading.vision import find_tower
+
+        files.append(find_tower(options.mmproj, properties.load).files)
     weights = [
         path for each in files for role, path in each.items() if role.startswith("weights.") and isinstance(path, Path)
     ]
 
     def answerer(core: Core) -> Answerer:
-        if chat.system and not core.tokenizer.chat_template:
-            raise ModelError(f"{model} has no chat template; leave out --system")
         chat.check_template(core.tokenizer.chat_template)
         return Answerer(core, fields, chat, raw)
 
@@ -89,12 +95,17 @@ def batch(
                 )
                 from relume.cli.batch.distributed import answer_on_replicas
 
-                options.report(replicas.try_one(lambda core: answerer(core).load_report))
+                report, template = replicas.try_one(
+                    lambda core: (answerer(core).load_report, core.tokenizer.chat_template)
+                )
                 answers = answer_on_replicas(replicas, answerer, rows, concurrency)
             else:
-                here = answerer(Core.load(model, properties))
-                options.report(here.load_report)
+                here = answerer(core := Core.load(model, properties))
+                report, template = here.load_report, core.tokenizer.chat_template
                 answers = here.answers(rows, concurrency)
+            options.report(report)
+            if not (template or raw):
+                warn_of_no_template(model)
             started = perf_counter()
             for row, answer in _with_progress(answers, earlier, total):
                 out.write(row, answer)

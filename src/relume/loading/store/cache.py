@@ -37,6 +37,10 @@ class ModelCache:
         ]
         return sorted((Entry(folder, self._index) for folder in folders), key=Entry.last_used, reverse=True)
 
+    def hashed_files(self) -> list[Path]:
+        """Where the files lay that loads have read."""
+        return self._index.paths()
+
     def prune(self, limit: int) -> list[int]:
         """Remove what dead writers left, then whole entries down to `limit`. Return their sizes."""
         entries = [(entry, entry.size()) for entry in sorted(self.entries(), key=_worth)]

@@ -59,6 +59,9 @@ class DigestIndex:
             self._folder.mkdir(parents=True, exist_ok=True)
             self._record_path(path).write_bytes(encode_record(record))
 
+    def paths(self) -> list[Path]:
+        return [Path(record["path"]) for file in sorted(self._folder.glob("*.json")) if (record := read_record(file))]
+
     def tidy(self) -> None:
         """Drop the records of files that are gone or changed."""
         for record_path in self._folder.glob("*.json"):

@@ -1,0 +1,57 @@
+"""Reading the file that `--chat-template` names."""
+
+import json
+from pathlib import Path
+
+from relume.types.errors import ConfigError, InputError, ModelError
+
+_MAX_CHARACTERS = 1 << 24  # room for a tokenizer_config.json with many added tokens
+
+
+def read_template(path: Path) -> str:
+    """A Jinja file, or a JSON file that holds one. It is checked here, so that a mistake costs no load."""
+    try:
+        with path.expanduser().open(encoding="utf-8-sig") as file:
+            text = file.read(_MAX_CHARACTERS + 1)
+    except OSError as error:
+        raise ConfigError(f"--chat-template takes a file, and {path!s:.100} cannot be read: {error.strerror}") from None
+    except UnicodeError:
+        text = "\0"
+    if "\0" in text:
+        raise ConfigError(f"{path} is not UTF-8 text; save the chat template as UTF-8")
+    if len(text) > _MAX_CHARACTERS:
+        raise ConfigError(f"{path} has over {_MAX_CHARACTERS:,} characters; give a chat template")
+    template = _from_json(text, path) if path.suffix.lower() == ".json" or _opens_as_json(text) else text
+    if "messages" not in template:
+        raise ConfigError(f"{path} never uses `messages`; give a Jinja chat template, such as chat_template.jinja")
+    _check_syntax(template, path)
+    return template
+
+
+def _opens_as_json(text: str) -> bool:
+    start = text.lstrip()
+    return start.startswith("{") and start[1:].lstrip().startswith('"')
+
+
+def _from_json(text: str, path: Path) -> str:
+    try:
+        content = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise ConfigError(f"{path} is not valid JSON ({error}); mend it, or give a Jinja file") from None
+    match content:
+        case {"chat_template": str(template)}:
+            return template
+    raise ConfigError(f'{path} has no single "chat_template"; save the template in a file of its own')
+
+
+def _check_syntax(template: str, path: Path) -> None:
+    from relume.text.chat_template import render_chat
+
+    try:
+        render_chat(template, {"messages": []}, {})
+    except InputError:
+        pass  # it compiled
+    except ModelError as error:
+        cause = error.__cause__
+        fault = f"line {getattr(cause, 'lineno', 1)}: {cause!s:.200}"
+        raise ConfigError(f"{path} is not valid Jinja ({fault}); mend it") from None
