@@ -27,7 +27,7 @@ function(add_kernels name header tables)
     target_link_libraries(_native PRIVATE kernels_${name})
 endfunction()
 
-set(all matrix_table.cpp table.cpp)
+set(all matrix_table.cpp codebook_table.cpp table.cpp)
 add_kernels(portable portable.h "${all}")
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
     add_kernels(neon neon.h "${all}" -march=armv8.2-a+dotprod)

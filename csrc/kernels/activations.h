@@ -34,7 +34,8 @@ struct Activations {
         sum = step * float(low + high);
         scale = Coding::kScaledSums ? step * kRounder : step;
         const uint32_t bits = Coding::kScaledSums ? __builtin_bit_cast(uint32_t, scale) : 0;
-        start = int32_t(bits + dot_start<Coding::kSigned>(low, high, Coding::kZero));
+        start = Coding::kWidenLines ? -Coding::kZero * (low + high)
+                                    : int32_t(bits + dot_start<Coding::kSigned>(low, high, Coding::kZero));
     }
 
     // Takes the sums of a block's groups, which lie `stride` apart, as int16 in the order of `Q4_K::minima`.
@@ -56,9 +57,15 @@ struct Activations {
 
     INLINE Ints first_sums() const { return Coding::kScaledSums || Coding::kZero || Coding::kSigned ? start : 0; }
 
+    template <int Line, bool ShareLoads>
+    INLINE Ints add_line(Ints sums, Ints weights) const {
+        if constexpr (Coding::kWidenLines) return add_widened_products<Line>(sums, weights, codes);
+        return add_products<Coding::kSigned, Line, ShareLoads>(sums, weights, codes);
+    }
+
     INLINE Floats add_sums(Floats total, Ints sums, Floats weight_scale) const {
         if constexpr (Coding::kScaledSums) return fma(from_bits(sums) - scale, weight_scale, total);
-        return fma(finish_products<Coding::kSigned>(sums), weight_scale * scale, total);
+        return fma(finish_products < Coding::kSigned || Coding::kWidenLines > (sums), weight_scale * scale, total);
     }
 };
 

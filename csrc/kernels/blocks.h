@@ -14,7 +14,7 @@ using Words = int32_t[kWidth];
 using Halves = Half[kWidth];
 
 // How a type's groups are multiplied; the activations' form depends on this alone.
-template <int Columns, int Zero, bool Signed, bool Minimum, bool Precise = false>
+template <int Columns, int Zero, bool Signed, bool Minimum, bool Precise = false, bool WidenLines = false>
 struct Quantised {
     using Coding = Quantised;
     static constexpr bool kFloat = false, kSigned = Signed, kMinimum = Minimum, kMinimaApart = false;
@@ -25,6 +25,8 @@ struct Quantised {
     // Scaling activations by powers of two saves a product a group (see activations.h) and costs half a bit of
     // their eight. That is lost in the error of the weights, unless those are as precise.
     static constexpr bool kScaledSums = kWideSums && !Precise;
+    // Unsigned codes so large that a group would overflow the 16-bit sums of some instruction sets.
+    static constexpr bool kWidenLines = WidenLines;
 };
 
 // Q4_K's minima are small integers under one factor. Times the groups' sums of activations they make one short

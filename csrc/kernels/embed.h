@@ -17,12 +17,16 @@ struct Embed {
         for_each_row(pool, ids.count(), 8 * table.columns, [&](int row) {
             const int64_t id = *ids[row] - first_id;
             if (id < 0 || id >= table.rows) return;
-            const Block* panel = table.panel(id / kWidth);
-            for (int index = 0; index < table.groups(); ++index) {
-                float values[Block::kColumns];
-                read_group(values, panel[index / Block::kGroups], index % Block::kGroups, int(id % kWidth));
-                const int first = index * Block::kColumns, count = least(Block::kColumns, int(table.columns) - first);
-                __builtin_memcpy(out[row] + first, values, count * sizeof(float));
+            const auto* const panel = table.panel(table.data, id / kWidth);
+            for (int index = 0, first = 0; index < table.blocks(); ++index) {
+                const Block& block = table.block(panel, index);
+                ROLLED
+                for (int group = 0; group < Block::kGroups; ++group, first += Block::kColumns) {
+                    float values[Block::kColumns];
+                    read_group(values, block, group, int(id % kWidth));
+                    const int count = least(Block::kColumns, int(table.columns) - first);
+                    __builtin_memcpy(out[row] + first, values, count * sizeof(float));
+                }
             }
         });
     }

@@ -5,24 +5,35 @@
 
 namespace {
 
+// Packed panels. decoded.h has another kind, whose blocks are not multiplied as they are stored.
 template <class Block>
 struct Matrix {
+    using Stored = Block;
+    static constexpr bool kStreams = true;  // whether one token is bound by memory
+
     const Block* data;
     int64_t rows, columns;
 
     int panels() const { return divide_up(int(rows), kWidth); }
     int blocks() const { return divide_up(int(columns), Block::kColumns * Block::kGroups); }
-    int groups() const { return blocks() * Block::kGroups; }
-    const Block* panel(int64_t index) const { return data + index * blocks(); }
+    int group_bytes() const { return sizeof(Block) / Block::kGroups; }
+    const Block* panel(const Block* first, int64_t index) const { return first + index * blocks(); }
+    INLINE const Block& block(const Block* panel, int index) const { return panel[index]; }
+
+    template <int Tokens>
+    INLINE void multiply(const Block* panel, int first_row, const Activations<typename Block::Coding>* x,
+                         const TileOutput& out, const Tuning& tuning) const {
+        multiply_packed<Tokens>(Panel<Block>{panel, first_row}, blocks(), x, out, tuning);
+    }
 };
 
 // Multiplies tokens with one matrix, or each with one of a stack of matrices. Fill the slots, `add` them, and `run`.
 template <class Block>
 class Product {
     using Coding = typename Block::Coding;
+    using Stored = typename Matrix<Block>::Stored;
     static constexpr int kTokens = Block::kTokens, kStreamedTokens = Block::kStreamedTokens, kPanels = Block::kPanels;
-    static constexpr int kBlockGroups = Block::kGroups + Block::kMinimaApart,
-                         kGroupBytes = sizeof(Block) / Block::kGroups;
+    static constexpr int kBlockGroups = Block::kGroups + Block::kMinimaApart;
     // Preparing a piece of activations should be worth a task, and there should be enough pieces for many threads.
     static constexpr int kPieceValues = 16384;
 
@@ -33,7 +44,7 @@ class Product {
 
     // Consecutive tiles that use the same matrix.
     struct Span {
-        const Block* weights;
+        const Stored* weights;
         const Tile *begin, *end;
         bool streamed;
     };
@@ -62,19 +73,20 @@ class Product {
     Slot& slot(int index) { return slots_[index]; }
 
     // The slots from `first` up to `end` are to be multiplied with `weights`.
-    void add(const Block* weights, int first, int end) {
+    void add(const Stored* weights, int first, int end) {
         cut_evenly(first, end, int(tuning_.span_tokens), [&](int from, int to) { add_span(weights, from, to); });
     }
 
     void run() {
-        if (most_tokens_ > 1) tuning_.streams = 1;
+        if (most_tokens_ > 1 || !Matrix<Block>::kStreams) tuning_.streams = 1;
         prepare();
         char* const* scratch = relume::thread_scratch(pool_, sizeof(Unpacked<Coding>) * groups() * kPanels);
         const int shares = divide_up(shape_.panels(), all_streamed_ ? int(tuning_.streams) : kPanels);
         parallel(pool_, span_count_ * shares, [&](int task, int thread) {
             const Span& span = spans_[task / shares];
             const int share = task % shares;
-            if (tuning_.streams > 1) return stream_apart(span, share, shares);
+            if constexpr (Matrix<Block>::kStreams)
+                if (tuning_.streams > 1) return stream_apart(span, share, shares);
             if (all_streamed_) return stream(span, share, 1);
             if (span.streamed) return stream(span, share * kPanels, kPanels);
             unpack_and_reuse(span, share * kPanels, reinterpret_cast<Unpacked<Coding>*>(scratch[thread]));
@@ -92,7 +104,7 @@ class Product {
         }
     }
 
-    void add_span(const Block* weights, int first, int end) {
+    void add_span(const Stored* weights, int first, int end) {
         const bool streamed = end - first <= kStreamedTokens * (Block::kRare ? 1 : tuning_.streamed_tiles);
         const Tile* const begin = tiles_ + tile_count_;
         cut_evenly(first, end, streamed ? kStreamedTokens : least(kTokens, int(tuning_.tile_tokens)),
@@ -134,17 +146,17 @@ class Product {
     }
 
     // A panel past the last has the last one's weights, and its results are dropped.
-    const Block* panel_of(const Span& span, int index) const {
-        return span.weights + size_t(least(index, shape_.panels() - 1)) * shape_.blocks();
+    const Stored* panel_of(const Span& span, int index) const {
+        return shape_.panel(span.weights, least(index, shape_.panels() - 1));
     }
 
     // Few tokens are bound by memory: each byte is read from it once, and unpacked in registers.
     void stream(const Span& span, int first, int count) const {
         for (int index = first; index < least(first + count, shape_.panels()); ++index) {
-            const Panel<Block> panel = {panel_of(span, index), index * kWidth};
+            const Stored* const panel = panel_of(span, index);
             for (const Tile* tile = span.begin; tile < span.end; ++tile) {
                 with_constant<kStreamedTokens>(tile->tokens, [&]<int Tokens>() {
-                    multiply_packed<Tokens>(panel, shape_.blocks(), inputs(*tile), outputs(*tile), tuning_);
+                    shape_.template multiply<Tokens>(panel, index * kWidth, inputs(*tile), outputs(*tile), tuning_);
                 });
             }
         }
@@ -161,15 +173,17 @@ class Product {
     // Many tokens are bound by arithmetic. The next panels' weights arrive while they run.
     void unpack_and_reuse(const Span& span, int first, Unpacked<Coding>* unpacked) const {
         const int blocks = shape_.blocks();
-        const size_t step = least(64 * Coding::kLinesAhead, divide_up(kGroupBytes, int(span.end - span.begin)));
+        const size_t step =
+            least(64 * Coding::kLinesAhead, divide_up(shape_.group_bytes(), int(span.end - span.begin)));
         Panel<Unpacked<Coding>> panels[kPanels];
         Unpacked<Coding>* next = unpacked;
         for (int p = 0; p < kPanels; ++p) {
             panels[p] = {next, (first + p) * kWidth, uintptr_t(panel_of(span, first + kPanels + p))};
-            const Block* weights = panel_of(span, first + p);
-            for (const Block* block = weights; block < weights + blocks; ++block) {
-                for_groups<Block, true>([&](int group) INLINE_LAMBDA { next++->fill(*block, group); });
-                if constexpr (Block::kMinimaApart) next++->fill_minima(*block);
+            const Stored* const weights = panel_of(span, first + p);
+            for (int index = 0; index < blocks; ++index) {
+                const Block& block = shape_.block(weights, index);
+                for_groups<Block, true>([&](int group) INLINE_LAMBDA { next++->fill(block, group); });
+                if constexpr (Block::kMinimaApart) next++->fill_minima(block);
             }
         }
         for (const Tile* tile = span.begin; tile < span.end; ++tile) {
@@ -234,7 +248,7 @@ struct RoutedLinear {
             for (int rank = 0; rank < used; ++rank) ++next[choices[row][rank]];
         for (int expert = 0, first = 0; expert < experts; ++expert) {
             const int end = first + next[expert];
-            product.add(first_expert.panel(int64_t(expert) * first_expert.panels()), first, end);
+            product.add(first_expert.panel(first_expert.data, int64_t(expert) * first_expert.panels()), first, end);
             next[expert] = first;
             first = end;
         }

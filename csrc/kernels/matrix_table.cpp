@@ -31,4 +31,4 @@ constexpr relume::Kernel kKernels[] = {
 
 }  // namespace
 
-RELUME_TABLE(matrix_kernels, kKernels, nullptr);
+RELUME_TABLE(matrix_kernels, kKernels, &RELUME_NAME(codebook_kernels));

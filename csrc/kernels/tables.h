@@ -11,10 +11,11 @@
 #define RELUME_TABLE(name, list, rest) \
     constinit const relume::KernelTable relume::RELUME_NAME(name) = {list, sizeof list / sizeof *list, rest}
 
-#define MATRIX_KERNELS(Block)                                                                \
-    kernel<Linear<Block>>("linear " #Block), kernel<RoutedLinear<Block>>("experts " #Block), \
-        kernel<Embed<Block>>("embed " #Block)
+#define NAMED_MATRIX_KERNELS(Block, name)                                                \
+    kernel<Linear<Block>>("linear " name), kernel<RoutedLinear<Block>>("experts " name), \
+        kernel<Embed<Block>>("embed " name)
+#define MATRIX_KERNELS(Block) NAMED_MATRIX_KERNELS(Block, #Block)
 
 namespace relume {
-extern const KernelTable RELUME_NAME(matrix_kernels);
+extern const KernelTable RELUME_NAME(matrix_kernels), RELUME_NAME(codebook_kernels);
 }

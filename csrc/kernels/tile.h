@@ -44,7 +44,7 @@ INLINE void sum_products(Ints (&sums)[Panels][Tokens], const Panel<Block>* panel
         for (int t = 0; t < Tokens; ++t) {
             UNROLL
             for (int p = 0; p < Panels; ++p)
-                sums[p][t] = add_products<Block::kSigned, Line, ShareLoads>(sums[p][t], codes[p], x[t].codes);
+                sums[p][t] = x[t].template add_line<Line, ShareLoads>(sums[p][t], codes[p]);
         }
     });
 }

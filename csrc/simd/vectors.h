@@ -112,6 +112,14 @@ INLINE Ints add_products(Ints sum, Ints codes, const int8_t* activations) {
     EACH_PART(Ints, (dot<Signed, Line>(sum.part[i], codes.part[i], activations)));
 }
 
+// In all 32 bits of a lane, whatever `dot` adds up in. Codes may then be up to 127.
+template <int Line>
+INLINE Ints add_widened_products(Ints sum, Ints codes, const int8_t* activations) {
+    FOR_PARTS(sum.part[i] += dot_finish<false>(dot<false, Line>(NativeInts{}, codes.part[i], activations)));
+    settle(sum);
+    return sum;
+}
+
 INLINE Ints add_pair_products(Ints sum, Ints pairs, int32_t pair) {
     EACH_PART(Ints, dot_shorts(sum.part[i], pairs.part[i], pair));
 }

@@ -72,6 +72,16 @@ def test_other_tensor_types_are_refused_by_name(kind):
         read(by_hand(tensors=[(b"w", [256], kind, 0)], data=bytes(4096)))
 
 
+@pytest.mark.parametrize(
+    ("type_id", "name"),
+    [(42, "Q2_0"), (43, "F8_E4M3"), (142, "PQ2_0"), (143, "PTQ1_0"), (139, "ik_llama.cpp's IQ4_K"), (999, "unknown")],
+)
+def test_newer_types_are_named_before_any_size_is_checked(type_id, name):
+    """The bytes are those of id 42 with its older groups of 128, and the tensor before has too few."""
+    with pytest.raises(ModelError, match=f"'w' as {name}"):
+        read(by_hand(tensors=[(b"v", [256], 0, 0), (b"w", [256], type_id, 32)], data=bytes(32 + 2 * 34)))
+
+
 def test_a_file_cut_anywhere_says_so(tmp_path):
     content = write_gguf(tmp_path / "m", {"words": ["a", "b"], "ns": [1]}, {"w": np.ones(8, np.float32)}).read_bytes()
     for size in range(1, len(content)):

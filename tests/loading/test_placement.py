@@ -3,9 +3,11 @@
 import json
 
 import numpy as np
+import pytest
 from xxhash import xxh3_64
 
 from relume.backends.devices import open_backend
+from relume.formats.codebooks import CODEBOOKS
 from relume.formats.tensors import TensorType
 from relume.loading.loader import Loader
 from relume.loading.model import load_decoder
@@ -21,6 +23,7 @@ from tests.support.tiny_models import tiny_model
 ENTRIES = {1: "683ad697b01a6ec4", 2: "f5b6fb95c56d6d48", 3: "f5b6fb95c56d6d48"}
 TOKENIZERS = {1: "711d66bf848841ff", 2: "67212aead481f80d"}
 PACKINGS = {"cpu-1": "fa873dfbde31ea70", "cpu-2": "78d296831b24ce74"}
+CODEBOOK_PACKINGS = {"cpu-2": "4502172ee63770ee"}
 
 FAMILIES = [
     "llama",
@@ -82,10 +85,11 @@ def test_stored_tokenizers_change_only_with_their_version(tmp_path):
     assert TOKENIZERS.get(SPEC_VERSION) == digest.hexdigest(), "raise SPEC_VERSION and add a line for it"
 
 
-def test_packing_changes_only_with_the_layouts_name():
+@pytest.mark.parametrize(("coded", "digests"), [(False, PACKINGS), (True, CODEBOOK_PACKINGS)])
+def test_packing_changes_only_with_the_layouts_name(coded, digests):
     backend, digest, rows, columns = open_backend("CPU", 1), xxh3_64(), 37, 512
-    for stored_as in TensorType:
+    for stored_as in [kind for kind in TensorType if (kind in CODEBOOKS) == coded]:
         packed = np.zeros(backend.packed_size(stored_as, rows, columns), np.uint8)
         backend.pack(stored_as, pattern(rows * stored_as.row_bytes(columns)).reshape(rows, -1), packed)
         digest.update(packed.data)
-    assert PACKINGS.get(backend.layout) == digest.hexdigest(), "give the layout a new name and add a line for it"
+    assert digests.get(backend.layout) == digest.hexdigest(), "give the layout a new name and add a line for it"

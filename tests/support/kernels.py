@@ -19,6 +19,13 @@ FACTOR_OFFSETS = {
     "Q4_K": [0, 2],
     "Q5_K": [0, 2],
     "Q6_K": [208],
+    "IQ1_S": [0],
+    "IQ1_M": [],
+    "IQ2_XXS": [0],
+    "IQ2_XS": [0],
+    "IQ2_S": [0],
+    "IQ3_XXS": [0],
+    "IQ3_S": [0],
     "IQ4_NL": [0],
     "IQ4_XS": [0],
     "MXFP4": [],
@@ -34,11 +41,16 @@ def random_rows(rng, stored_as, rows, columns, fill=None):
     blocks = rng.integers(0, 256, (rows, columns // stored_as.block_values, stored_as.block_bytes), np.uint8)
     if fill is not None:
         blocks[:] = np.resize(np.array(fill, np.uint8), rows)[:, None, None]
-    for offset in FACTOR_OFFSETS[stored_as.name]:
+
+    def random_factors():
         factors = rng.standard_normal((*blocks.shape[:2], 1)) * 10.0 ** rng.integers(-6, -1, (rows, 1, 1))
-        if fill is not None:
-            factors = np.sign(factors)
-        blocks[..., offset : offset + 2] = factors.astype(np.float16).view(np.uint8)
+        return (factors if fill is None else np.sign(factors)).astype(np.float16)
+
+    for offset in FACTOR_OFFSETS[stored_as.name]:
+        blocks[..., offset : offset + 2] = random_factors().view(np.uint8)
+    if stored_as is TensorType.IQ1_M:  # whose factor is the top nibbles of its last four pairs of bytes
+        nibbles = random_factors().view(np.uint16) >> np.arange(0, 16, 4) & 15
+        blocks[..., 49::2] = blocks[..., 49::2] & 15 | nibbles << 4
     if stored_as is TensorType.MXFP4:
         blocks[..., 0] = rng.integers(118, 128, blocks.shape[:2])
     data = blocks.reshape(rows, -1)

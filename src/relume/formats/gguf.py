@@ -5,19 +5,10 @@ from collections.abc import Iterator, Sequence
 
 from relume.formats.checkpoint import Checkpoint
 from relume.formats.files import ModelFile, quoted
-from relume.formats.gguf_header import Header, TensorRecord, read_header
-from relume.formats.tensors import StoredTensor, TensorType
+from relume.formats.gguf_header import Header, read_header
+from relume.formats.gguf_types import tensor_type
+from relume.formats.tensors import StoredTensor
 from relume.types.errors import ModelError
-
-_TYPES = {type.gguf_id: type for type in TensorType}
-# fmt: off
-_UNSUPPORTED_TYPES = {
-    4: "Q4_2", 5: "Q4_3", 9: "Q8_1", 15: "Q8_K", 16: "IQ2_XXS", 17: "IQ2_XS", 18: "IQ3_XXS", 19: "IQ1_S", 21: "IQ3_S",
-    22: "IQ2_S", 24: "I8", 25: "I16", 26: "I32", 27: "I64", 28: "F64", 29: "IQ1_M", 31: "Q4_0_4_4", 32: "Q4_0_4_8",
-    33: "Q4_0_8_8", 34: "TQ1_0", 35: "TQ2_0", 36: "IQ4_NL_4_4", 37: "IQ4_NL_4_8", 38: "IQ4_NL_8_8", 40: "NVFP4",
-    41: "Q1_0",
-}
-# fmt: on
 
 
 def read_gguf(shards: Sequence[ModelFile]) -> Checkpoint:
@@ -65,9 +56,10 @@ def _read_tensors(file: ModelFile, header: Header) -> Iterator[StoredTensor]:
     if alignment == 0:
         raise file.damaged("general.alignment is 0")
     data_start = header.end + -header.end % alignment
+    # All types first: one that is refused explains more than a size that seems wrong beside it.
+    types = [tensor_type(file, record) for record in header.records]
     spans = []
-    for record in header.records:
-        stored_as = _tensor_type(file, record)
+    for record, stored_as in zip(header.records, types, strict=True):
         columns = record.shape[-1] if record.shape else 1
         if 0 in record.shape or columns % stored_as.block_values:
             raise file.damaged(f"tensor {quoted(record.name)} cannot be {stored_as.name} with shape {record.shape}")
@@ -77,13 +69,3 @@ def _read_tensors(file: ModelFile, header: Header) -> Iterator[StoredTensor]:
         spans.append((start, size, record.name))
         yield StoredTensor(record.name, stored_as, record.shape, file.view(record.name, start, size))
     file.refuse_overlaps(spans)
-
-
-def _tensor_type(file: ModelFile, record: TensorRecord) -> TensorType:
-    if record.type_id in _TYPES:
-        return _TYPES[record.type_id]
-    name = _UNSUPPORTED_TYPES.get(record.type_id, f"unknown type {record.type_id}")
-    raise ModelError(
-        f"{file.name} stores tensor {quoted(record.name)} as {name}, which Relume does not run; "
-        "use another quantisation of the model, such as Q4_K_M or Q8_0"
-    )

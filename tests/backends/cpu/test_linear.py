@@ -4,6 +4,7 @@ import pytest
 
 from relume.backends.backend import PackedRows
 from relume.backends.cpu.processor import Tuning
+from relume.formats.codebooks import CODEBOOKS, levels_of, take_apart
 from relume.formats.tensors import TensorType
 from relume.types.errors import ModelError
 from tests.support.kernels import integers, mixture, pack_matrix, random_rows, replayed
@@ -134,6 +135,17 @@ def test_an_activation_that_is_not_finite_spoils_its_own_row_only(backend, rng, 
     assert np.isnan(linear(backend, matrix, x)).mean(axis=1).tolist() == [0, 1, 0]
 
 
+@pytest.mark.parametrize("stored_as", CODEBOOKS, ids=lambda kind: kind.name)
+@pytest.mark.parametrize("tokens", [2, 10])
+def test_the_largest_entries_of_a_codebook_do_not_overflow(backend, rng, stored_as, tokens):
+    """Each row repeats one entry, and each token has the signs of a row, so that its products all add up."""
+    data, weights = random_rows(rng, stored_as, 256, 256, fill=range(256))
+    levels = np.abs(levels_of(take_apart(data, stored_as), CODEBOOKS[stored_as]))
+    x = np.where(weights[np.argsort(-levels.sum(1))[:tokens]] < 0, -127, 127)
+    x = x.astype(np.float32)
+    assert_product(linear(backend, pack_matrix(backend, (stored_as, data)), x), x, weights)
+
+
 def test_parts_of_several_types_with_a_bias(backend, rng):
     shapes = [(TensorType.Q4_0, 32), (TensorType.Q4_0, 20), (TensorType.Q4_0, 16), (TensorType.F16, 7)]
     parts = [random_rows(rng, kind, rows, 64) for kind, rows in shapes]
@@ -180,7 +192,7 @@ def test_experts_give_a_token_the_same_bits_in_any_batch(backend, rng):
         np.testing.assert_array_equal(replayed(backend, forward, x[rows], logits[rows]), together[rows])
 
 
-@pytest.mark.parametrize("stored_as", [TensorType.Q4_K, TensorType.F16], ids=lambda kind: kind.name)
+@pytest.mark.parametrize("stored_as", [TensorType.Q4_K, TensorType.IQ2_XS, TensorType.F16], ids=lambda kind: kind.name)
 def test_busy_and_idle_experts_give_the_bits_of_their_own_matrices(backend, rng, stored_as):
     experts, used, rows, tokens = 256, 8, 48, 150
     data, _ = random_rows(rng, stored_as, experts * rows, 256)

@@ -2,14 +2,16 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from relume.backends.backend import PackedRows
+from relume.backends.cpu.codebooks import kernel_codebook
 from relume.backends.cpu.packing import PANEL_ROWS, packed_size
+from relume.formats.codebooks import CODEBOOKS
 from relume.formats.tensors import TensorType
 from relume.types.errors import ModelError
 
@@ -89,7 +91,11 @@ class PanelRun:
 
     @property
     def words(self) -> tuple[int, ...]:
-        return self.address, self.rows, self.columns
+        codebook = (address_of(kernel_codebook(self.type)),) if self.type in CODEBOOKS else ()
+        return self.address, self.rows, self.columns, *codebook
+
+    def first(self, rows: int) -> "PanelRun":
+        return replace(self, rows=rows)
 
     @property
     def end(self) -> int:

@@ -188,7 +188,7 @@ class CpuOps:
         run, rows = stack.runs[0], stack.rows // experts
         out = self._recording.rows(x.count, ids.width * rows)
         tuning = self._recording.processor.tuning
-        self._call(f"experts {run.type.name}", out, x, run.address, rows, run.columns, experts, ids, *tuning)
+        self._call(f"experts {run.type.name}", out, x, *run.first(rows).words, experts, ids, *tuning)
         return out
 
     def mix(self, outputs: CpuRows, weights: CpuRows) -> CpuRows:

@@ -1,12 +1,14 @@
 """Lays weights out for the kernels: panels of 16 rows, in which a SIMD lane is a row.
 
-A block keeps its fields and their bits, so packing is lossless and needs no more room than the file.
+A block keeps its bits, so packing is lossless and needs no more room than the file.
 Each field is interleaved over the 16 rows, a unit at a time. csrc/kernels/blocks.h reads the result.
 """
 
 import numpy as np
 from numpy.typing import NDArray
 
+from relume.backends.cpu.codebooks import rearrange
+from relume.formats.codebooks import CODEBOOKS
 from relume.formats.tensors import TensorType
 
 LAYOUT = "cpu-2"
@@ -28,6 +30,13 @@ _FIELDS = {
     TensorType.Q4_K: [(2, 2), (4, 35)],
     TensorType.Q5_K: [(2, 2), (4, 43)],
     TensorType.Q6_K: [(4, 52), (2, 1)],
+    TensorType.IQ1_S: [(2, 1), (4, 12)],
+    TensorType.IQ1_M: [(2, 2), (4, 13)],
+    TensorType.IQ2_XXS: [(2, 1), (4, 16)],
+    TensorType.IQ2_XS: [(2, 1), (4, 18)],
+    TensorType.IQ2_S: [(2, 1), (4, 20)],
+    TensorType.IQ3_XXS: [(2, 1), (4, 24)],
+    TensorType.IQ3_S: [(2, 1), (4, 27)],
     TensorType.IQ4_NL: [(2, 1), (4, 4)],
     TensorType.IQ4_XS: [(2, 2), (4, 33)],
     TensorType.MXFP4: [(1, 1), (4, 4)],
@@ -44,6 +53,8 @@ def packed_size(stored_as: TensorType, rows: int, columns: int) -> int:
 
 
 def pack(stored_as: TensorType, rows: NDArray[np.uint8], out: NDArray[np.uint8]) -> None:
+    if stored_as in CODEBOOKS:
+        rows = rearrange(rows, stored_as)
     block_bytes = _BLOCK_BYTES[stored_as]
     padding = [(0, -rows.shape[0] % PANEL_ROWS), (0, -rows.shape[1] % block_bytes)]
     rows = np.pad(rows, padding) if np.any(padding) else np.ascontiguousarray(rows)

@@ -5,13 +5,16 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from relume.formats import codebooks
 from relume.formats.tensors import TensorType
 
 _NON_LINEAR_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 _FLOAT4_LEVELS = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)  # twice the E2M1 values
 
 # The types whose codes take more bits here than in the file.
-WIDENED = frozenset({TensorType.Q2_K, TensorType.Q3_K, TensorType.IQ4_NL, TensorType.IQ4_XS, TensorType.MXFP4})
+WIDENED = frozenset(
+    {TensorType.Q2_K, TensorType.Q3_K, TensorType.IQ4_NL, TensorType.IQ4_XS, TensorType.MXFP4, *codebooks.CODEBOOKS}
+)
 
 
 class Blocks(NamedTuple):
@@ -27,6 +30,8 @@ class Blocks(NamedTuple):
 
 
 def take_apart(data: Tensor, stored_as: TensorType) -> Blocks:
+    if stored_as in codebooks.CODEBOOKS:
+        return _from_codebook(data, stored_as)
     b = data.reshape(-1, stored_as.block_bytes)
 
     def half(at: int) -> Tensor:
@@ -79,6 +84,18 @@ def expand(blocks: Blocks) -> Tensor:
     if blocks.minima is not None:
         weights += each_group(blocks.minima, blocks.group_minima)
     return weights.flatten(1)
+
+
+def _from_codebook(data: Tensor, stored_as: TensorType) -> Blocks:
+    """Each weight's level becomes a code of its own, as wide as the largest needs."""
+    codebook, blocks = codebooks.CODEBOOKS[stored_as], codebooks.take_apart(data.cpu().numpy(), stored_as)
+    bits = next(bits for bits in (5, 6, 8) if max(codebook.levels) < 1 << bits - 1)
+    zero = 1 << bits - 1
+    codes, d, scales = (
+        torch.from_numpy(field).to(data.device)
+        for field in (codebooks.levels_of(blocks, codebook).view("u1") + zero, blocks.d.astype("f4"), blocks.scales)
+    )
+    return Blocks(bits, zero, codes, d * codebook.unit, None, 2 * scales.char() + 1)
 
 
 def _fields(data: Tensor, bits: int, run: int) -> Tensor:

@@ -1,0 +1,91 @@
+"""Rearranges the bits of a codebook type's blocks, at the same size, as csrc/kernels/codebook_blocks.h reads them.
+
+A block becomes `d` and then 32-bit words: the indices' low bytes, their high bits, the signs and the scales.
+"""
+
+from functools import cache
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from relume.formats.codebooks import CODEBOOKS, take_apart
+from relume.formats.tensors import TensorType
+
+Bytes = NDArray[np.uint8]
+Words = NDArray[np.uint32]
+
+# The bit at which each of eight columns has its nibble in a word: byte i has columns i and 4 + i.
+_NIBBLE_PLACES = np.array([0, 8, 16, 24, 4, 12, 20, 28], np.uint32)
+_CODE_ZERO = 64
+
+
+@cache
+def kernel_codebook(stored_as: TensorType) -> Bytes:
+    """The kernels' `Codebook`. It is never freed, so graphs may keep its address."""
+    codebook = CODEBOOKS[stored_as]
+    entries = (codebook.ranks << _NIBBLE_PLACES[: codebook.width]).sum(1, np.uint32)
+    if codebook.width == 4:  # again, for when an entry is the second of a word
+        entries = np.concatenate([entries, entries << 4])
+    block = np.array([stored_as.gguf_id, stored_as.block_bytes], np.int32)
+    return _side_by_side(codebook.signed_levels + _CODE_ZERO, np.array([codebook.unit], np.float32), block, entries)
+
+
+def rearrange(rows: Bytes, stored_as: TensorType) -> Bytes:
+    d, low, high, signs, scales = take_apart(rows, stored_as)
+    fields: list[NDArray[Any]]
+    match stored_as:
+        case TensorType.IQ1_S if high is not None:
+            fields = [low, _plane(high, 2), _plane(high >> 2, 1), _join(scales | signs[:, ::4] & 8, 4)]
+        case TensorType.IQ1_M if high is not None:
+            planes = _plane(high, 2), _plane(high >> 2, 1)
+            fields = [_join(scales >> 2, 1), low, *planes, _join(signs & 1, 1), _join(scales & 3, 2)]
+        case TensorType.IQ2_XXS | TensorType.IQ3_XXS:
+            fields = [low, _seven_signs(signs, scales)]
+        case TensorType.IQ2_XS if high is not None:
+            fields = [low, _plane(high, 1), _seven_signs(signs, scales[:, :8]), _join(scales[:, 8:], 4)]
+        case TensorType.IQ2_S | TensorType.IQ3_S if high is not None:
+            bits = 2 if stored_as is TensorType.IQ2_S else 1
+            fields = [low, _plane(high, bits), _sign_words(signs), _join(scales, 4)]
+    return _side_by_side(d, *fields).reshape(rows.shape)
+
+
+def _side_by_side(*fields: NDArray[Any]) -> Bytes:
+    return np.concatenate([field.view(np.uint8) for field in fields], axis=-1)
+
+
+def _join(values: NDArray[Any], bits: int) -> Bytes:
+    """Consecutive values share a byte, the first in its lowest bits."""
+    joined = np.zeros((len(values), values.shape[1] * bits // 8), np.uint8)
+    for index in range(8 // bits):
+        joined |= values[:, index :: 8 // bits] << bits * index
+    return joined
+
+
+def _plane(values: NDArray[Any], bits: int) -> Words:
+    """The low bits of each byte. Consecutive words share one, byte by byte, the first in the lowest bits."""
+    words = values.view(np.uint32) & np.uint32(0x01010101 * ((1 << bits) - 1))
+    plane = np.zeros((len(words), words.shape[1] * bits // 8), np.uint32)
+    for index in range(8 // bits):
+        plane |= words[:, index :: 8 // bits] << bits * index
+    return plane
+
+
+def _sign_words(signs: Bytes) -> Words:
+    """A word for 32 columns. The signs of each eight lie in their columns' nibbles, the first eight's lowest."""
+    words = np.zeros((len(signs), 8), np.uint32)
+    for eight in range(4):
+        words |= (_spread_signs() << eight).take(signs[:, eight::4])
+    return words
+
+
+def _seven_signs(signs: Bytes, scales: Bytes) -> Words:
+    """Every eighth sign follows from the others, so a scale takes their nibble."""
+    return _sign_words(signs) & np.uint32(0x0FFFFFFF) | scales.astype(np.uint32) << 28
+
+
+@cache
+def _spread_signs() -> Words:
+    bits = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1, bitorder="little")
+    spread: Words = (bits << _NIBBLE_PLACES).sum(1, np.uint32)
+    return spread
