@@ -157,11 +157,23 @@ INLINE Scalar reduce(Vector<Scalar> x, Combine combine) {
     return combine(combine(four[0], four[2]), combine(four[1], four[3]));
 }
 
-// Calls `body.operator()<I>()` for each I below N.
+template <int... Indices>
+struct Sequence {
+    template <class Body>
+    static INLINE void each(Body& body) {
+        (body.template operator()<Indices>(), ...);
+    }
+};
+
+template <int N, int... Later>
+struct Below : Below<N - 1, N - 1, Later...> {};
+template <int... Indices>
+struct Below<0, Indices...> : Sequence<Indices...> {};
+
+// Calls `body.operator()<I>()` for each I below N. A recursion would be inlined and optimised again at every level.
 template <int N, class Body>
 INLINE void unroll(Body body) {
-    if constexpr (N > 1) unroll<N - 1>(body);
-    body.template operator()<N - 1>();
+    Below<N>::each(body);
 }
 
 // Calls `body.operator()<count>()`, for a count from 1 to Limit.
