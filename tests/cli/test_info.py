@@ -89,3 +89,10 @@ def test_what_is_known_of_a_model_that_cannot_run_is_shown(hub, tiny_llama_gguf,
     ran = relume_command("info", "owner/name")
     assert (ran.status, ran.out.splitlines()[-1], hub.downloads) == (1, "Architecture: lamia", [])
     assert "does not run the 'lamia' architecture" in ran.err
+
+
+def test_the_tower_that_would_come_with_a_gguf_is_named(hub, info, tmp_path):
+    model, tower = tiny_vlm().save_gguf(tmp_path / "files")
+    hub.push("owner/name", {"m.gguf": model, "mmproj-F32.gguf": tower, "mmproj-F16.gguf": tower})
+    assert info("owner/name")["Vision tower"] == f"mmproj-F16.gguf, {format_size(tower.stat().st_size)}, not downloaded"
+    assert hub.downloads == []

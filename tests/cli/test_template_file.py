@@ -35,7 +35,7 @@ def test_going_raw_is_said_unless_it_was_asked_for(relume_command, bare, tiny_ll
     "content",
     [
         CHAT_TEMPLATE.encode(),
-        (CHAT_TEMPLATE + "\n").replace("\n", "\r\n").encode("utf-8-sig"),
+        (CHAT_TEMPLATE + "\n\n  \n").replace("\n", "\r\n").encode("utf-8-sig"),
         json.dumps({"chat_template": CHAT_TEMPLATE}, indent=2).encode(),
     ],
     ids=["plain", "windows", "json"],

@@ -242,3 +242,12 @@ def test_progress_is_shown_when_asked_for(hub, capsys, monkeypatch, progress):
     monkeypatch.setattr("sys.stderr.isatty", lambda: True)
     resolve("owner/one", progress)
     assert ("m.gguf" in capsys.readouterr().err) == progress
+
+
+def test_a_gguf_that_another_program_fetched_is_not_replaced_unasked(hub):
+    hf_hub_download("owner/one", "m.gguf", cache_dir=cache_folder())
+    hub.push("owner/one", stamped(["m.gguf"], 2))
+    assert versions(resolve("owner/one")) == [1]
+    hub.requests.clear()
+    assert (versions(resolve("owner/one")), hub.requests) == ([1], [])
+    assert versions(resolve("owner/one", refresh=True)) == [2]

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
@@ -48,6 +49,7 @@ def _facts(model: str, options: LoadOptions) -> Iterator[tuple[str, str]]:
     """What is known comes before the error that says why a model cannot be run."""
     from relume.backends.devices import open_backend
     from relume.loading.vetting import plan_decoder
+    from relume.sources.hub import Fetching, resolve_hub_tower
     from relume.sources.preview import Preview
     from relume.sources.resolve import resolve
 
@@ -56,7 +58,7 @@ def _facts(model: str, options: LoadOptions) -> Iterator[tuple[str, str]]:
     metadata = source.read_metadata()  # of a file that is no model, there is nothing to say
     yield "Model", f"{source.name} ({source.kind})"
     if source.origin:
-        yield "Files", _files(source, source.origin.first_file, downloaded=not isinstance(source, Preview))
+        yield "Files", _files(source)
     try:
         checkpoint, plan = plan_decoder(source)
     except ModelError:
@@ -65,13 +67,21 @@ def _facts(model: str, options: LoadOptions) -> Iterator[tuple[str, str]]:
         raise
     yield from _plan_facts(source, checkpoint, plan, backend, options).items()
     yield "Tokenizer", _tokenizer(source, checkpoint)
+    if isinstance(source, Preview) and source.origin and source.format.separate_tower:
+        with suppress(ModelError):  # most repositories have none
+            tower = resolve_hub_tower(source.origin, Fetching(download=False))
+            yield "Vision tower", _files(tower)
 
 
-def _files(source: "Source", first: str, downloaded: bool) -> str:
+def _files(source: "Source") -> str:
+    from relume.sources.preview import Preview
+
+    assert source.origin
     shards = source.map_weights()
     more = f" and {len(shards) - 1} more" if len(shards) > 1 else ""
     size = format_size(sum(shard.size for shard in shards))
-    return f"{first}{more}, {size}, {'downloaded' if downloaded else 'not downloaded'}"
+    state = "not downloaded" if isinstance(source, Preview) else "downloaded"
+    return f"{source.origin.first_file}{more}, {size}, {state}"
 
 
 def _tokenizer(source: "Source", checkpoint: "Checkpoint") -> str:

@@ -21,11 +21,18 @@ def read_template(path: Path) -> str:
         raise ConfigError(f"{path} is not UTF-8 text; save the chat template as UTF-8")
     if len(text) > _MAX_CHARACTERS:
         raise ConfigError(f"{path} has over {_MAX_CHARACTERS:,} characters; give a chat template")
-    template = _from_json(text, path) if path.suffix.lower() == ".json" or _opens_as_json(text) else text
+    template = (
+        _from_json(text, path) if path.suffix.lower() == ".json" or _opens_as_json(text) else _without_blank_end(text)
+    )
     if "messages" not in template:
         raise ConfigError(f"{path} never uses `messages`; give a Jinja chat template, such as chat_template.jinja")
     _check_syntax(template, path)
     return template
+
+
+def _without_blank_end(template: str) -> str:
+    """Blank lines after the last statement are an editor's, and would end every prompt."""
+    return template.rstrip() if template.rstrip().endswith(("%}", "#}")) else template
 
 
 def _opens_as_json(text: str) -> bool:

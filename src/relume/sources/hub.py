@@ -141,6 +141,9 @@ def _download(wanted: _Wanted, fetching: Fetching) -> Source:
     folder = Folder(name.label, commit.files, commit.download, cache.held_at(commit.hash))
     choice = wanted.choose(folder)
     weights = {role: file for role, file in choice.names.items() if role.startswith("weights.")}
+    if not fetching.refresh and (earlier := _earlier_snapshot(cache, name, choice)):
+        cache.lend_listing(earlier, commit.files)
+        return wanted.source(replace(folder, fetch=earlier.file), choice)
     if (fetching.check or not fetching.download) and not set(weights.values()).issubset(folder.held):
         settings = folder.fetch_all({role: file for role, file in choice.names.items() if role not in weights})
         origin = Origin(name, weights["weights.0"])
@@ -155,3 +158,11 @@ def _download(wanted: _Wanted, fetching: Fetching) -> Source:
     source = wanted.source(folder, choice)
     cache.remember(name.revision, commit.hash, commit.files)  # only now, so that a failed refresh changes nothing
     return source
+
+
+def _earlier_snapshot(cache: CachedRepository, name: HubName, choice: Choice) -> Snapshot | None:
+    """If the hub was needed only to tell which GGUF is meant, a newer version of it is not downloaded unasked."""
+    if FORMATS[choice.kind].one_per_repository:
+        return None
+    snapshots = (each for each in cache.snapshots(name.revision) if each.answers_to(name.revision))
+    return next((each for each in snapshots if each.held.issuperset(choice.names.values())), None)

@@ -76,6 +76,11 @@ class CachedRepository:
             self._write_note(commit, files, frozenset([revision]))
             self._replace(self._root / "refs" / revision, commit)
 
+    def lend_listing(self, snapshot: Snapshot, files: frozenset[str]) -> None:
+        """Give a snapshot the listing of a later commit, to spare asking for it again."""
+        with suppress(OSError):
+            self._write_note(snapshot.commit, files, frozenset())
+
     def _refs(self) -> dict[str, str]:
         refs = {}
         for name in _files_under(self._root / "refs"):

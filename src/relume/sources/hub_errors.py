@@ -73,7 +73,7 @@ def _explain_answer(name: HubName, error: Any, file: str | None) -> HubError:
 
 
 def _not_shown(name: HubName) -> str:
-    return f"{name.repository} is neither a file or folder here nor a model that the Hugging Face hub shows you"
+    return f"{name.label} is neither a file or folder here nor a model that the Hugging Face hub shows you"
 
 
 def _when(headers: Any) -> str:

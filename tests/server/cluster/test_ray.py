@@ -58,7 +58,8 @@ def model(tmp_path_factory):
 def test_a_batch_loses_no_row_when_a_replica_is_killed(model, environment, tmp_path):
     (prompts := tmp_path / "prompts.txt").write_text("".join(f"Row {number}\n" for number in range(160)))
     arguments = ["batch", str(model), str(prompts), "--max-new-tokens", "100", "--temperature", "1", "--threads", "1"]
-    arguments += ["--concurrency", "2", "--cache-dir", str(tmp_path / "cache")]
+    (template := tmp_path / "template.jinja").write_text("Question: {{ messages[0].content }} Answer:")
+    arguments += ["--chat-template", str(template), "--concurrency", "2", "--cache-dir", str(tmp_path / "cache")]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with subprocess.Popen([sys.executable, "-c", HOLD_A_CLUSTER], env=environment, **pipes) as cluster:
         assert main([*arguments, "-o", str(alone := tmp_path / "alone.jsonl")]) == 0
