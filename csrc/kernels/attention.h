@@ -13,6 +13,7 @@ struct Attention {
     Indices wanted;  // the rows to compute; with no data, all
     int64_t window;
     double scale, softcap;
+    const float* sinks;  // a score for each query head that takes a share of the softmax and adds no value; or null
 
     // Rows of one sequence that read each segment together.
     struct Band {
@@ -189,7 +190,12 @@ struct Attention {
 
     Summary summary(float* summaries, int query) const { return {summaries + query * summary_floats()}; }
 
-    int64_t column_of(int head, int query) const { return (head * group() + query % group()) * pages.head_size; }
+    int row_of(const Job& job, int query) const { return job.band.first_row + query / group(); }
+    int head_of(const Job& job, int query) const { return job.head * group() + query % group(); }
+
+    float* columns_of(const Rows& rows, const Job& job, int query) const {
+        return rows[row_of(job, query)] + head_of(job, query) * pages.head_size;
+    }
 
     QueryTile& tile_of(const Workspace& space, int query) const {
         return *reinterpret_cast<QueryTile*>(space.tiles +
@@ -197,21 +203,21 @@ struct Attention {
     }
 
     // A head's columns lie a whole row apart, too far for the CPU to foresee.
-    INLINE void prefetch_ahead(const Rows& rows, const Job& job, int query) const {
+    INLINE void prefetch_later_head(const Rows& rows, const Job& job, int query) const {
         const int later = query + 8;
         if (later >= job.queries) return;
-        const float* const head = rows[job.band.first_row + later / group()] + column_of(job.head, later);
+        const float* const head = columns_of(rows, job, later);
         for (int column = 0; column < pages.head_size; column += kWidth) prefetch(uintptr_t(head + column));
     }
 
     // Lays the queries out a tile at a time.
     void gather(const Job& job, const Workspace& space) const {
         for (int query = 0; query < job.queries; ++query) {
-            const int row = job.band.first_row + query / group(), place = query % kTileQueries;
-            prefetch_ahead(q, job, query);
-            Sheet::turn(pages.pad(space.query, q[row] + column_of(job.head, query)), pages.padded_size());
+            const int place = query % kTileQueries;
+            prefetch_later_head(q, job, query);
+            Sheet::turn(pages.pad(space.query, columns_of(q, job, query)), pages.padded_size());
             tile_of(space, query).set(place, space.query, pages.padded_size(), float(scale * kLog2E));
-            tile_of(space, query).visible[place] = visible(row);
+            tile_of(space, query).visible[place] = visible(row_of(job, query));
         }
     }
 
@@ -242,10 +248,11 @@ struct Attention {
     void finish(const Job& job, float* summaries) const {
         const int size = int(pages.head_size);
         for (int query = 0; query < job.queries; ++query) {
-            prefetch_ahead(out, job, query);
+            prefetch_later_head(out, job, query);
             const Summary result = summary(summaries, query);
-            float* to = out[job.band.first_row + query / group()] + column_of(job.head, query);
-            const float factor = 1 / result.total();
+            float* to = columns_of(out, job, query);
+            const float sunk = sinks ? exp2_of(least(126.0f, sinks[head_of(job, query)] * kLog2E - result.peak())) : 0;
+            const float factor = 1 / (result.total() + sunk);
             for (int column = 0; column < size; column += kWidth)
                 store(to + column, load(result.output() + column) * factor, size - column);
         }

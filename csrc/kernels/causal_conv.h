@@ -8,8 +8,6 @@ namespace {
 
 constexpr int kMostTaps = 16;
 
-INLINE Floats identity(Floats x) { return x; }
-
 template <Floats (*Function)(Floats)>
 struct CausalConv {
     States states;

@@ -91,6 +91,16 @@ INLINE Floats gelu(Floats x) {
     return max(0.0f, x) - size * (series * t * 0.39894228f * exp(x * x * -0.5f));
 }
 
+// Of a number from 1 up. It is halved until below 2, where log(x) = 2 atanh((x - 1) / (x + 1)) converges quickly.
+INLINE double logarithm(double x) {
+    int halvings = 0;
+    for (; x >= 2; x /= 2) ++halvings;
+    const double z = (x - 1) / (x + 1);
+    double series = 0;
+    for (int n = 19; n > 0; n -= 2) series = series * z * z + 2.0 / n;
+    return halvings * 0.6931471805599453 + series * z;
+}
+
 struct Turn {
     double cosine, sine;
 };

@@ -69,6 +69,8 @@ struct LayerNorm {
     }
 };
 
+INLINE Floats identity(Floats x) { return x; }
+INLINE Floats relu_squared(Floats x) { return max(0.0f, x) * max(0.0f, x); }
 INLINE Floats sigmoid(Floats x) { return times_sigmoid(1.0f, x); }
 INLINE Floats silu(Floats x) { return times_sigmoid(x, x); }
 INLINE Floats quick_gelu(Floats x) { return times_sigmoid(x, x * 1.702f); }
@@ -105,6 +107,41 @@ struct Scale {
     }
 };
 
+struct ScaleColumns {
+    Rows out, x;
+    const float *factors, *offsets;  // either may be null
+
+    void run(Pool& pool) const {
+        map_rows(pool, out, [&](int row, auto at) INLINE_LAMBDA {
+            const Floats scaled = factors ? at(x[row]) * at(factors) : at(x[row]);
+            return offsets ? scaled + at(offsets) : scaled;
+        });
+    }
+};
+
+struct ScaleParts {
+    Rows out, x, factors;
+
+    void run(Pool& pool) const {
+        const int64_t size = x.width / factors.width;
+        for_each_row(pool, x.count(), x.width, [&](int row) {
+            for (int64_t part = 0; part < factors.width; ++part)
+                map_row(out[row] + part * size, size,
+                        [&](auto at) INLINE_LAMBDA { return at(x[row] + part * size) * factors[row][part]; });
+        });
+    }
+};
+
+struct Clamp {
+    Rows out, x;
+    double low, high;
+
+    void run(Pool& pool) const {
+        map_rows(pool, out,
+                 [&](int row, auto at) INLINE_LAMBDA { return min(float(high), max(float(low), at(x[row]))); });
+    }
+};
+
 struct SoftCap {
     Rows out, x;
     double cap;
@@ -130,6 +167,18 @@ struct RopeTable {
                 out[row][pairs + pair] = float(turn.sine * scale);
             }
         });
+    }
+};
+
+struct PositionFactors {
+    Rows out;
+    Indices positions;
+    int64_t period;
+    double growth;
+
+    void run(Pool&) const {
+        for (int row = 0; row < out.count(); ++row)
+            *out[row] = float(1 + growth * logarithm(double(1 + *positions[row] / period)));
     }
 };
 
@@ -172,47 +221,6 @@ struct PutRows {
     void run(Pool&) const {
         for (int row = 0; row < indices.count(); ++row)
             __builtin_memcpy(out[*indices[row]], rows[row], rows.width * sizeof(float));
-    }
-};
-
-// Picks each row's best experts, the lowest first on a tie, and their weights.
-struct Route {
-    RowsOf<int32_t> choices;
-    Rows weights, logits;
-    int64_t renormalise;
-
-    void run(Pool& pool) const {
-        for_each_row(pool, logits.count(), 8 * logits.width, [&](int row) {
-            const float* scores = logits[row];
-            int32_t* chosen = choices[row];
-            int found = 0;
-            for (int expert = 0; expert < logits.width; ++expert) {
-                int rank = found;
-                for (; rank > 0 && scores[expert] > scores[chosen[rank - 1]]; --rank)
-                    if (rank < choices.width) chosen[rank] = chosen[rank - 1];
-                if (rank < choices.width) chosen[rank] = expert;
-                found = least(found + 1, int(choices.width));
-            }
-            const auto mass = [&](int expert) { return exp2_of((scores[expert] - scores[chosen[0]]) * kLog2E); };
-            float total = 0;
-            for (int index = 0; index < (renormalise ? found : logits.width); ++index)
-                total += mass(renormalise ? chosen[index] : index);
-            for (int rank = 0; rank < found; ++rank) weights[row][rank] = mass(chosen[rank]) / total;
-        });
-    }
-};
-
-// Sums the chosen experts' outputs in rank order.
-struct Mix {
-    Rows out, outputs, weights;
-
-    void run(Pool& pool) const {
-        map_rows(pool, out, [&](int row, auto at) INLINE_LAMBDA {
-            Floats sum = 0.0f;
-            for (int64_t rank = 0; rank < weights.width; ++rank)
-                sum = fma(at(outputs[row] + rank * out.width), weights[row][rank], sum);
-            return sum;
-        });
     }
 };
 

@@ -2,7 +2,9 @@
 #include "attention.h"
 #include "causal_conv.h"
 #include "delta_rule.h"
+#include "routing.h"
 #include "rowwise.h"
+#include "state_space.h"
 #include "tables.h"
 
 namespace {
@@ -10,6 +12,8 @@ namespace {
 constexpr relume::Kernel kKernels[] = {
     kernel<RmsNorm>("rms_norm"),
     kernel<LayerNorm>("layer_norm"),
+    kernel<Activate<identity>>("identity"),
+    kernel<Activate<relu_squared>>("relu_squared"),
     kernel<Activate<sigmoid>>("sigmoid"),
     kernel<Activate<silu>>("silu"),
     kernel<Activate<gelu>>("gelu"),
@@ -17,12 +21,17 @@ constexpr relume::Kernel kKernels[] = {
     kernel<Activate<quick_gelu>>("quick_gelu"),
     kernel<Add>("add"),
     kernel<Scale>("scale"),
+    kernel<ScaleColumns>("scale_columns"),
+    kernel<ScaleParts>("scale_parts"),
+    kernel<Clamp>("clamp"),
     kernel<SoftCap>("softcap"),
     kernel<RopeTable>("rope_table"),
+    kernel<PositionFactors>("position_factors"),
     kernel<Rope>("rope"),
     kernel<TakeRows>("take_rows"),
     kernel<PutRows>("put_rows"),
     kernel<Route>("route"),
+    kernel<AddExpertBiases>("add_expert_biases"),
     kernel<Mix>("mix"),
     kernel<StoreKV<HalfSheet>>("store_kv f16"),
     kernel<StoreKV<ByteSheet>>("store_kv u8"),
@@ -31,6 +40,7 @@ constexpr relume::Kernel kKernels[] = {
     kernel<CausalConv<identity>>("causal_conv"),
     kernel<CausalConv<silu>>("causal_conv silu"),
     kernel<DeltaRule>("delta_rule"),
+    kernel<StateSpace>("state_space"),
 };
 
 }  // namespace

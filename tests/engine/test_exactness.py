@@ -10,6 +10,7 @@ from relume.loading.options import LoadOptions
 from relume.types.scheduler_config import SchedulerConfig
 from relume.types.statuses import GenerationStatus as Status
 from relume.types.structured_output import StructuredOutputConfig
+from tests.support import families
 from tests.support.accelerators import DEVICE
 from tests.support.fake_engine import add, finish, free_drafts, generate
 from tests.support.tiny_models import tiny_model
@@ -32,7 +33,10 @@ COMMON = {"max_new_tokens": 40, "logprobs": 2, "text": True}
 
 # Full attention alone, beside windows, and beside recurrent states; then all that is rounded to eight bits.
 MODELS = {
-    **{family: (family, {}) for family in ("llama", "gemma2", "qwen3_5_text", "qwen3_5_moe_text")},
+    **{
+        family: (family, {})
+        for family in ("llama", "gemma2", "qwen3_5_text", "qwen3_5_moe_text", *families.joined("EXACT"))
+    },
     "gemma2 in bytes": ("gemma2", {"kv_cache_type": "u8", "quantize": "q4_0"}),
 }
 

@@ -6,9 +6,11 @@ from functools import cache
 import numpy as np
 import pytest
 
+from tests.support import families
 from tests.support.logits import distance, llama_cpp_logits, load_transformers, relume_logits, transformers_logits
 from tests.support.tiny_gguf import to_gguf
-from tests.support.tiny_models import CONFIGS, ORIGINAL_CONTEXT, WINDOW, tiny_model
+from tests.support.tiny_models import CONFIGS, tiny_model
+from tests.support.tiny_sizes import FULL, LINEAR, ORIGINAL_CONTEXT, SLIDING, WINDOW
 from tests.support.tiny_tokenizer import VOCAB_SIZE
 
 # Longer than the window and the original context.
@@ -22,10 +24,10 @@ LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_fr
 YARN = {"type": "yarn", "factor": 4.0, **ORIGINAL}
 LONGROPE = {"type": "longrope", "short_factor": [1, 1.1, 1.2, 1.3, 1.5, 2], "long_factor": [1.5, 2, 3, 5, 8, 13]}
 PHI4 = {"partial_rotary_factor": 0.75, "rope_scaling": LONGROPE, "sliding_window": None, **ORIGINAL}
-FULL, SLIDING, LINEAR = "full_attention", "sliding_attention", "linear_attention"
 
 BOTH_FORMATS = {
     **{model_type: (model_type, {}) for model_type in CONFIGS},
+    **families.merged("VARIANTS"),
     "llama-3-rope": ("llama", {"rope_scaling": LLAMA3, "tie_word_embeddings": True}),
     "llama-linear": ("llama", {"rope_scaling": {"type": "linear", "factor": 4.0}}),
     "llama-biases": ("llama", {"attention_bias": True, "mlp_bias": True}),
@@ -47,6 +49,7 @@ BOTH_FORMATS = {
 }
 # Options that GGUF has no key for.
 HF_ONLY = {
+    **families.merged("HF_ONLY"),
     "llama-gelu": ("llama", {"hidden_act": "gelu"}),
     "llama-dynamic": ("llama", {"rope_scaling": {"type": "dynamic", "factor": 4.0}}),
     "llama-yarn-options": (
@@ -135,6 +138,7 @@ def test_logits_are_those_of_transformers(case, form, reference, tmp_path):
         ("phi-longrope", {"original_max_position_embeddings": 2048}),
         ("granite", {"residual_multiplier": 0.5}),
         ("smollm3", {"no_rope_layer_interval": 5}),
+        *families.joined("MISTAKES"),
     ],
 )
 def test_a_small_mistake_is_far_outside_the_tolerance(case, mistake, reference, tmp_path):
@@ -216,7 +220,7 @@ def test_the_parts_of_a_matrix_may_differ_in_type(case, reference, tmp_path):
 
 
 @pytest.mark.peer
-@pytest.mark.parametrize("case", BOTH_FORMATS)
+@pytest.mark.parametrize("case", [case for case in BOTH_FORMATS if case not in families.joined("NO_PEER")])
 def test_logits_are_those_of_llama_cpp(case, tmp_path):
     path = build(case).save_gguf(tmp_path / "model.gguf")
     tokens = TOKENS[:WINDOW] if case in ("mistral", "phi3") else TOKENS  # llama.cpp gives these no window

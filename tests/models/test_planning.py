@@ -1,6 +1,7 @@
 """What `plan_model` makes of files as they come, and how it refuses those that it cannot run."""
 
 import json
+import re
 from dataclasses import replace
 from functools import cache
 
@@ -16,6 +17,7 @@ from relume.models.blocks.attention import SelfAttention
 from relume.models.config_json import from_json, to_json
 from relume.models.families import plan_model
 from relume.types.errors import ModelError
+from tests.support import families
 from tests.support.tiny_gguf import to_gguf
 from tests.support.tiny_models import CONFIGS, WINDOW, tiny_model
 
@@ -70,11 +72,14 @@ def test_a_config_survives_json(model_type, kind):
 
 @every_family
 def test_every_tensor_is_needed_and_its_shape_checked(model_type, kind):
+    optional = getattr(families.BY_MODEL_TYPE.get(model_type), "OPTIONAL", None)
     for name, tensor in _original(model_type, kind).tensors.items():
+        if optional and re.search(optional, name):
+            continue
         if model_type.startswith("qwen3_5") and name.startswith(("mtp.", "blk.5.")):
             continue  # the block that drafts
         changed = checkpoint(model_type, kind)
-        changed.tensors[name] = stored(name, np.zeros((*tensor.shape[:-1], tensor.shape[-1] - 1)))
+        changed.tensors[name] = stored(name, np.zeros((*tensor.shape[:-1], tensor.shape[-1] + 1)))
         assert f"{name!r} has shape" in refusal(changed)
         del changed.tensors[name]
         if name != "output.weight":  # without which a GGUF is tied
@@ -344,7 +349,8 @@ def test_any_config_gives_a_sound_plan_or_a_model_error(model_type, kind, data):
     for index, layer in enumerate(plan.config.stack.layers):
         if isinstance(mixer := layer.mixer, SelfAttention):
             assert mixer.heads % mixer.kv_heads == 0
-            heads = mixer.heads * (1 + mixer.gated) + 2 * mixer.kv_heads
+            kv_matrices = 0 if mixer.cache_source is not None else 1 if mixer.values_from == "keys" else 2
+            heads = mixer.heads * (1 + mixer.gated) + kv_matrices * mixer.kv_heads
             assert sum(part.rows for part in plan.matrices[f"layers.{index}.qkv"]) == heads * mixer.head_size
         if rope := mixer.rope:
             assert 2 * len(rope.frequencies) == 2 * len(rope.axes) <= mixer.head_size

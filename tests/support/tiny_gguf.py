@@ -10,6 +10,7 @@ from pathlib import Path
 import gguf
 import numpy as np
 
+from tests.support import families
 from tests.support.tiny_models import TinyModel, head_size, is_stored_less_one, recurrent_layers
 from tests.support.tiny_tokenizer import CHAT_TEMPLATE, add_gguf_tokenizer
 
@@ -72,7 +73,9 @@ class TinyGGUF:
             writer.add_key_value(f"{self.architecture}.{key}", value, kind)
         add_gguf_tokenizer(writer, self.more_tokens, self.chat_template)
         for name, values in self.tensors.items():
-            stays_float = values.ndim in (1, 4) or re.search("ffn_gate_inp|position_embd|ssm_conv1d", name)
+            stays_float = values.ndim in (1, 4) or re.search(
+                r"ffn_gate_inp|position_embd|conv|\.bias$|ssm_(a|d|norm\.weight)$", name
+            )
             type_name = "F32" if stays_float else matrix_type(name) if callable(matrix_type) else matrix_type
             stored_as = gguf.GGMLQuantizationType[type_name]
             writer.add_tensor(
@@ -86,9 +89,18 @@ class TinyGGUF:
 
 
 def to_gguf(model):
+    family = families.BY_MODEL_TYPE.get(model.config["model_type"])
+    return family.to_gguf(model) if family else llama_like_gguf(model)
+
+
+def common_keys(config):
+    return {key: config[name] for name, key in _KEYS.items() if name in config}
+
+
+def llama_like_gguf(model):
     config = model.config
     architecture = _ARCHITECTURES.get(config["model_type"], config["model_type"])
-    keys = {key: config[name] for name, key in _KEYS.items() if name in config}
+    keys = common_keys(config)
     if architecture.startswith("qwen35"):
         model = _prepare_qwen3_5(model, keys)
         config = model.config

@@ -15,27 +15,16 @@ from pathlib import Path
 import numpy as np
 from safetensors.numpy import save_file
 
+from tests.support import families
+from tests.support.tiny_sizes import SIZES, WINDOW
 from tests.support.tiny_tokenizer import BOS_ID, EOS_ID, PAD_ID, VOCAB_SIZE, write_hf_tokenizer
 
-WINDOW = 24
-ORIGINAL_CONTEXT = 32
-
 _COMMON = {"vocab_size": VOCAB_SIZE, "bos_token_id": BOS_ID, "eos_token_id": EOS_ID, "pad_token_id": PAD_ID}
-_LLAMA = {
-    "hidden_size": 64,
-    "intermediate_size": 96,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "max_position_embeddings": 2048,
-    "rms_norm_eps": 1e-5,
-    "rope_theta": 5000.0,
-    "tie_word_embeddings": False,
-}
+_LLAMA = {**SIZES, "rope_theta": 5000.0}
 _GEMMA = {**_LLAMA, "head_dim": 32, "query_pre_attn_scalar": 32, "sliding_window": WINDOW, "tie_word_embeddings": True}
 # Three layers of Gated DeltaNet to one of attention, and a recurrent layer last.
 _QWEN3_5 = {
-    **{key: value for key, value in _LLAMA.items() if key != "rope_theta"},
+    **SIZES,
     "num_hidden_layers": 5,
     "full_attention_interval": 4,
     "head_dim": 64,
@@ -95,6 +84,7 @@ CONFIGS = {
     },
     "smollm3": {**_LLAMA, "num_hidden_layers": 5, "tie_word_embeddings": True},
     "gpt2": {"n_embd": 64, "n_head": 4, "n_layer": 2, "n_positions": 256, "layer_norm_epsilon": 1e-5},
+    **families.merged("CONFIGS"),
 }
 
 
@@ -125,6 +115,10 @@ def tiny_model(model_type="llama", seed=0, **config):
     """A random model; `config` overrides keys of its config.json."""
     config = {"model_type": model_type, **_COMMON, **CONFIGS[model_type], **config}
     rng = np.random.default_rng(seed)
+    if family := families.BY_MODEL_TYPE.get(model_type):
+        return TinyModel(
+            config, dict(family.tensors(config, lambda name, *shape: _random(rng, name, shape, model_type)))
+        )
     shapes = _gpt2_shapes(config) if model_type == "gpt2" else _llama_like_shapes(config)
     return TinyModel(config, {name: _random(rng, name, shape, model_type) for name, shape in shapes})
 
@@ -135,7 +129,7 @@ def head_size(config):
 
 def is_stored_less_one(name, model_type):
     is_norm = name.endswith("norm.weight") and "linear_attn" not in name
-    return is_norm and model_type.startswith(("gemma", "qwen3_5"))
+    return is_norm and model_type.startswith(("gemma2", "gemma3", "qwen3_5", "qwen4"))
 
 
 def recurrent_layers(config):
@@ -157,7 +151,7 @@ def _random(rng, name, shape, model_type):
         return values * 0.2 + (0 if is_stored_less_one(name, model_type) else 1)
     sharpens = any(part in name for part in ("q_proj", "k_proj", "qkv_proj", "c_attn"))
     is_vocabulary = any(part in name for part in ("embed_tokens", "wte", "wpe", "lm_head"))
-    inputs = shape[0] if model_type == "gpt2" and not is_vocabulary else shape[1]
+    inputs = shape[0] if model_type == "gpt2" and not is_vocabulary else shape[-1]
     return values * (2 if is_vocabulary else 1.4 if sharpens else 1) / inputs**0.5
 
 

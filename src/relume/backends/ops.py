@@ -19,7 +19,7 @@ Vector: TypeAlias = Any  # float32 weights, from `Backend.vector`
 Cache: TypeAlias = Any  # one group's storage, from `Backend.cache`
 Choices: TypeAlias = Any  # the experts that each row goes to, from `Ops.route`
 
-Activation: TypeAlias = Literal["silu", "gelu", "gelu_tanh", "quick_gelu", "sigmoid"]
+Activation: TypeAlias = Literal["silu", "gelu", "gelu_tanh", "quick_gelu", "sigmoid", "relu_squared", "identity"]
 
 
 class Batch(NamedTuple):
@@ -80,6 +80,27 @@ class DeltaRule(NamedTuple):
     tiled: bool  # value head h uses key head h % key_heads, as in GGUF; otherwise h // (value_heads // key_heads)
 
 
+class StateSpace(NamedTuple):
+    """A Mamba-2 layer's constants. The vectors have a value for each head."""
+
+    state_size: int
+    rates: Vector  # -exp(A_log)
+    dt_bias: Vector
+    skip: Vector  # how much of its input a head adds to its result
+    least_step: float = 0.0
+
+
+class Scoring(NamedTuple):
+    """How a router's logits become weights. The vectors have a value for each expert."""
+
+    sigmoid: bool = False  # of each logit alone, in place of their softmax
+    preference: Vector | None = None  # added to the sigmoids to choose experts, but not to weigh them
+    factors: Vector | None = None  # on the final weights
+
+
+SOFTMAX = Scoring()
+
+
 class Ops(Protocol):
     def embed(self, table: Matrix, ids: Rows) -> Rows:
         """The rows of `table` that `ids` names."""
@@ -89,6 +110,9 @@ class Ops(Protocol):
 
     def split(self, x: Rows, widths: Sequence[int]) -> Sequence[Rows]:
         """Consecutive columns of `x`."""
+
+    def join(self, parts: Sequence[Rows]) -> Rows:
+        """Side by side: the reverse of `split`."""
 
     def rms_norm(self, x: Rows, weight: Vector, epsilon: float) -> Rows:
         """Normalise each run of `len(weight)` columns: the whole row, or a head."""
@@ -105,11 +129,23 @@ class Ops(Protocol):
     def scale(self, x: Rows, factor: float) -> Rows:
         """`factor * x`."""
 
+    def scale_columns(self, x: Rows, factors: Vector | None, offsets: Vector | None = None) -> Rows:
+        """`x * factors + offsets`, which have a value for each column."""
+
+    def scale_parts(self, x: Rows, factors: Rows) -> Rows:
+        """Each of a row's equal parts, such as its heads, times its own column of `factors`."""
+
+    def clamp(self, x: Rows, low: float, high: float) -> Rows:
+        """Either bound may be infinite."""
+
     def softcap(self, x: Rows, cap: float) -> Rows:
         """`cap * tanh(x / cap)`."""
 
     def rope_table(self, positions: Rows, frequencies: Vector, axes: Vector, scale: float = 1.0) -> Rows:
         """Cosines, then sines, times `scale`. Pair i turns by `positions[axes[i]] * frequencies[i]`."""
+
+    def position_factors(self, indices: Rows, period: int, growth: float) -> Rows:
+        """One column: `1 + growth * log(1 + index // period)`."""
 
     def rope(self, x: Rows, table: Rows, head_size: int) -> Rows:
         """In each head, turn columns (i, i + pairs) by `table`. Columns past `2 * pairs` stay as they are."""
@@ -117,8 +153,13 @@ class Ops(Protocol):
     def store_kv(self, k: Rows, v: Rows, batch: Batch, cache: LayerCache) -> None:
         """Put each token's key and value at its cache index."""
 
-    def attend(self, q: Rows, attention: Attention, batch: Batch, cache: LayerCache) -> Rows:
-        """Each token attends to what is stored of its own sequence."""
+    def attend(
+        self, q: Rows, attention: Attention, batch: Batch, cache: LayerCache, sinks: Vector | None = None
+    ) -> Rows:
+        """Each token attends to what is stored of its own sequence.
+
+        A head's sink is one more score in its softmax, which has no value.
+        """
 
     def full_attention(self, q: Rows, k: Rows, v: Rows, attention: Attention, first: Rows, last: Rows) -> Rows:
         """Attention with no cache: row i sees rows `first[i]` to `last[i]`, both included."""
@@ -139,17 +180,28 @@ class Ops(Protocol):
         Its part of the state holds value_heads * key_size * value_size values.
         """
 
-    def route(self, logits: Rows, used: int, renormalise: bool) -> tuple[Choices, Rows]:
-        """Each row's `used` best experts, the lowest id first on a tie, and their weights.
+    def state_space(self, x: Rows, b: Rows, c: Rows, dt: Rows, space: StateSpace, cache: LayerCache, part: int) -> Rows:
+        """Mamba-2, token by token in float32. The result has the shape of `x`.
 
-        The weights are the softmax of `logits`; with `renormalise`, those of the chosen are scaled to sum to one.
+        `dt` has a column for each head, whose step is softplus(dt + dt_bias). Its state decays by exp(rate * step),
+        gains the outer product of `b` and step * x, and is read with `c`. Those two have `state_size` columns for each
+        group of consecutive heads. Its part of the state holds `state_size` values for each column of `x`.
         """
 
-    def routed_linear(self, x: Rows, stack: Matrix, choices: Choices) -> Rows:
+    def route(self, logits: Rows, used: int, renormalise: bool, scoring: Scoring = SOFTMAX) -> tuple[Choices, Rows]:
+        """Each row's `used` best experts, the lowest id first on a tie, and their weights.
+
+        With `renormalise`, the weights of the chosen are scaled to sum to one.
+        """
+
+    def routed_linear(self, x: Rows, stack: Matrix, choices: Choices, biases: Vector | None = None) -> Rows:
         """Each row times each of its experts' matrices, which `stack` holds one after another.
 
         `x` has one input a row, or one a choice, side by side. The results lie side by side.
         """
+
+    def head_linear(self, x: Rows, stack: Matrix, heads: int) -> Rows:
+        """Each of a row's heads times its own matrix, which `stack` holds one after another."""
 
     def mix(self, outputs: Rows, weights: Rows) -> Rows:
         """The sum of side-by-side outputs times their weights, in rank order. One column of weights scales each row."""

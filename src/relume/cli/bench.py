@@ -139,11 +139,10 @@ def _multiply_adds_a_token(model: "LoadedModel") -> float:
 def _used_matrices(model: "LoadedModel") -> Iterator[tuple[str, "CpuMatrix", float]]:
     """Those that a token is multiplied with, and how much of each."""
     from relume.backends.cpu.operands import CpuMatrix
-    from relume.models.blocks.experts import Experts
 
-    weights, last = model.decoder.weights, model.decoder.config.stack.layers[-1].feed_forward
-    share_of_experts = last.used / last.count if isinstance(last, Experts) else 1
-    looked_up = {"positions", "embedding" if "output" in weights else None}
+    weights, experts = model.decoder.weights, model.decoder.config.stack.mixture
+    share_of_experts = experts.used / experts.count if experts else 1
+    looked_up = {"positions", "layer_embedding", "embedding" if "output" in weights else None}
     for name, matrix in weights.items():
         if isinstance(matrix, CpuMatrix) and name not in looked_up:
             yield name, matrix, share_of_experts if ".experts." in name else 1

@@ -139,12 +139,10 @@ def _plan_facts(
 
 
 def _shape(stack: "Stack", width: int) -> str:
-    from relume.models.blocks.experts import Experts
-
     mixers = Counter(layer.mixer.describe() for layer in stack.layers)
     parts = [f"{len(stack.layers)} layers", f"width {width}"]
     parts += [mixer if len(mixers) == 1 else f"{layers} with {mixer}" for mixer, layers in mixers.items()]
-    if isinstance(last := stack.layers[-1].feed_forward, Experts):
+    if last := stack.mixture:
         parts.append(f"{last.used} of {last.count} experts a token" + (" and a shared one" if last.shared else ""))
     return ", ".join(parts)
 

@@ -61,8 +61,11 @@ class Replay:
         positions = indices.repeat(3).reshape(-1, 3)
         last_visible = indices.copy() if self._illustrated else indices
         picture_rows, pictures = self._place_pictures(positions, last_visible)
+        tokens = column(self.tokens)
+        if picture_rows is not None:
+            tokens[picture_rows] = 0  # the padding token, whose per-layer embeddings a picture gets
         return Batch(
-            tokens=column(self.tokens),
+            tokens=tokens,
             positions=positions,
             cache_indices=indices,
             last_visible=last_visible,

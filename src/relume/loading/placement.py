@@ -21,7 +21,7 @@ log = logging.getLogger("relume")
 
 # Raise this whenever the same files and options would give another entry: another layout here, another manifest,
 # or another plan for a family. Entries of other versions are then never used.
-CONVERTER_VERSION = 3
+CONVERTER_VERSION = 4
 
 ALIGNMENT = 64
 
@@ -87,7 +87,7 @@ def target_type(matrix: str, part: "SourceRows", quantize: str | None) -> Tensor
     if quantize is None or _stays_float(matrix) or part.columns % 32:
         return part.type
     # Four bits cost most in the tables that tokens enter and leave by.
-    return TensorType.Q8_0 if matrix in ("embedding", "output") else TensorType[quantize.upper()]
+    return TensorType.Q8_0 if matrix in ("embedding", "layer_embedding", "output") else TensorType[quantize.upper()]
 
 
 def is_quantized(plan: PlannedWeights) -> bool:

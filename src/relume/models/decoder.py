@@ -29,6 +29,7 @@ class DecoderConfig:
     embedding_scale: float = 1.0
     logit_scale: float = 1.0
     logit_softcap: float = 0.0
+    deep_pictures: int = 0  # a picture's rows come with this many more, which are added after the first layers
 
     def take(self, take: "Taker") -> None:
         take.weights.discard("rotary_emb.inv_freq")  # older transformers saved this buffer; the config gives it
@@ -38,6 +39,8 @@ class DecoderConfig:
         take.keep_matrix("embedding", [take.rows(embedding, self.vocab_size, self.width)])
         if self.learned_positions:
             take.keep_matrix("positions", [take.rows("position_embd.weight", self.context_length, self.width)])
+        if per_layer := self.stack.layers[0].embeddings:
+            per_layer.take_table(take, self.vocab_size, len(self.stack.layers))
         self.stack.take(take)
         self.output_norm.take(take, "output_norm", "output_norm")
         if take.has(output) or not may_tie:
@@ -62,13 +65,24 @@ class Decoder:
         self.weights = weights
         self._stack = config.stack.within(context_length)
         self.cache_groups = self._stack.cache_groups_in(kv_precision)
-        self.routed = any(layer.feed_forward.routed for layer in self._stack.layers)
+        self.routed = self._stack.mixture is not None
 
     def forward(self, ops: Ops, batch: Batch, caches: Sequence[Cache]) -> Rows:
         """The logits of `batch.logit_rows`. There is a cache for each of `cache_groups`."""
         scope = Scope(ops, self.weights)
-        x = self._stack.decode(scope, self._embed(ops, batch), batch, caches)
-        return self._logits(ops, self.config.output_norm.forward(scope, x, "output_norm"))
+        return self._logits(
+            ops, self.config.output_norm.forward(scope, self._decode(scope, batch, caches), "output_norm")
+        )
+
+    def _decode(self, scope: Scope, batch: Batch, caches: Sequence[Cache]) -> Rows:
+        config, layers = self.config, self._stack.layers
+        additions: Sequence[Rows] = ()
+        if batch.pictures is not None:
+            pictures, *additions = scope.ops.split(batch.pictures, [config.width] * (1 + config.deep_pictures))
+            batch = batch._replace(pictures=pictures)
+        x, per_layer = self._embed(scope.ops, batch), layers[0].embeddings
+        own_inputs = per_layer.inputs(scope, batch.tokens, x, config.width, len(layers)) if per_layer else ()
+        return self._stack.decode(scope, x, batch, caches, own_inputs, additions)
 
     def _embed(self, ops: Ops, batch: Batch) -> Rows:
         x = ops.embed(self.weights["embedding"], batch.tokens)

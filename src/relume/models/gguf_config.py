@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from relume.backends.ops import Activation
 from relume.models import metadata as limits
 from relume.models.blocks.attention import SelfAttention
-from relume.models.blocks.block import Mixer
+from relume.models.blocks.block import FeedForward, Mixer
 from relume.models.blocks.experts import Experts
 from relume.models.blocks.feed_forward import Dense
 from relume.models.blocks.norm import Norm
@@ -24,7 +24,7 @@ def read_decoder(
     weights: Weights,
     architecture: str,
     mixers: Sequence[Mixer],
-    feed_forwards: Sequence[Dense | Experts],
+    feed_forwards: Sequence[FeedForward | None],
     norm: Norm | None = None,
 ) -> DecoderConfig:
     keys.refuse("attention.causal", unless=True)
@@ -46,7 +46,9 @@ def read_norm(keys: Metadata) -> Norm:
     return Norm(keys.number("attention.layer_norm_rms_epsilon"))
 
 
-def read_attention(keys: Metadata, weights: Weights, *, interleaved_axes: bool = False) -> list[SelfAttention]:
+def read_attention(
+    keys: Metadata, weights: Weights, *, interleaved_axes: bool = False, whole_pairs: bool = True
+) -> list[SelfAttention]:
     """If the file has a window, every layer gets it."""
     width = keys.count("embedding_length", limits.MAX_WIDTH)
     heads = per_layer(keys, "attention.head_count", limits.MAX_HEADS)
@@ -60,7 +62,7 @@ def read_attention(keys: Metadata, weights: Weights, *, interleaved_axes: bool =
     rope_width = keys.count("rope.dimension_count", head_size, head_size)
     if head_size % 2 or rope_width % 2:
         raise keys.invalid("attention.key_length" if head_size % 2 else "rope.dimension_count", "an even number")
-    rope = rope_from_gguf(keys, weights, rope_width, _context(keys), interleaved_axes)
+    rope = rope_from_gguf(keys, weights, rope_width, _context(keys), interleaved_axes, whole_pairs)
     scale = keys.number("attention.scale", 0, zero=True) or head_size**-0.5
     window = keys.count("attention.sliding_window", limits.MAX_CONTEXT, 0, least=0)
     return [SelfAttention(*counts, head_size, scale, rope, window) for counts in zip(heads, kv_heads, strict=True)]

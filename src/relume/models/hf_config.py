@@ -27,7 +27,7 @@ ACTIVATIONS: dict[str, Activation] = {
 
 
 def read_decoder(
-    settings: Metadata, architecture: str, mixers: Sequence[Mixer], feed_forwards: Sequence[FeedForward]
+    settings: Metadata, architecture: str, mixers: Sequence[Mixer], feed_forwards: Sequence[FeedForward | None]
 ) -> DecoderConfig:
     stack = Stack.of(mixers, feed_forwards, read_norm(settings))
     return DecoderConfig(

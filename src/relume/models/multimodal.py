@@ -12,14 +12,20 @@ _QWEN = {"model_type": "qwen2", "rope_theta": 1e6, "rms_norm_eps": 1e-5}
 # By config.json's model_type: the defaults of its `text_config`.
 DECODERS: dict[str, dict[str, Any]] = {
     "gemma3": {"model_type": "gemma3_text"},
+    "gemma4": {"model_type": "gemma4_text"},
+    "gemma4_unified": {"model_type": "gemma4_unified_text"},
     "idefics3": {"model_type": "llama"},
     "llava": {"model_type": "llama"},
+    "lfm2_vl": {"model_type": "lfm2"},
+    "lfm3_vl": {"model_type": "lfm3"},
+    "mistral3": {"model_type": "mistral"},
     "qwen2_5_vl": _QWEN,
     "qwen2_vl": _QWEN,
     "qwen3_5": {"model_type": "qwen3_5_text"},
     "qwen3_5_moe": {"model_type": "qwen3_5_moe_text"},
     "smolvlm": {"model_type": "llama"},
 }
+_TEXT_ONLY = ("gemma4", "gemma4_unified", "lfm2_vl", "lfm3_vl", "mistral3")  # Relume does not run their towers
 
 # Each version of transformers has nested these in its own way. The match is what a name sheds.
 _TOWER = re.compile(r"(model\.)?((vision_tower\.|vision_model\.|visual\.)+|(?=connector\.|multi_modal_projector\.))")
@@ -27,8 +33,12 @@ TOWER_PREFIXES: dict[Kind, re.Pattern[str]] = {"gguf": re.compile(r"v\."), "safe
 _DECODER = re.compile(r"^language_model\.|(?<=^model\.)(text_model|language_model)\.")
 
 
-def has_tower(config: dict[str, Any]) -> bool:
+def wraps_decoder(config: dict[str, Any]) -> bool:
     return isinstance(kind := config.get("model_type"), str) and kind in DECODERS
+
+
+def has_tower(config: dict[str, Any]) -> bool:
+    return wraps_decoder(config) and config["model_type"] not in _TEXT_ONLY
 
 
 def decoder_part(checkpoint: Checkpoint) -> Checkpoint:

@@ -32,6 +32,14 @@ def plain_rope(settings: Metadata, base_key: str, width: int) -> Rope:
     return Rope(_stored(_frequencies(_base(settings, base_key), width)), (0,) * (width // 2))
 
 
+def proportional_rope(rope: Metadata, head_size: int) -> Rope:
+    """Gemma 4's. Only a share of the pairs turn, but they lie and turn as if all did."""
+    rope.refuse_all_but(("rope_type", "rope_theta", "partial_rotary_factor", "factor"))
+    frequencies = _frequencies(_base(rope, "rope_theta", default=None), head_size) / rope.number("factor", 1)
+    frequencies[int(rope.number("partial_rotary_factor", 1) * head_size // 2) :] = 0
+    return Rope(_stored(frequencies), (0,) * (head_size // 2))
+
+
 def rope_from_hf(rope: Metadata, width: int, context: int, interleaved_axes: bool = False) -> Rope:
     """The rope that turns `width` columns of a head. `context` is the one that the config states."""
     rope.refuse_all_but(_HF_KEYS)
@@ -55,7 +63,7 @@ def rope_from_hf(rope: Metadata, width: int, context: int, interleaved_axes: boo
         betas = rope.number("beta_fast", 32), rope.number("beta_slow", 1)
         frequencies = _yarn(base, width, factor, original, betas, rope.flag("truncate", True))
         above, below = rope.number("mscale", 0, zero=True), rope.number("mscale_all_dim", 0, zero=True)
-        scale = _yarn_scale(factor, above) / _yarn_scale(factor, below) if above and below else _yarn_scale(factor)
+        scale = yarn_scale(factor, above) / yarn_scale(factor, below) if above and below else yarn_scale(factor)
         scale = rope.number("attention_factor", scale * rope.number("attn_factor", 1))
         stretched = _stretched(original, factor)
     elif kind == "longrope":
@@ -66,8 +74,13 @@ def rope_from_hf(rope: Metadata, width: int, context: int, interleaved_axes: boo
     return Rope(_stored(frequencies), axes, scale, stretched_context=stretched)
 
 
-def rope_from_gguf(keys: Metadata, weights: Weights, width: int, context: int, interleaved_axes: bool) -> Rope:
-    """As `rope_from_hf`. Llama 3's scaling and LongRoPE come as tensors of divisors."""
+def rope_from_gguf(
+    keys: Metadata, weights: Weights, width: int, context: int, interleaved_axes: bool, whole_pairs: bool = True
+) -> Rope:
+    """As `rope_from_hf`. Llama 3's scaling and LongRoPE come as tensors of divisors.
+
+    No key says whether YaRN's ramp starts and ends at `whole_pairs`.
+    """
     keys.refuse("rope.scaling.yarn_ext_factor", unless=1)
     keys.refuse("rope.scaling.yarn_log_multiplier", unless=0)
     kind = keys.choice("rope.scaling.type", _GGUF_KINDS, "linear")
@@ -83,10 +96,10 @@ def rope_from_gguf(keys: Metadata, weights: Weights, width: int, context: int, i
         frequencies /= factor
     elif kind == "yarn":
         betas = keys.number("rope.scaling.yarn_beta_fast", 32), keys.number("rope.scaling.yarn_beta_slow", 1)
-        frequencies = _yarn(base, width, factor, original, betas, truncate=True)
+        frequencies = _yarn(base, width, factor, original, betas, whole_pairs)
         # One key holds either `attention_factor`, a whole scale, or `attn_factor`, which damps the usual one.
         stored = keys.number("rope.scaling.yarn_attn_factor", 1)
-        scale *= stored if stored > 1 else stored * _yarn_scale(factor)
+        scale *= stored if stored > 1 else stored * yarn_scale(factor)
         stretched = _stretched(original, factor)
     if "rope_freqs.weight" in weights:
         frequencies /= _divisors(weights, "rope_freqs.weight", width)
@@ -135,7 +148,7 @@ def _yarn(base: float, width: int, factor: float, original: int, betas: Sequence
     return frequencies
 
 
-def _yarn_scale(factor: float, weight: float = 1.0) -> float:
+def yarn_scale(factor: float, weight: float = 1.0) -> float:
     return 1 + 0.1 * weight * math.log(max(factor, 1))
 
 

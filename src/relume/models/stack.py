@@ -1,53 +1,20 @@
 """The layers of a model: a decoder's, or a vision tower's."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import count
 from typing import TYPE_CHECKING, Any, Self
 
 from relume.backends.caches import CacheGroup, KVGroup, KVPrecision
-from relume.backends.ops import Batch, Cache, LayerCache, Rows
+from relume.backends.ops import Batch, Cache, LayerCache, Ops, Rows
 from relume.models.blocks.block import Context, FeedForward, Mixer, Scope, Span
 from relume.models.blocks.norm import Norm
 from relume.models.blocks.rope import Rope
+from relume.models.layer import Layer
 
 if TYPE_CHECKING:
+    from relume.models.blocks.experts import Experts
     from relume.models.conventions import Taker
-
-
-@dataclass(frozen=True, slots=True)
-class Layer:
-    """Two branches, each of which reads the normed rows and adds its result to them."""
-
-    mixer: Mixer
-    feed_forward: FeedForward
-    norm: Norm
-    branch_norm: Norm | None = None  # on each branch's result
-    branch_scale: float = 1.0
-
-    def take(self, take: "Taker") -> None:
-        self.norm.take(take, "mixer_norm", "attn_norm")
-        self.mixer.take(take)
-        self.norm.take(take, "feed_forward_norm", "ffn_norm")
-        self.feed_forward.take(take)
-        if self.branch_norm:
-            self.branch_norm.take(take, "post_mixer_norm", "post_attention_norm")
-            self.branch_norm.take(take, "post_feed_forward_norm", "post_ffw_norm")
-
-    def forward(self, scope: Scope, x: Rows, context: Context, wanted: Rows | None = None) -> Rows:
-        """With `wanted`, only those rows go on once the tokens are mixed."""
-        mixed = self.mixer.mix(scope, self.norm.forward(scope, x, "mixer_norm"), context)
-        if wanted is not None:
-            x, mixed = scope.ops.take_rows(x, wanted), scope.ops.take_rows(mixed, wanted)
-        x = self._join(scope, x, self.mixer.project(scope, mixed), "post_mixer_norm")
-        fed = self.feed_forward.forward(scope, self.norm.forward(scope, x, "feed_forward_norm"))
-        return self._join(scope, x, fed, "post_feed_forward_norm")
-
-    def _join(self, scope: Scope, x: Rows, branch: Rows, norm_name: str) -> Rows:
-        if self.branch_norm:
-            branch = self.branch_norm.forward(scope, branch, norm_name)
-        return scope.ops.add(x, branch, self.branch_scale)
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,7 +22,7 @@ class Stack:
     layers: tuple[Layer, ...]
 
     @classmethod
-    def of(cls, mixers: Sequence[Mixer], feed_forwards: Sequence[FeedForward], norm: Norm) -> Self:
+    def of(cls, mixers: Sequence[Mixer], feed_forwards: Sequence[FeedForward | None], norm: Norm) -> Self:
         return cls(tuple(Layer(mixer, fed, norm) for mixer, fed in zip(mixers, feed_forwards, strict=True)))
 
     def with_layers(self, **changes: Any) -> Self:
@@ -72,9 +39,15 @@ class Stack:
         return list(dict.fromkeys(layer.mixer.rope for layer in self.layers if layer.mixer.rope))
 
     @property
+    def mixture(self) -> "Experts | None":
+        """The experts of the last layer that has any."""
+        found = [layer.feed_forward.mixture for layer in self.layers if layer.feed_forward]
+        return next((experts for experts in reversed(found) if experts), None)
+
+    @property
     def cache_groups(self) -> list[CacheGroup]:
         """Layers that remember alike form a group. The groups are in the order of their first layers."""
-        kinds = Counter(layer.mixer.cache_group for layer in self.layers)
+        kinds = Counter(layer.mixer.cache_group for layer in self.layers if layer.mixer.cache_source is None)
         return [replace(kind, layers=layers) for kind, layers in kinds.items()]
 
     def cache_groups_in(self, precision: KVPrecision) -> list[CacheGroup]:
@@ -87,12 +60,35 @@ class Stack:
         for index, rope in enumerate(self.ropes):
             rope.take(take.under(f"ropes.{index}."))
 
-    def decode(self, scope: Scope, x: Rows, batch: Batch, caches: Sequence[Cache]) -> Rows:
-        """The rows of `batch.logit_rows`. Of the others, the last layer needs only what it stores."""
-        tables = self._rope_tables(scope, batch.positions)
-        for index, (layer, cache) in enumerate(zip(self.layers, self._layer_caches(batch, caches), strict=True)):
-            context = Context(tables, batch, cache, last=index == len(self.layers) - 1)
-            x = layer.forward(scope.under(f"layers.{index}."), x, context, batch.logit_rows if context.last else None)
+    def decode(
+        self,
+        scope: Scope,
+        x: Rows,
+        batch: Batch,
+        caches: Sequence[Cache],
+        own_inputs: Sequence[Rows] = (),
+        picture_additions: Sequence[Rows] = (),
+        every_row: bool = False,
+    ) -> Rows:
+        """The rows of `batch.logit_rows`, or every row. The others stop at the last layer that stores anything.
+
+        `own_inputs` has one for each layer, if any. `picture_additions` join the pictures after the first layers.
+        """
+        ops, tables = scope.ops, self._rope_tables(scope, batch.positions)
+        last_storing = max(index for index, layer in enumerate(self.layers) if layer.mixer.cache_source is None)
+        inputs: Sequence[Rows | None] = own_inputs or [None] * len(self.layers)
+        for index, (layer, cache) in enumerate(zip(self.layers, self.layer_caches(batch, caches), strict=True)):
+            context = Context(
+                tables, batch, cache, last=index == last_storing and not every_row, own_input=inputs[index]
+            )
+            x = layer.forward(scope.under(f"layers.{index}."), x, context)
+            if index < len(picture_additions):
+                pictures = ops.add(ops.take_rows(x, batch.picture_rows), picture_additions[index])
+                x = ops.put_rows(x, batch.picture_rows, pictures)
+            if context.last and index + 1 < len(self.layers):
+                inputs = [None if each is None else context.going_on(ops, each) for each in inputs]
+                batch = _logit_rows_alone(ops, batch)
+                tables = self._rope_tables(scope, batch.positions)
         return x
 
     def encode(self, scope: Scope, x: Rows, positions: Rows, spans: Mapping[int, Span]) -> Rows:
@@ -105,12 +101,25 @@ class Stack:
     def _rope_tables(self, scope: Scope, positions: Rows) -> dict[Rope, Rows]:
         return {rope: rope.table(scope.under(f"ropes.{index}."), positions) for index, rope in enumerate(self.ropes)}
 
-    def _layer_caches(self, batch: Batch, caches: Sequence[Cache]) -> Iterator[LayerCache]:
-        kinds = [layer.mixer.cache_group for layer in self.layers]
-        groups = {kind: (group, count()) for group, kind in enumerate(dict.fromkeys(kinds))}
-        for kind in kinds:
-            group, places = groups[kind]
-            yield LayerCache(caches[group], next(places), batch.tables[group])
+    def layer_caches(self, batch: Batch, caches: Sequence[Cache]) -> list[LayerCache]:
+        """What each layer reads. There is a cache for each of `cache_groups`."""
+        found: list[LayerCache] = []
+        layers_so_far = Counter[CacheGroup]()
+        for layer in self.layers:
+            if layer.mixer.cache_source is not None:
+                found.append(found[layer.mixer.cache_source])
+                continue
+            kind = layer.mixer.cache_group
+            layers_so_far[kind] += 1
+            group = list(layers_so_far).index(kind)
+            found.append(LayerCache(caches[group], layers_so_far[kind] - 1, batch.tables[group]))
+        return found
+
+
+def _logit_rows_alone(ops: Ops, batch: Batch) -> Batch:
+    """With what attention needs to know of them."""
+    fields = ("positions", "cache_indices", "last_visible", "table_starts")
+    return batch._replace(**{field: ops.take_rows(getattr(batch, field), batch.logit_rows) for field in fields})
 
 
 def all_but_every(period: int, layers: int) -> list[bool]:

@@ -1,6 +1,7 @@
 """`Ops` as calls of the native kernels. Kernels trust their arguments, so shapes are checked here."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import accumulate
 
 import numpy as np
@@ -10,7 +11,7 @@ from relume.backends.cpu.operands import VALUE_BYTES, CpuChoices, CpuMatrix, Cpu
 from relume.backends.cpu.packing import PANEL_ROWS
 from relume.backends.cpu.recording import Recording
 from relume.backends.cpu.storage import CpuKVCache, CpuStateCache, kv_layer_bytes
-from relume.backends.ops import Activation, Attention, Batch, DeltaRule, LayerCache
+from relume.backends.ops import SOFTMAX, Activation, Attention, Batch, DeltaRule, LayerCache, Scoring, StateSpace
 from relume.types.errors import ModelError
 
 NO_ROWS = (0, 0, 0, 0)
@@ -35,6 +36,12 @@ class CpuOps:
         self._call(kernel, out, x, *arguments)
         return out
 
+    def _address(self, vector: CpuVector | None, length: int, op: str) -> int:
+        """Of a vector that may be absent."""
+        _require(vector is None or len(vector) == length, op)
+        self._recording.keep(vector)
+        return 0 if vector is None else vector.address
+
     def embed(self, table: CpuMatrix, ids: CpuRows) -> CpuRows:
         self._recording.keep(table)
         out = self._recording.rows(ids.count, table.columns)
@@ -55,6 +62,13 @@ class CpuOps:
     def split(self, x: CpuRows, widths: Sequence[int]) -> Sequence[CpuRows]:
         _require(sum(widths) == x.width and min(widths) > 0, "split")
         return [x.columns(end - width, width) for end, width in zip(accumulate(widths), widths, strict=True)]
+
+    def join(self, parts: Sequence[CpuRows]) -> CpuRows:
+        _require(self._same_rows(*parts), "join")
+        out = self._recording.rows(parts[0].count, sum(part.width for part in parts))
+        for place, part in zip(self.split(out, [part.width for part in parts]), parts, strict=True):
+            self._call("scale", place, part, 1.0)
+        return out
 
     def rms_norm(self, x: CpuRows, weight: CpuVector, epsilon: float) -> CpuRows:
         _require(len(weight) > 0 and x.width % len(weight) == 0, "rms_norm")
@@ -77,6 +91,17 @@ class CpuOps:
     def scale(self, x: CpuRows, factor: float) -> CpuRows:
         return self._map("scale", x, float(factor))
 
+    def scale_columns(self, x: CpuRows, factors: CpuVector | None, offsets: CpuVector | None = None) -> CpuRows:
+        vectors = (self._address(vector, x.width, "scale_columns") for vector in (factors, offsets))
+        return self._map("scale_columns", x, *vectors)
+
+    def scale_parts(self, x: CpuRows, factors: CpuRows) -> CpuRows:
+        _require(x.width % factors.width == 0 and self._same_rows(x, factors), "scale_parts")
+        return self._map("scale_parts", x, factors)
+
+    def clamp(self, x: CpuRows, low: float, high: float) -> CpuRows:
+        return self._map("clamp", x, float(low), float(high))
+
     def softcap(self, x: CpuRows, cap: float) -> CpuRows:
         return self._map("softcap", x, float(cap))
 
@@ -86,6 +111,12 @@ class CpuOps:
         self._recording.keep(frequencies, axes)
         out = self._recording.rows(positions.count, 2 * len(frequencies))
         self._call("rope_table", out, positions, frequencies.address, axes.address, float(scale))
+        return out
+
+    def position_factors(self, indices: CpuRows, period: int, growth: float) -> CpuRows:
+        _require(period > 0, "position_factors")
+        out = self._recording.rows(indices.count, 1)
+        self._call("position_factors", out, indices, period, float(growth))
         return out
 
     def rope(self, x: CpuRows, table: CpuRows, head_size: int) -> CpuRows:
@@ -98,7 +129,9 @@ class CpuOps:
         _require(same_rows and self._alike(k, v) and k.width == group.kv_heads * group.head_size, "store_kv")
         self._call(f"store_kv {group.precision}", *self._pages(batch, cache), k, v, batch.cache_indices)
 
-    def attend(self, q: CpuRows, attention: Attention, batch: Batch, cache: LayerCache) -> CpuRows:
+    def attend(
+        self, q: CpuRows, attention: Attention, batch: Batch, cache: LayerCache, sinks: CpuVector | None = None
+    ) -> CpuRows:
         group = cache.storage.group
         heads_fit = attention.head_size == group.head_size and q.width % (group.kv_heads * group.head_size) == 0
         within_reach = not group.window or 0 < attention.window <= group.window
@@ -107,7 +140,7 @@ class CpuOps:
         pages = self._pages(batch, cache)
         wanted = batch.logit_rows.words if attention.logit_rows_only else NO_ROWS
         rows = batch.cache_indices, self._recording.zeros, batch.last_visible, *wanted
-        return self._attend(q, attention, group.precision, pages, rows)
+        return self._attend(q, attention, group.precision, pages, rows, sinks)
 
     def _pages(self, batch: Batch, cache: LayerCache) -> Sequence[int | CpuRows]:
         storage: CpuKVCache = cache.storage
@@ -135,12 +168,14 @@ class CpuOps:
         precision: KVPrecision,
         pages: Sequence[int | CpuRows],
         rows: Sequence[int | CpuRows],
+        sinks: CpuVector | None = None,
     ) -> CpuRows:
         """`rows` are each one's cache index, the first and the last index that it sees, and those that are wanted."""
         _require(0 <= attention.window < 2**31, "attention")
         out = self._recording.rows(q.count, q.width)
         settings = attention.window, float(attention.scale), float(attention.softcap)
-        self._call(f"attention {precision}", *pages, out, q, *rows, *settings)
+        sinks_at = self._address(sinks, q.width // attention.head_size, "attention")
+        self._call(f"attention {precision}", *pages, out, q, *rows, *settings, sinks_at)
         return out
 
     def causal_conv(
@@ -166,6 +201,17 @@ class CpuOps:
         self._call("delta_rule", *states, out, q, k, v, a, b, *constants)
         return out
 
+    def state_space(
+        self, x: CpuRows, b: CpuRows, c: CpuRows, dt: CpuRows, space: StateSpace, cache: LayerCache, part: int
+    ) -> CpuRows:
+        heads, size = dt.width, space.state_size
+        groups_fit = size > 0 and b.width % size == 0 and heads * size % b.width == 0 and self._alike(b, c)
+        _require(groups_fit and x.width % heads == 0 and self._same_rows(x, b, dt), "state_space")
+        vectors = [self._address(vector, heads, "state_space") for vector in (space.rates, space.dt_bias, space.skip)]
+        states, out = self._states(x, cache, part, size * x.width), self._recording.rows(x.count, x.width)
+        self._call("state_space", *states, out, x, b, c, dt, *vectors, size, float(space.least_step))
+        return out
+
     def _states(self, x: CpuRows, cache: LayerCache, part: int, size: int) -> Sequence[int | CpuRows]:
         storage: CpuStateCache = cache.storage
         sizes = storage.group.sizes
@@ -174,13 +220,20 @@ class CpuOps:
         self._recording.keep(storage)
         return *storage.part_words(cache.layer, part), cache.table
 
-    def route(self, logits: CpuRows, used: int, renormalise: bool) -> tuple[CpuChoices, CpuRows]:
-        _require(0 < used <= logits.width, "route")
+    def route(
+        self, logits: CpuRows, used: int, renormalise: bool, scoring: Scoring = SOFTMAX
+    ) -> tuple[CpuChoices, CpuRows]:
+        _require(0 < used <= logits.width and (scoring.sigmoid or scoring.preference is None), "route")
+        scores = self.activate(logits, "sigmoid") if scoring.sigmoid else logits
+        ranked_by = logits if scoring.preference is None else self.scale_columns(scores, None, scoring.preference)
+        factors = self._address(scoring.factors, logits.width, "route")
         ids, weights = self._recording.rows(logits.count, used), self._recording.rows(logits.count, used)
-        self._call("route", ids, weights, logits, int(renormalise))
+        self._call("route", ids, weights, scores, ranked_by, int(not scoring.sigmoid), int(renormalise), factors)
         return CpuChoices(ids, logits.width), weights
 
-    def routed_linear(self, x: CpuRows, stack: CpuMatrix, choices: CpuChoices) -> CpuRows:
+    def routed_linear(
+        self, x: CpuRows, stack: CpuMatrix, choices: CpuChoices, biases: CpuVector | None = None
+    ) -> CpuRows:
         ids, experts = choices
         inputs_fit = x.width in (stack.columns, ids.width * stack.columns) and self._same_rows(x, ids)
         _require(inputs_fit and len(stack.runs) == 1 and stack.rows % (experts * PANEL_ROWS) == 0, "experts")
@@ -189,7 +242,15 @@ class CpuOps:
         out = self._recording.rows(x.count, ids.width * rows)
         tuning = self._recording.processor.tuning
         self._call(f"experts {run.type.name}", out, x, *run.first(rows).words, experts, ids, *tuning)
+        if biases is not None:
+            self._call("add_expert_biases", out, ids, self._address(biases, stack.rows, "experts"))
         return out
+
+    def head_linear(self, x: CpuRows, stack: CpuMatrix, heads: int) -> CpuRows:
+        _require(x.width == heads * stack.columns, "head_linear")
+        in_order = self._recording.constant(np.arange(heads, dtype=np.int32))
+        for_every_row = replace(in_order, count=x.count, stride=0, width=heads)
+        return self.routed_linear(x, stack, CpuChoices(for_every_row, heads))
 
     def mix(self, outputs: CpuRows, weights: CpuRows) -> CpuRows:
         _require(outputs.width % weights.width == 0 and self._same_rows(outputs, weights), "mix")

@@ -18,7 +18,9 @@ def first_visible(batch: Batch, attention: Attention) -> Tensor:
     return (indices - (attention.window - 1)).clamp(min=0) if attention.window else torch.zeros_like(indices)
 
 
-def attend_by_row(q: Tensor, attention: Attention, batch: Batch, cache: LayerCache) -> Tensor:
+def attend_by_row(
+    q: Tensor, attention: Attention, batch: Batch, cache: LayerCache, sinks: Tensor | None = None
+) -> Tensor:
     """Each token gathers its own keys, as many as its window or its row of a rectangular block table has room for.
 
     It is for decoding steps, in which no token sees a later one.
@@ -33,13 +35,15 @@ def attend_by_row(q: Tensor, attention: Attention, batch: Batch, cache: LayerCac
     slots = cache.storage.locate(cache.table, batch.table_starts[:, None], torch.minimum(indices, last))
     visible = indices <= last
     pieces = [
-        _attend(q[rows, None], keys[slots[rows]], values[slots[rows]], visible[rows, None], attention)
+        _attend(q[rows, None], keys[slots[rows]], values[slots[rows]], visible[rows, None], attention, sinks)
         for rows in _pieces(len(q), length * keys[0].numel())
     ]
     return torch.cat(pieces).flatten(0, 1)
 
 
-def attend_by_sequence(q: Tensor, attention: Attention, batch: Batch, cache: LayerCache) -> Tensor:
+def attend_by_sequence(
+    q: Tensor, attention: Attention, batch: Batch, cache: LayerCache, sinks: Tensor | None = None
+) -> Tensor:
     """The tokens of a sequence share one gathering of its keys. Reads the batch, so it cannot be captured."""
     keys, values = cache.storage.slots[cache.layer]
     first, last = first_visible(batch, attention), batch.last_visible
@@ -50,27 +54,40 @@ def attend_by_sequence(q: Tensor, attention: Attention, batch: Batch, cache: Lay
         least = min(firsts[rows])
         indices = torch.arange(least, max(lasts[rows]) + 1, device=q.device)
         slots = cache.storage.locate(cache.table, batch.table_starts[rows.start], indices)
-        pieces.append(attend(q[rows], keys[slots], values[slots], attention, first[rows] - least, last[rows] - least))
+        span = first[rows] - least, last[rows] - least
+        pieces.append(attend(q[rows], keys[slots], values[slots], attention, *span, sinks))
     return torch.cat(pieces)
 
 
-def attend(q: Tensor, keys: Tensor, values: Tensor, attention: Attention, first: Tensor, last: Tensor) -> Tensor:
+def attend(
+    q: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    attention: Attention,
+    first: Tensor,
+    last: Tensor,
+    sinks: Tensor | None = None,
+) -> Tensor:
     """Query i sees the stored keys `first[i]` to `last[i]`."""
     indices = torch.arange(len(keys), device=q.device)
     pieces = []
     for rows in _pieces(len(q), len(keys) * q.shape[1] // attention.head_size):
         visible = (indices >= first[rows, None]) & (indices <= last[rows, None])
-        pieces.append(_attend(q[None, rows], keys[None], values[None], visible[None], attention)[0])
+        pieces.append(_attend(q[None, rows], keys[None], values[None], visible[None], attention, sinks)[0])
     return torch.cat(pieces)
 
 
-def _attend(q: Tensor, keys: Tensor, values: Tensor, visible: Tensor, attention: Attention) -> Tensor:
+def _attend(
+    q: Tensor, keys: Tensor, values: Tensor, visible: Tensor, attention: Attention, sinks: Tensor | None
+) -> Tensor:
     # Sequences, queries, keys; KV heads, the query heads in a KV head's group, a head's dimensions.
     q = torch.unflatten(q, 2, (keys.shape[2], -1, attention.head_size))
     scores = torch.einsum("sqhgd,skhd->shgqk", q, keys.float()) * attention.scale
     if attention.softcap:
         scores = torch.tanh(scores / attention.softcap) * attention.softcap
     weights = scores.masked_fill_(~visible[:, None, None], -torch.inf).softmax(-1)
+    if sinks is not None:  # the share that the keys keep
+        weights *= torch.sigmoid(scores.logsumexp(-1, keepdim=True) - sinks.view(*scores.shape[1:3], 1, 1))
     return torch.einsum("shgqk,skhd->sqhgd", weights, values.float()).flatten(2)
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from relume.backends.ops import Activation, Attention, Batch, DeltaRule, LayerCache
+from relume.backends.ops import SOFTMAX, Activation, Attention, Batch, DeltaRule, LayerCache, Scoring, StateSpace
 from relume.backends.torch import recurrent
 from relume.backends.torch.attention import attend, attend_by_row, attend_by_sequence, to_stored
 
@@ -18,6 +18,8 @@ _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "gelu_tanh": partial(functional.gelu, approximate="tanh"),
     "quick_gelu": lambda x: x * torch.sigmoid(1.702 * x),
     "sigmoid": torch.sigmoid,
+    "relu_squared": lambda x: x.relu().square(),
+    "identity": torch.clone,
 }
 
 
@@ -29,7 +31,7 @@ def multiply(x: Tensor, weights: Tensor) -> Tensor:
 
 
 class TorchChoices(NamedTuple):
-    used: int  # experts a row
+    ids: Tensor  # each row's experts, the best first
     multiply: Callable[[Tensor, Sequence[Any]], Tensor]  # takes a row for each choice, and a stack of experts
 
 
@@ -53,6 +55,9 @@ class TorchOps:
     def split(self, x: Tensor, widths: Sequence[int]) -> Sequence[Tensor]:
         return torch.split(x, list(widths), dim=1)
 
+    def join(self, parts: Sequence[Tensor]) -> Tensor:
+        return torch.cat(list(parts), dim=1)
+
     def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
         return functional.rms_norm(torch.unflatten(x, 1, (-1, len(weight))), [len(weight)], weight, epsilon).flatten(1)
 
@@ -69,6 +74,16 @@ class TorchOps:
     def scale(self, x: Tensor, factor: float) -> Tensor:
         return x * factor
 
+    def scale_columns(self, x: Tensor, factors: Tensor | None, offsets: Tensor | None = None) -> Tensor:
+        scaled = x if factors is None else x * factors
+        return scaled if offsets is None else scaled + offsets
+
+    def scale_parts(self, x: Tensor, factors: Tensor) -> Tensor:
+        return (torch.unflatten(x, 1, (factors.shape[1], -1)) * factors[:, :, None]).flatten(1)
+
+    def clamp(self, x: Tensor, low: float, high: float) -> Tensor:
+        return x.clamp(low, high)
+
     def softcap(self, x: Tensor, cap: float) -> Tensor:
         return (x / cap).tanh_().mul_(cap)
 
@@ -77,6 +92,9 @@ class TorchOps:
         angles = by_axis.index_select(1, axes.int()) * frequencies
         table = torch.cat([angles.cos(), angles.sin()], dim=1)
         return table if scale == 1 else table.mul_(scale)
+
+    def position_factors(self, indices: Tensor, period: int, growth: float) -> Tensor:
+        return 1 + growth * torch.log1p((indices // period).float())[:, None]
 
     def rope(self, x: Tensor, table: Tensor, head_size: int) -> Tensor:
         cos, sin = table[:, None].chunk(2, dim=2)
@@ -90,8 +108,12 @@ class TorchOps:
         for stored, new in zip(cache.storage.slots[cache.layer], (k, v), strict=True):
             stored.index_copy_(0, slots, to_stored(new, stored.shape[2]))
 
-    def attend(self, q: Tensor, attention: Attention, batch: Batch, cache: LayerCache) -> Tensor:
-        return (attend_by_row if self._capturable else attend_by_sequence)(q, attention, batch, cache)
+    def attend(
+        self, q: Tensor, attention: Attention, batch: Batch, cache: LayerCache, sinks: Tensor | None = None
+    ) -> Tensor:
+        if not len(q):
+            return q
+        return (attend_by_row if self._capturable else attend_by_sequence)(q, attention, batch, cache, sinks)
 
     def full_attention(
         self, q: Tensor, k: Tensor, v: Tensor, attention: Attention, first: Tensor, last: Tensor
@@ -110,24 +132,53 @@ class TorchOps:
         states, values = cache.storage.part(cache.layer, part), torch.unflatten(v, 1, (-1, rule.value_size))
         queries, keys = recurrent.unit_heads(q, rule) * rule.key_size**-0.5, recurrent.unit_heads(k, rule)
         tokens = cache.table, queries, keys, values, *recurrent.gates(a, b, rule)
+        return self._recur(recurrent.delta_step, states, tokens, like=v)
+
+    def state_space(
+        self, x: Tensor, b: Tensor, c: Tensor, dt: Tensor, space: StateSpace, cache: LayerCache, part: int
+    ) -> Tensor:
+        heads, steps = torch.unflatten(x, 1, (dt.shape[1], -1)), recurrent.step_sizes(dt, space)
+        writes, reads = recurrent.for_each_head(b, space), recurrent.for_each_head(c, space)
+        tokens = cache.table, heads * steps[:, :, None], writes, reads, torch.exp(space.rates * steps)
+        read = self._recur(recurrent.space_step, cache.storage.part(cache.layer, part), tokens, like=x)
+        skipped: Tensor = heads * space.skip[:, None]
+        return read + skipped.flatten(1)
+
+    def _recur(self, step: Callable[..., Tensor], states: Tensor, tokens: Sequence[Tensor], like: Tensor) -> Tensor:
+        """Take `step` for each token of each sequence. The first of `tokens` is the table of slots."""
         if self._capturable:
-            return recurrent.delta_step(states, *tokens)
-        out = v.new_empty(v.shape)
-        for rows in recurrent.waves(cache.table):
-            out[rows] = recurrent.delta_step(states, *(each[rows] for each in tokens))
+            return step(states, *tokens)
+        out = like.new_empty(like.shape)
+        for rows in recurrent.waves(tokens[0]):
+            out[rows] = step(states, *(each[rows] for each in tokens))
         return out
 
-    def route(self, logits: Tensor, used: int, renormalise: bool) -> tuple[TorchChoices, Tensor]:
-        ranked = logits.softmax(1).sort(dim=1, descending=True, stable=True)  # ties go to the lowest id
-        weights = ranked.values[:, :used]
+    def route(
+        self, logits: Tensor, used: int, renormalise: bool, scoring: Scoring = SOFTMAX
+    ) -> tuple[TorchChoices, Tensor]:
+        scores = logits.sigmoid() if scoring.sigmoid else logits.softmax(1)
+        ranked_by = logits if scoring.preference is None else scores + scoring.preference
+        ids = ranked_by.sort(dim=1, descending=True, stable=True).indices[:, :used]  # ties go to the lowest id
+        weights = scores.gather(1, ids)
         if renormalise:
-            weights = weights / weights.sum(1, keepdim=True)
-        return TorchChoices(used, self._route(ranked.indices[:, :used].flatten(), logits.shape[1])), weights
+            weights = weights / (weights.sum(1, keepdim=True) + 1e-20)  # sigmoids can all be 0
+        if scoring.factors is not None:
+            weights = weights * scoring.factors[ids]
+        return TorchChoices(ids, self._route(ids.flatten(), logits.shape[1])), weights
 
-    def routed_linear(self, x: Tensor, stack: Sequence[Any], choices: TorchChoices) -> Tensor:
-        inputs = torch.unflatten(x, 1, (-1, stack[0].shape[1])).expand(-1, choices.used, -1)
+    def routed_linear(
+        self, x: Tensor, stack: Sequence[Any], choices: TorchChoices, biases: Tensor | None = None
+    ) -> Tensor:
+        used = choices.ids.shape[1]
+        inputs = torch.unflatten(x, 1, (-1, stack[0].shape[1])).expand(-1, used, -1)
         out = choices.multiply(inputs.flatten(0, 1), stack)
-        return out.reshape(len(x), choices.used * out.shape[1])
+        if biases is not None:
+            out = out + biases.view(-1, out.shape[1])[choices.ids.flatten()]
+        return out.reshape(len(x), used * out.shape[1])
+
+    def head_linear(self, x: Tensor, stack: Sequence[Any], heads: int) -> Tensor:
+        ids = torch.arange(heads, device=x.device).expand(len(x), -1)
+        return self.routed_linear(x, stack, TorchChoices(ids, self._route(ids.flatten(), heads)))
 
     def mix(self, outputs: Tensor, weights: Tensor) -> Tensor:
         return (torch.unflatten(outputs, 1, (weights.shape[1], -1)) * weights[:, :, None]).sum(1)
@@ -153,6 +204,8 @@ class TorchOps:
         return by_expert
 
     def take_rows(self, x: Tensor, indices: Tensor) -> Tensor:
+        if x.dim() == 1:
+            return x.index_select(0, indices)
         side_by_side = indices.shape[1] if indices.dim() == 2 else 1
         return x.index_select(0, indices.flatten()).view(len(indices), side_by_side * x.shape[1])
 

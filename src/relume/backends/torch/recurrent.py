@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from relume.backends.ops import DeltaRule
+from relume.backends.ops import DeltaRule, StateSpace
 
 _NORM_EPSILON = 1e-6
 
@@ -64,3 +64,21 @@ def delta_step(
     state.addcmul_(k[:, :, :, None], delta)
     states.index_copy_(0, slots[:, 1].long(), state.flatten(1))
     return (q[:, :, None] @ state).flatten(1)
+
+
+def step_sizes(dt: Tensor, space: StateSpace) -> Tensor:
+    return functional.softplus(dt + space.dt_bias).clamp(min=space.least_step)
+
+
+def for_each_head(by_group: Tensor, space: StateSpace) -> Tensor:
+    """As (rows, heads, state size)."""
+    groups = torch.unflatten(by_group, 1, (-1, space.state_size))
+    return groups.repeat_interleave(len(space.rates) // groups.shape[1], dim=1)
+
+
+def space_step(states: Tensor, slots: Tensor, inputs: Tensor, writes: Tensor, reads: Tensor, decay: Tensor) -> Tensor:
+    """One token of each of several sequences. All but `decay` are (rows, heads, size)."""
+    state = _read(states, slots).view(*writes.shape, inputs.shape[2]).mul_(decay[:, :, None, None])
+    state.addcmul_(writes[:, :, :, None], inputs[:, :, None])
+    states.index_copy_(0, slots[:, 1].long(), state.flatten(1))
+    return (reads[:, :, None] @ state).flatten(1)

@@ -11,6 +11,7 @@ from relume.backends.caches import CacheGroup
 from relume.backends.ops import Batch, LayerCache, Matrix, Ops, Rows, Vector
 
 if TYPE_CHECKING:
+    from relume.models.blocks.experts import Experts
     from relume.models.blocks.rope import Rope
     from relume.models.conventions import Taker
 
@@ -30,9 +31,12 @@ class Scope(NamedTuple):
     def weight(self, name: str) -> Matrix | Vector:
         return self.weights[self.prefix + name]
 
+    def optional(self, name: str) -> Vector | None:
+        return self.weights.get(self.prefix + name)
+
     def linear(self, x: Rows, name: str) -> Rows:
         """With the matrix's bias, if it has one."""
-        return self.ops.linear(x, self.weight(name), self.weights.get(f"{self.prefix}{name}.bias"))
+        return self.ops.linear(x, self.weight(name), self.optional(name + ".bias"))
 
 
 class Context(NamedTuple):
@@ -43,6 +47,11 @@ class Context(NamedTuple):
     cache: LayerCache | None = None
     spans: Mapping[int, Span] | None = None  # by the layer's window
     last: bool = False  # whether only the batch's logit rows go on from this layer
+    own_input: Rows | None = None  # in a model with per-layer embeddings
+
+    def going_on(self, ops: Ops, x: Rows) -> Rows:
+        """Of all the rows that were mixed, those that the rest of the model needs."""
+        return ops.take_rows(x, self.batch.logit_rows) if self.batch and self.last else x
 
 
 class Mixer(Protocol):
@@ -54,6 +63,10 @@ class Mixer(Protocol):
     @property
     def cache_group(self) -> CacheGroup:
         """What it remembers of a sequence, as a group of one layer."""
+
+    @property
+    def cache_source(self) -> int | None:
+        """The earlier layer whose cache it reads, if it has none of its own."""
 
     def within(self, context_length: int) -> Self:
         """The simplest block that does the same for sequences up to this length."""
@@ -73,8 +86,8 @@ class FeedForward(Protocol):
     """The half of a layer that works on each token alone."""
 
     @property
-    def routed(self) -> bool:
-        """Whether a token uses only some of the weights, and another token others."""
+    def mixture(self) -> "Experts | None":
+        """Its experts, if a token uses only some of the weights, and another token others."""
 
     def take(self, take: "Taker") -> None: ...
 

@@ -31,6 +31,10 @@ class DeltaNet:
         return None
 
     @property
+    def cache_source(self) -> None:
+        return None
+
+    @property
     def cache_group(self) -> StateGroup:
         matrices = self.value_heads * self.key_size * self.value_size
         return StateGroup(1, ((self.taps - 1) * sum(self._qkv_widths), matrices))

@@ -17,8 +17,8 @@ class Dense:
     gated: bool = True
 
     @property
-    def routed(self) -> bool:
-        return False
+    def mixture(self) -> None:
+        return None
 
     def take(self, take: "Taker", suffix: str = "") -> None:
         """`suffix` ends the tensors' names, where a layer has more than one network."""

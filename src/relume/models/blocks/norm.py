@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from relume.backends.ops import Rows
 from relume.models.blocks.block import Scope
 
@@ -14,10 +16,14 @@ if TYPE_CHECKING:
 class Norm:
     epsilon: float
     centred: bool = False  # a layer norm, which also has a bias
+    weighted: bool = True
 
     def take(self, take: "Taker", name: str, source: str, width: int | None = None) -> None:
         """`width` is a head's, if each head is normalised alone."""
         width = width or take.width
+        if not self.weighted:
+            take.keep_vector(name, np.ones(width, np.float32))
+            return
         take.keep_vector(name, take.values(source + ".weight", width) + take.convention.norm_offset)
         if self.centred:
             take.keep_vector(name + ".bias", take.values(source + ".bias", width))

@@ -1,67 +1,30 @@
 """Finds a checkpoint's family. A family reads the config, takes the weights and returns the config."""
 
+import pkgutil
 import reprlib
 from collections.abc import Callable
+from importlib import import_module
 from typing import Any, TypeAlias
 
 from relume.formats.checkpoint import Checkpoint, Kind
 from relume.models.decoder import DecoderConfig
-from relume.models.families import (
-    gemma2,
-    gemma3,
-    gpt2,
-    granite,
-    llama,
-    mistral,
-    phi3,
-    qwen,
-    qwen3_5,
-    qwen3_5_gguf,
-    smollm3,
-)
 from relume.models.metadata import Metadata
-from relume.models.multimodal import decoder_part, has_tower
+from relume.models.multimodal import decoder_part, wraps_decoder
 from relume.models.plan import ModelPlan
 from relume.models.weights import Weights
 from relume.types.errors import ModelError
 
 Family: TypeAlias = Callable[[Metadata, Weights], DecoderConfig]
 
-# By config.json's model_type.
-HF_FAMILIES: dict[str, Family] = {
-    "gemma2": gemma2.from_hf,
-    "gemma3_text": gemma3.from_hf,
-    "gpt2": gpt2.from_hf,
-    "granite": granite.from_hf,
-    "llama": llama.from_hf,
-    "ministral": mistral.mistral_from_hf,
-    "mistral": mistral.mistral_from_hf,
-    "mixtral": mistral.mixtral_from_hf,
-    "phi3": phi3.from_hf,
-    "qwen2": qwen.qwen2_from_hf,
-    "qwen3": qwen.qwen3_from_hf,
-    "qwen3_5_moe_text": qwen3_5.moe_from_hf,
-    "qwen3_5_text": qwen3_5.dense_from_hf,
-    "qwen3_moe": qwen.qwen3_moe_from_hf,
-    "smollm3": smollm3.from_hf,
-}
 
-# By general.architecture.
-GGUF_FAMILIES: dict[str, Family] = {
-    "gemma2": gemma2.from_gguf,
-    "gemma3": gemma3.from_gguf,
-    "gpt2": gpt2.from_gguf,
-    "granite": granite.from_gguf,
-    "llama": llama.from_gguf,
-    "phi3": phi3.from_gguf,
-    "qwen2": qwen.qwen2_from_gguf,
-    "qwen2vl": qwen.qwen2_from_gguf,
-    "qwen3": qwen.qwen3_from_gguf,
-    "qwen35": qwen3_5_gguf.dense_from_gguf,
-    "qwen35moe": qwen3_5_gguf.moe_from_gguf,
-    "qwen3moe": qwen.qwen3_moe_from_gguf,
-    "smollm3": smollm3.from_gguf,
-}
+def _gather(table: str) -> dict[str, Family]:
+    modules = [import_module(f"{__name__}.{module.name}") for module in pkgutil.iter_modules(__path__)]
+    return dict(sorted(entry for module in modules for entry in getattr(module, table, {}).items()))
+
+
+# Each file of this folder ends with the names that it reads.
+HF_FAMILIES = _gather("MODEL_TYPES")  # by config.json's model_type
+GGUF_FAMILIES = _gather("ARCHITECTURES")  # by general.architecture
 
 
 def plan_model(checkpoint: Checkpoint) -> ModelPlan:
@@ -72,7 +35,7 @@ def plan_model(checkpoint: Checkpoint) -> ModelPlan:
 
 
 def _from_hugging_face(checkpoint: Checkpoint) -> tuple[DecoderConfig, Weights]:
-    if has_tower(checkpoint.metadata):
+    if wraps_decoder(checkpoint.metadata):
         checkpoint = decoder_part(checkpoint)
     weights = Weights(checkpoint)
     return plan_hf(Metadata(checkpoint.metadata), weights), weights
@@ -91,7 +54,7 @@ PLANNERS: dict[Kind, Callable[[Checkpoint], tuple[DecoderConfig, Weights]]] = {
 
 def check_architecture(config: dict[str, Any]) -> None:
     """Refuse a config.json of no known family."""
-    if not has_tower(config):
+    if not wraps_decoder(config):
         _find(HF_FAMILIES, Metadata(config), "model_type")
 
 
@@ -99,9 +62,11 @@ def plan_hf(settings: Metadata, weights: Weights) -> DecoderConfig:
     """Take the decoder that a config.json, or its `text_config`, describes."""
     family = _find(HF_FAMILIES, settings, "model_type")
     settings.refuse("quantization_config")
-    settings.refuse("per_layer_config", unless={})
     settings.refuse("is_causal", unless=True)
-    for key in ("use_bidirectional_attention", "add_cross_attention", "is_encoder_decoder"):
+    if not settings.get("model_type").startswith("gemma4"):  # which reads these two
+        settings.refuse("per_layer_config", unless={})
+        settings.refuse("use_bidirectional_attention", unless=False)
+    for key in ("add_cross_attention", "is_encoder_decoder"):
         settings.refuse(key, unless=False)
     return family(settings, weights)
 

@@ -79,3 +79,7 @@ def _as_gemma(config: DecoderConfig, settings: Metadata) -> DecoderConfig:
     stack = config.stack.with_layers(branch_norm=config.output_norm)
     cap = settings.number("final_logit_softcapping", 0, zero=True)
     return replace(config, stack=stack, embedding_scale=config.width**0.5, logit_softcap=cap)
+
+
+MODEL_TYPES = {"gemma2": from_hf}
+ARCHITECTURES = {"gemma2": from_gguf}

@@ -37,3 +37,7 @@ def from_gguf(keys: Metadata, weights: Weights) -> DecoderConfig:
 
 def _as_gemma3(attention: list[SelfAttention], norm: Norm, sliding_rope: Rope) -> list[SelfAttention]:
     return [replace(each, head_norm=norm, rope=sliding_rope if each.window else each.rope) for each in attention]
+
+
+MODEL_TYPES = {"gemma3_text": from_hf}
+ARCHITECTURES = {"gemma3": from_gguf}

@@ -8,6 +8,7 @@ from relume.models.blocks.feed_forward import Dense
 from relume.models.blocks.norm import Norm
 from relume.models.conventions import GGUF, HF, take_decoder
 from relume.models.decoder import DecoderConfig
+from relume.models.layer import Layer
 from relume.models.metadata import (
     MAX_CONTEXT,
     MAX_HEAD_SIZE,
@@ -17,7 +18,7 @@ from relume.models.metadata import (
     MAX_WIDTH,
     Metadata,
 )
-from relume.models.stack import Layer, Stack
+from relume.models.stack import Stack
 from relume.models.weights import Weights
 
 _BIASES = frozenset({"qkv", "attention_output", "up", "down"})
@@ -69,3 +70,7 @@ def from_gguf(keys: Metadata, weights: Weights) -> DecoderConfig:
     norm = Norm(keys.number("attention.layer_norm_epsilon"), centred=True)
     config = gguf_config.read_decoder(keys, weights, "gpt2", attention, dense, norm)
     return take_decoder(replace(config, learned_positions=True), weights, replace(GGUF, biases=_BIASES))
+
+
+MODEL_TYPES = {"gpt2": from_hf}
+ARCHITECTURES = {"gpt2": from_gguf}

@@ -36,3 +36,7 @@ def from_gguf(keys: Metadata, weights: Weights) -> DecoderConfig:
         logit_scale=1 / keys.number("logit_scale", 1),
     )
     return take_decoder(config, weights, INTERLEAVED_GGUF)
+
+
+MODEL_TYPES = {"granite": from_hf}
+ARCHITECTURES = {"granite": from_gguf}

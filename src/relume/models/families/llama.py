@@ -29,3 +29,7 @@ def from_gguf(keys: Metadata, weights: Weights) -> DecoderConfig:
     attention = gguf_config.read_attention(keys, weights)
     config = gguf_config.read_decoder(keys, weights, "llama", attention, gguf_config.read_feed_forwards(keys))
     return take_decoder(config, weights, INTERLEAVED_GGUF)
+
+
+MODEL_TYPES = {"llama": from_hf}
+ARCHITECTURES = {"llama": from_gguf}

@@ -42,3 +42,6 @@ def mixtral_from_hf(settings: Metadata, weights: Weights) -> DecoderConfig:
 def _attention(settings: Metadata) -> list[SelfAttention]:
     attention = hf_config.read_attention(settings)
     return hf_config.with_windows(settings, attention, [True] * len(attention))
+
+
+MODEL_TYPES = {"ministral": mistral_from_hf, "mistral": mistral_from_hf, "mixtral": mixtral_from_hf}

@@ -30,3 +30,7 @@ def from_gguf(keys: Metadata, weights: Weights) -> DecoderConfig:
     attention = gguf_config.read_attention(keys, weights)
     config = gguf_config.read_decoder(keys, weights, "phi3", attention, gguf_config.read_feed_forwards(keys))
     return take_decoder(config, weights, GGUF)
+
+
+MODEL_TYPES = {"phi3": from_hf}
+ARCHITECTURES = {"phi3": from_gguf}

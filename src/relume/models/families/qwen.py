@@ -77,3 +77,12 @@ def _attention(settings: Metadata, all_slide: bool = False) -> list[SelfAttentio
 
 def _normed(attention: list[SelfAttention], norm: Norm) -> list[SelfAttention]:
     return [replace(each, head_norm=norm) for each in attention]
+
+
+MODEL_TYPES = {"qwen2": qwen2_from_hf, "qwen3": qwen3_from_hf, "qwen3_moe": qwen3_moe_from_hf}
+ARCHITECTURES = {
+    "qwen2": qwen2_from_gguf,
+    "qwen2vl": qwen2_from_gguf,
+    "qwen3": qwen3_from_gguf,
+    "qwen3moe": qwen3_moe_from_gguf,
+}

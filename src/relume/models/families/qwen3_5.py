@@ -77,3 +77,6 @@ def _mixers(settings: Metadata) -> list[Mixer]:
     else:
         recurrent = all_but_every(settings.count("full_attention_interval", MAX_LAYERS, 4), layers)
     return [delta_net if each else attention for each in recurrent]
+
+
+MODEL_TYPES = {"qwen3_5_moe_text": moe_from_hf, "qwen3_5_text": dense_from_hf}

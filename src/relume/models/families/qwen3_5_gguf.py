@@ -71,3 +71,6 @@ def _delta_net(keys: Metadata) -> DeltaNet:
     key_size, taps = keys.count("ssm.state_size", MAX_HEAD_SIZE), keys.count("ssm.conv_kernel", MAX_TAPS, least=2)
     epsilon, tiled = gguf_config.read_norm(keys).epsilon, keys.flag("ssm.v_head_reordered", True)
     return DeltaNet(key_heads, value_heads, key_size, value_size, taps, epsilon, tiled)
+
+
+ARCHITECTURES = {"qwen35": dense_from_gguf, "qwen35moe": moe_from_gguf}

@@ -46,3 +46,7 @@ def from_gguf(keys: Metadata, weights: Weights) -> DecoderConfig:
 
 def _with_ropes(attention: list[SelfAttention], roped: list[bool]) -> list[SelfAttention]:
     return [each if keeps else replace(each, rope=None) for each, keeps in zip(attention, roped, strict=True)]
+
+
+MODEL_TYPES = {"smollm3": from_hf}
+ARCHITECTURES = {"smollm3": from_gguf}

@@ -10,8 +10,9 @@ from relume.models.blocks.feed_forward import Dense
 from relume.models.blocks.norm import Norm
 from relume.models.conventions import Convention, Taker
 from relume.models.hf_config import ACTIVATIONS
+from relume.models.layer import Layer
 from relume.models.metadata import Metadata
-from relume.models.stack import Layer, Stack
+from relume.models.stack import Stack
 from relume.models.weights import Weights
 
 MAX_SIDE = 8192  # of a tile or a scaled picture, in pixels

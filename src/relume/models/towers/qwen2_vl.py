@@ -14,8 +14,9 @@ from relume.models.blocks.block import Scope
 from relume.models.blocks.norm import Norm
 from relume.models.blocks.rope import Rope
 from relume.models.conventions import Convention, Taker
+from relume.models.layer import Layer
 from relume.models.metadata import MAX_LAYERS, Metadata
-from relume.models.stack import Layer, Stack
+from relume.models.stack import Stack
 from relume.models.towers import config as configs
 from relume.models.towers.config import BICUBIC, CLIP_COLOURS, MAX_MERGE, MAX_SIDE, TowerConfig
 from relume.models.towers.tensors import MMPROJ, take_patches, take_projector

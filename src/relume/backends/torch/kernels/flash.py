@@ -34,7 +34,7 @@ def store(
 
 @triton.jit(do_not_specialize=["count", "window"])
 def attend(
-    out, log_sums, q, keys, values, anchors, lasts, table_starts, block_table, q_stride, count, window, scale,
+    out, log_sums, q, keys, values, anchors, lasts, table_starts, block_table, sinks, q_stride, count, window, scale,
     SOFTCAP: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD: tl.constexpr, BLOCK_SIZE: tl.constexpr,
     TOKENS: tl.constexpr, ROWS: tl.constexpr, DIMENSIONS: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
@@ -69,6 +69,9 @@ def attend(
     queries = _to_f16(tl.load(q + (tokens.to(tl.int64) * q_stride + heads * HEAD)[:, None] + dimensions, mask, other=0))
     best = tl.full((ROWS,), -1e30, tl.float32)  # finite, so that a row with no key yet makes no NaN
     total = tl.zeros((ROWS,), tl.float32)
+    if sinks is not None:  # the first split starts as if it had seen one key, whose value is 0
+        best = tl.where(split == 0, tl.load(sinks + heads), best)
+        total = tl.where(split == 0, 1.0, total)
     sums = tl.zeros((ROWS, DIMENSIONS), tl.float32)
     for first_key in range(begin, end, KEYS):
         indices = first_key + tl.arange(0, KEYS)

@@ -20,7 +20,7 @@ _NO_WINDOW = 2**31 - 1
 
 
 class TritonOps(TorchOps):
-    """Only the delta rule, which is the plain one, reads a value back, and only when it is not being captured."""
+    """Only the recurrences, which are the plain ones, read a value back, and only when they are not being captured."""
 
     def embed(self, table: TorchMatrix, ids: Tensor) -> Tensor:
         (run,) = table
@@ -53,8 +53,8 @@ class TritonOps(TorchOps):
         return out
 
     def activate(self, x: Tensor, activation: Activation, times: Tensor | None = None) -> Tensor:
-        if times is None:
-            return super().activate(x, activation)
+        if times is None or activation in ("identity", "relu_squared"):
+            return super().activate(x, activation, times)
         out = x.new_empty(x.shape)
         rowwise.gate[_along_rows(x)](out, x, times, x.stride(0), times.stride(0), activation, x.shape[1], _TILE)
         return out
@@ -70,11 +70,15 @@ class TritonOps(TorchOps):
             *(k.stride(0), v.stride(0), k.shape[1], cache.storage.block_size, _TILE),
         )
 
-    def attend(self, q: Tensor, attention: Attention, batch: Batch, cache: LayerCache) -> Tensor:
+    def attend(
+        self, q: Tensor, attention: Attention, batch: Batch, cache: LayerCache, sinks: Tensor | None = None
+    ) -> Tensor:
+        if not len(q):
+            return q
         keys, values = cache.storage.slots[cache.layer]
         reach = batch.cache_indices, batch.last_visible, attention.window or _NO_WINDOW
         pages = batch.table_starts, cache.table, cache.storage.block_size
-        return _attend(q, keys, values, attention, reach, pages, decoding=len(batch.logit_rows) == len(q))
+        return _attend(q, keys, values, attention, reach, pages, decoding=len(batch.logit_rows) == len(q), sinks=sinks)
 
     def full_attention(
         self, q: Tensor, k: Tensor, v: Tensor, attention: Attention, first: Tensor, last: Tensor
@@ -114,6 +118,7 @@ def _attend(
     reach: tuple[Tensor, Tensor, int],
     pages: tuple[Tensor | None, Tensor | None, int],
     decoding: bool,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     (anchors, lasts, window), (table_starts, block_table, block_size) = reach, pages
     count, (_, kv_heads, head) = len(q), keys.shape
@@ -128,7 +133,7 @@ def _attend(
         (q.new_empty(count, heads, splits, head), q.new_empty(count, heads, splits)) if splits > 1 else (out, None)
     )
     flash.attend[ceil_div(count, tokens) if block_table is None else count, kv_heads, splits](
-        *(parts, log_sums, q, keys, values, anchors, lasts, table_starts, block_table),
+        *(parts, log_sums, q, keys, values, anchors, lasts, table_starts, block_table, sinks),
         *(q.stride(0), count, window, float(attention.scale), float(attention.softcap)),
         *(kv_heads, group, head, block_size, tokens, rows, dimensions, 64 if dimensions <= 128 else 32),
     )
