@@ -251,7 +251,7 @@ struct Attention {
             prefetch_later_head(out, job, query);
             const Summary result = summary(summaries, query);
             float* to = columns_of(out, job, query);
-            const float sunk = sinks ? exp2_of(least(126.0f, sinks[head_of(job, query)] * kLog2E - result.peak())) : 0;
+            const float sunk = sinks ? exp(Floats(sinks[head_of(job, query)] - result.peak() / kLog2E)).part[0][0] : 0;
             const float factor = 1 / (result.total() + sunk);
             for (int column = 0; column < size; column += kWidth)
                 store(to + column, load(result.output() + column) * factor, size - column);

@@ -119,7 +119,7 @@ def tiny_model(model_type="llama", seed=0, **config):
         return TinyModel(
             config, dict(family.tensors(config, lambda name, *shape: _random(rng, name, shape, model_type)))
         )
-    shapes = _gpt2_shapes(config) if model_type == "gpt2" else _llama_like_shapes(config)
+    shapes = _gpt2_shapes(config) if model_type == "gpt2" else llama_like_shapes(config)
     return TinyModel(config, {name: _random(rng, name, shape, model_type) for name, shape in shapes})
 
 
@@ -161,7 +161,7 @@ def _linear(name, rows, columns, bias=False):
         yield name + ".bias", (rows,)
 
 
-def _llama_like_shapes(config):
+def llama_like_shapes(config):
     width, model_type = config["hidden_size"], config["model_type"]
     norms = ["input_layernorm", "post_attention_layernorm"]
     if model_type.startswith("gemma"):

@@ -24,7 +24,7 @@ DEFAULTS = {
 }
 _OWN_DEFAULTS = {"vocab_size": 256000, "max_position_embeddings": 8192}
 _SOFTCAPS = {"attn_logit_softcapping": 50, "final_logit_softcapping": 30}  # Gemma 2's, in both formats
-_HF_NAMES = {
+HF_NAMES = {
     "post_attention_norm": "post_attention_layernorm",
     "ffn_norm": "pre_feedforward_layernorm",
     "post_ffw_norm": "post_feedforward_layernorm",
@@ -64,18 +64,18 @@ def gguf_attention(keys: Metadata, weights: Weights, period: int, layers_of_27b:
 
 def take_hf(settings: Metadata, weights: Weights, architecture: str, attention: list[SelfAttention]) -> DecoderConfig:
     dense = hf_config.read_dense(settings, "hidden_activation")
-    config = _as_gemma(hf_config.read_decoder(settings, architecture, attention, dense), settings)
+    config = as_gemma(hf_config.read_decoder(settings, architecture, attention, dense), settings)
     # Norm weights are stored less one here; GGUF files have the one added.
-    return take_decoder(config, weights, replace(hf_convention(settings).with_names(_HF_NAMES), norm_offset=1.0))
+    return take_decoder(config, weights, replace(hf_convention(settings).with_names(HF_NAMES), norm_offset=1.0))
 
 
 def take_gguf(keys: Metadata, weights: Weights, architecture: str, attention: list[SelfAttention]) -> DecoderConfig:
     dense = gguf_config.read_feed_forwards(keys, "gelu_tanh")
     config = gguf_config.read_decoder(keys, weights, architecture, attention, dense)
-    return take_decoder(_as_gemma(config, keys), weights, GGUF)
+    return take_decoder(as_gemma(config, keys), weights, GGUF)
 
 
-def _as_gemma(config: DecoderConfig, settings: Metadata) -> DecoderConfig:
+def as_gemma(config: DecoderConfig, settings: Metadata) -> DecoderConfig:
     stack = config.stack.with_layers(branch_norm=config.output_norm)
     cap = settings.number("final_logit_softcapping", 0, zero=True)
     return replace(config, stack=stack, embedding_scale=config.width**0.5, logit_softcap=cap)
