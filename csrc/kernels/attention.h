@@ -14,6 +14,8 @@ struct Attention {
     int64_t window;
     double scale, softcap;
     const float* sinks;  // a score for each query head that takes a share of the softmax and adds no value; or null
+    Indices chosen;      // each row's `Chosen::bits`; with no data, attention is dense
+    int64_t group_size;
 
     // Rows of one sequence that read each segment together.
     struct Band {
@@ -162,7 +164,7 @@ struct Attention {
     int job_count(Sizes sizes) const { return sizes.bands * int(pages.heads); }
     int group() const { return int(q.width / (pages.heads * pages.head_size)); }
     int rows_in(int tiles) const { return most(1, tiles * kTileQueries / group()); }
-    int summary_floats() const { return Summary::floats(pages.padded_size()); }
+    int summary_floats() const { return Summary::floats(pages.padded_value_size()); }
 
     Range visible(int row) const {
         const int in_window = window ? int(*cache_indices[row] - window + 1) : 0;
@@ -193,9 +195,11 @@ struct Attention {
     int row_of(const Job& job, int query) const { return job.band.first_row + query / group(); }
     int head_of(const Job& job, int query) const { return job.head * group() + query % group(); }
 
-    float* columns_of(const Rows& rows, const Job& job, int query) const {
-        return rows[row_of(job, query)] + head_of(job, query) * pages.head_size;
+    float* columns_of(const Rows& rows, int64_t size, const Job& job, int query) const {
+        return rows[row_of(job, query)] + head_of(job, query) * size;
     }
+
+    Chosen chosen_by(int row) const { return {chosen.data ? chosen[row] : nullptr, int(group_size)}; }
 
     QueryTile& tile_of(const Workspace& space, int query) const {
         return *reinterpret_cast<QueryTile*>(space.tiles +
@@ -203,21 +207,22 @@ struct Attention {
     }
 
     // A head's columns lie a whole row apart, too far for the CPU to foresee.
-    INLINE void prefetch_later_head(const Rows& rows, const Job& job, int query) const {
+    INLINE void prefetch_later_head(const Rows& rows, int64_t size, const Job& job, int query) const {
         const int later = query + 8;
         if (later >= job.queries) return;
-        const float* const head = columns_of(rows, job, later);
-        for (int column = 0; column < pages.head_size; column += kWidth) prefetch(uintptr_t(head + column));
+        const float* const head = columns_of(rows, size, job, later);
+        for (int column = 0; column < size; column += kWidth) prefetch(uintptr_t(head + column));
     }
 
     // Lays the queries out a tile at a time.
     void gather(const Job& job, const Workspace& space) const {
         for (int query = 0; query < job.queries; ++query) {
             const int place = query % kTileQueries;
-            prefetch_later_head(q, job, query);
-            Sheet::turn(pages.pad(space.query, columns_of(q, job, query)), pages.padded_size());
+            prefetch_later_head(q, pages.head_size, job, query);
+            Sheet::turn(pages.pad(space.query, columns_of(q, pages.head_size, job, query)), pages.padded_size());
             tile_of(space, query).set(place, space.query, pages.padded_size(), float(scale * kLog2E));
             tile_of(space, query).visible[place] = visible(row_of(job, query));
+            tile_of(space, query).chosen[place] = chosen_by(row_of(job, query));
         }
     }
 
@@ -225,8 +230,10 @@ struct Attention {
     void attend(const Job& job, int index, const Workspace& space, float* part) const {
         const Band& band = job.band;
         const Place later = index + 1 < band.segments() ? band.place(index + 1) : job.next_band.place(0);
-        Segment<Sheet> segment(pages, job.head, band.place(index), later, float(softcap * kLog2E));
-        if (job.queries > 2 * kTileQueries) segment.unpack(space.unpacked);
+        const bool unpacks = job.queries > 2 * kTileQueries || !Sheet::kOwnValues;
+        const Chosen needed = band.rows == 1 && !unpacks ? chosen_by(band.first_row) : Chosen{};
+        Segment<Sheet> segment(pages, job.head, band.place(index), later, needed, float(softcap * kLog2E));
+        if (unpacks) segment.unpack(space.unpacked);
         for (int first = 0; first < job.queries; first += kTileQueries) {
             with_constant<kTileQueries>(job.queries - first, [&]<int Queries>() {
                 segment.template attend<Queries>(tile_of(space, first),
@@ -237,20 +244,20 @@ struct Attention {
     }
 
     void clear(float* summaries, int count) const {
-        for (int query = 0; query < count; ++query) summary(summaries, query).clear(pages.padded_size());
+        for (int query = 0; query < count; ++query) summary(summaries, query).clear(pages.padded_value_size());
     }
 
     void merge(float* summaries, float* next, int count) const {
         for (int query = 0; query < count; ++query)
-            summary(summaries, query).merge(summary(next, query), pages.padded_size());
+            summary(summaries, query).merge(summary(next, query), pages.padded_value_size());
     }
 
     void finish(const Job& job, float* summaries) const {
-        const int size = int(pages.head_size);
+        const int size = int(pages.value_size);
         for (int query = 0; query < job.queries; ++query) {
-            prefetch_later_head(out, job, query);
+            prefetch_later_head(out, size, job, query);
             const Summary result = summary(summaries, query);
-            float* to = columns_of(out, job, query);
+            float* to = columns_of(out, size, job, query);
             const float sunk = sinks ? exp(Floats(sinks[head_of(job, query)] - result.peak() / kLog2E)).part[0][0] : 0;
             const float factor = 1 / (result.total() + sunk);
             for (int column = 0; column < size; column += kWidth)

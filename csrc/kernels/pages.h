@@ -15,11 +15,15 @@ struct FoundSheet {
 template <class Sheet>
 struct Pages {
     char* data;
-    int64_t block_bytes, block_size, heads, head_size;
+    int64_t block_bytes, block_size, heads, head_size, value_size;
     Indices table_starts, block_table;
 
     int padded_size() const { return round_up(int(head_size), kWidth); }
-    int sheet_bytes() const { return int(sizeof(Sheet) + 2 * padded_size() * kWidth * sizeof(typename Sheet::Code)); }
+    int padded_value_size() const { return round_up(int(value_size), kWidth); }
+
+    int sheet_bytes() const {
+        return int(sizeof(Sheet) + (Sheet::kOwnValues ? 2 : 1) * padded_size() * kWidth * sizeof(typename Sheet::Code));
+    }
 
     // The sheet with cache index `index` of the sequence that the batch's row `row` belongs to.
     FoundSheet<Sheet> find(int row, int head, int index) const {
@@ -62,7 +66,8 @@ struct StoreKV {
         const int index = *cache_indices[row], size = pages.padded_size();
         const auto [sheet, first, tokens] = pages.find(row, head, index);
         sheet->store_key(index - first, pages.pad(padded, keys[row] + head * pages.head_size), size);
-        sheet->store_value(index - first, pages.pad(padded, values[row] + head * pages.head_size), size);
+        if constexpr (Sheet::kOwnValues)
+            sheet->store_value(index - first, pages.pad(padded, values[row] + head * pages.head_size), size);
     }
 };
 

@@ -71,6 +71,14 @@ struct LayerNorm {
 
 INLINE Floats identity(Floats x) { return x; }
 INLINE Floats relu_squared(Floats x) { return max(0.0f, x) * max(0.0f, x); }
+
+INLINE Floats signed_root(Floats x) {
+    float lanes[kWidth];
+    store(lanes, x);
+    for (float& lane : lanes) lane = __builtin_copysignf(__builtin_sqrtf(__builtin_fabsf(lane)), lane);
+    return load(lanes);
+}
+
 INLINE Floats sigmoid(Floats x) { return times_sigmoid(1.0f, x); }
 INLINE Floats silu(Floats x) { return times_sigmoid(x, x); }
 INLINE Floats quick_gelu(Floats x) { return times_sigmoid(x, x * 1.702f); }
@@ -128,6 +136,22 @@ struct ScaleParts {
             for (int64_t part = 0; part < factors.width; ++part)
                 map_row(out[row] + part * size, size,
                         [&](auto at) INLINE_LAMBDA { return at(x[row] + part * size) * factors[row][part]; });
+        });
+    }
+};
+
+struct SumParts {
+    Rows out, x;
+
+    void run(Pool& pool) const {
+        const int size = int(x.width / out.width);
+        for_each_row(pool, x.count(), x.width, [&](int row) {
+            for (int part = 0; part < out.width; ++part) {
+                Floats sums = 0.0f;
+                for (int column = 0; column < size; column += kWidth)
+                    sums = sums + load(x[row] + part * size + column, size - column);
+                out[row][part] = reduce(sums, kAdd);
+            }
         });
     }
 };

@@ -6,6 +6,8 @@
 #pragma once
 
 #include "pages.h"
+#include "selection.h"
+#include "transpose.h"
 
 namespace {
 
@@ -40,6 +42,7 @@ struct Summary {
 // Up to `kTileQueries` queries, as int16.
 struct QueryTile {
     Range visible[kTileQueries];
+    Chosen chosen[kTileQueries];
     float steps[kTileQueries];
 
     static size_t bytes(int padded_size) { return sizeof(QueryTile) + padded_size * kTileQueries * sizeof(int16_t); }
@@ -77,14 +80,19 @@ class Segment {
 
   public:
     // The keys of `later`, which is likely to be computed next, are prefetched on the way.
-    Segment(const Pages<Sheet>& pages, int head, Place place, Place later, float softcap)
-        : range_{place.begin, place.begin + kSegment}, size_(pages.padded_size()), softcap_(softcap) {
+    // Sheets that hold nothing of `chosen` are left out, which changes no bit; the segment cannot then be unpacked.
+    Segment(const Pages<Sheet>& pages, int head, Place place, Place later, Chosen chosen, float softcap)
+        : range_{place.begin, place.begin + kSegment},
+          size_(pages.padded_size()),
+          value_size_(pages.padded_value_size()),
+          softcap_(softcap) {
         const Range here = place.wanted.within(range_);
-        for (int next = here.begin; next < here.end; ++count_) {
+        for (int next = here.begin; next < here.end;) {
             const Found found = sheets_[count_] = pages.find(place.row, head, next);
             const int ahead = next - place.begin + later.begin;
             upcoming_[count_] = later.wanted.holds(ahead) ? pages.find(later.row, head, ahead).sheet : found.sheet;
             next = found.first + found.tokens;
+            count_ += chosen.any_of(here.within({found.first, next}));
             if constexpr (Sheet::kValueSteps) store(value_steps(found.first), load(found.sheet->value_steps));
         }
     }
@@ -107,37 +115,35 @@ class Segment {
                 store(pairs, keys.pair(four, 0));
                 store(pairs + kWidth, keys.pair(four, 1));
             }
-            const Range part = range_.within({found.first, found.first + found.tokens});
-            for (int token = part.begin; token < part.end; ++token) {
-                const Code* const values = values_of(found.sheet) + (token - found.first) * kWidth;
-                for (int column = 0; column < size_; column += kWidth)
-                    store(unpacked_row(token) + column, Sheet::load_values(values + column * kWidth));
-            }
+            if constexpr (Sheet::kOwnValues)
+                unpack_values(found);
+            else
+                unpack_keys_as_values(found);
         }
     }
 
     // The summaries lie end to end.
     template <int Queries>
     void attend(const QueryTile& tile, float* summaries) {
-        const int stride = Summary::floats(size_);
+        const int stride = Summary::floats(value_size_);
         Range own[Queries], any = {range_.end, range_.begin}, all = range_;
         for (int q = 0; q < Queries; ++q) {
-            Summary{summaries + q * stride}.clear(size_);
+            Summary{summaries + q * stride}.clear(value_size_);
             own[q] = tile.visible[q].within(range_);
             if (!own[q].empty()) any = any.around(own[q]);
             all = all.within(own[q]);
         }
-        if (any.empty()) return;
-        if (unpacked_keys_)
+        if (any.empty() || !count_) return;
+        if (!Sheet::kOwnValues || unpacked_keys_)
             score<Queries, true>(tile, any);
         else
             score<Queries, false>(tile, any);
         if (all.empty()) all = {range_.end, range_.end};
         // All peaks come first, so that no query's weights wait for its own.
         for (int q = 0; q < Queries; ++q)
-            if (!own[q].empty()) Summary{summaries + q * stride}.peak() = mask(q, own[q]);
+            if (!own[q].empty()) Summary{summaries + q * stride}.peak() = mask(q, own[q], tile.chosen[q]);
         for (int q = 0; q < Queries; ++q)
-            if (!own[q].empty()) soften(q, own[q], {summaries + q * stride});
+            if (Summary{summaries + q * stride}.peak() != -kInfinity) soften(q, own[q], {summaries + q * stride});
         // Each query sums its keys in order: those before the shared ones, the shared ones, and those after.
         for (int q = 0; q < Queries; ++q)
             if (own[q].begin < all.begin) weigh<1>(q, {own[q].begin, least(own[q].end, all.begin)}, summaries);
@@ -151,14 +157,36 @@ class Segment {
 
     float* value_steps(int index) { return scores(kTileQueries, index); }
     Code* values_of(Sheet* sheet) const { return sheet->codes() + size_ * kWidth; }
-    float* unpacked_row(int index) const { return unpacked_values_ + (index - range_.begin) * size_; }
+    float* unpacked_row(int index) const { return unpacked_values_ + (index - range_.begin) * value_size_; }
+
+    INLINE void unpack_values(const Found& found) {
+        const Range part = range_.within({found.first, found.first + found.tokens});
+        for (int token = part.begin; token < part.end; ++token) {
+            const Code* const values = values_of(found.sheet) + (token - found.first) * kWidth;
+            for (int column = 0; column < value_size_; column += kWidth)
+                store(unpacked_row(token) + column, Sheet::load_values(values + column * kWidth));
+        }
+    }
+
+    INLINE void unpack_keys_as_values(const Found& found) {
+        const Range part = range_.within({found.first, found.first + found.tokens});
+        for (int column = 0; column < value_size_; column += kWidth) {
+            Floats square[kWidth];
+            UNROLL
+            for (int i = 0; i < kWidth; ++i)
+                square[i] = Sheet::load_values(found.sheet->codes() + (column + i) * kWidth);
+            transpose(square);
+            for (int token = part.begin; token < part.end; ++token)
+                store(unpacked_row(token) + column, square[token - found.first]);
+        }
+    }
 
     // Asks for four columns' worth of one sheet's values, and of a later sheet's keys.
     INLINE void prefetch_four(int index, int later, size_t four) const {
         UNROLL
         for (size_t line = 0; line < sizeof(Code); ++line) {
             const size_t offset = (four * sizeof(Code) + line) * 64;
-            prefetch(uintptr_t(values_of(sheets_[index].sheet)) + offset);
+            if constexpr (Sheet::kOwnValues) prefetch(uintptr_t(values_of(sheets_[index].sheet)) + offset);
             prefetch(uintptr_t(sheets_[least(later, count_ - 1)].sheet) + offset);
         }
     }
@@ -228,17 +256,27 @@ class Segment {
         return {begin, begin + round_up(range.end - begin, kWidth)};
     }
 
-    // Overwrites one query's scores outside `range`, which are never computed with. Returns the largest of the rest.
-    INLINE float mask(int query, Range range) {
+    // Overwrites one query's scores that are outside `range` or not chosen. Returns the largest of the rest.
+    INLINE float mask(int query, Range range, Chosen chosen) {
         const Range whole = in_vectors(range);
         float *const begin = scores(query, whole.begin), *const end = scores(query, whole.end);
         if (softcap_ != 0)
             for (float* at = begin; at < end; at += kWidth) store(at, soft_cap(load(at), softcap_));
         for (float* at = begin; at < scores(query, range.begin); ++at) *at = -kInfinity;
         for (float* at = scores(query, range.end); at < end; ++at) *at = -kInfinity;
+        if (chosen.bits) mask_groups(query, range, chosen);
         Floats peaks = -kInfinity;
         for (const float* at = begin; at < end; at += kWidth) peaks = max(peaks, load(at));
         return reduce(peaks, kLarger);
+    }
+
+    OUTLINE void mask_groups(int query, Range range, Chosen chosen) {
+        const int size = chosen.group_size;
+        for (int group = range.begin / size; group * size < range.end; ++group) {
+            const Range tokens = range.within({group * size, (group + 1) * size});
+            if (chosen.has(group)) continue;
+            for (int token = tokens.begin; token < tokens.end; ++token) *scores(query, token) = -kInfinity;
+        }
     }
 
     // Turns one query's scores into the weights of the stored values.
@@ -259,7 +297,7 @@ class Segment {
     INLINE void add_unpacked_values(Floats (&sums)[Squares][Queries], int query, Range range, int column) {
         const float* values = unpacked_row(range.begin) + column;
         const float *weights = scores(query, range.begin), *end = scores(query, range.end);
-        for (; weights < end; ++weights, values += size_) {
+        for (; weights < end; ++weights, values += value_size_) {
             UNROLL
             for (int s = 0; s < Squares; ++s) add_value(sums[s], load(values + s * kWidth), weights);
         }
@@ -268,7 +306,7 @@ class Segment {
     template <int Squares, int Queries>
     INLINE void add_stored_values(Floats (&sums)[Squares][Queries], int query, Range range, int offset) {
         const Found* found = sheets_;
-        while (found->first + found->tokens <= range.begin) ++found;
+        while (found < sheets_ + count_ && found->first + found->tokens <= range.begin) ++found;
         for (; found < sheets_ + count_ && found->first < range.end; ++found) {
             const Range part = range.within({found->first, found->first + found->tokens});
             const Code* values = values_of(found->sheet) + (part.begin - found->first) * kWidth + offset;
@@ -294,8 +332,8 @@ class Segment {
     template <int Queries>
     OUTLINE void weigh(int query, Range range, float* summaries) {
         if (range.empty()) return;
-        const int stride = Summary::floats(size_);
-        in_bundles<Queries>(size_ / kWidth, [&]<int Squares>(int first) INLINE_LAMBDA {
+        const int stride = Summary::floats(value_size_);
+        in_bundles<Queries>(value_size_ / kWidth, [&]<int Squares>(int first) INLINE_LAMBDA {
             float* const out = Summary{summaries + query * stride}.output() + first * kWidth;
             Floats sums[Squares][Queries];
             UNROLL
@@ -303,7 +341,7 @@ class Segment {
                 UNROLL
                 for (int q = 0; q < Queries; ++q) sums[s][q] = load(out + q * stride + s * kWidth);
             }
-            if (unpacked_values_)
+            if (!Sheet::kOwnValues || unpacked_values_)
                 add_unpacked_values(sums, query, range, first * kWidth);
             else
                 add_stored_values(sums, query, range, first * kSquare);
@@ -322,7 +360,7 @@ class Segment {
     float* unpacked_values_ = nullptr;
     int count_ = 0;
     const Range range_;
-    const int size_;
+    const int size_, value_size_;
     const float softcap_;
 };
 

@@ -1,4 +1,4 @@
-// The two ways to store 16 tokens of one head. Both have the keys transposed, so that a lane is a token, and then
+// The ways to store 16 tokens of one head. They have the keys transposed, so that a lane is a token, and then
 // the values, as squares of 16 tokens by 16 columns. Sizes here are padded to whole vectors.
 //
 // Scores are sums of int16 products, which CPUs multiply twice as fast as floats. So `Keys::pair` gives two columns
@@ -22,7 +22,7 @@ INLINE float step_for_int16(const float* values, int size) {
 
 struct HalfSheet {
     using Code = Half;
-    static constexpr bool kValueSteps = false;
+    static constexpr bool kValueSteps = false, kOwnValues = true;
 
     float key_steps[kWidth];
 
@@ -61,6 +61,11 @@ struct HalfSheet {
     INLINE Keys keys() { return {codes(), 1.0f / load(key_steps)}; }
 };
 
+// Keys alone, whose first columns serve as the values too. They are transposed back when a segment is unpacked.
+struct LatentSheet : HalfSheet {
+    static constexpr bool kOwnValues = false;
+};
+
 // An orthogonal matrix whose entries all have one size.
 struct Hadamard {
     float rows[kWidth][kWidth];
@@ -74,7 +79,7 @@ struct Hadamard {
 // Eight bits a value, in steps of 1/127 of a token's largest.
 struct ByteSheet {
     using Code = int8_t;
-    static constexpr bool kValueSteps = true;
+    static constexpr bool kValueSteps = true, kOwnValues = true;
 
     float key_steps[kWidth], value_steps[kWidth];
 

@@ -352,6 +352,6 @@ def test_any_config_gives_a_sound_plan_or_a_model_error(model_type, kind, data):
             kv_matrices = 0 if mixer.cache_source is not None else 1 if mixer.values_from == "keys" else 2
             heads = mixer.heads * (1 + mixer.gated) + kv_matrices * mixer.kv_heads
             assert sum(part.rows for part in plan.matrices[f"layers.{index}.qkv"]) == heads * mixer.head_size
-        if rope := mixer.rope:
+        if isinstance(mixer, SelfAttention) and (rope := mixer.rope):
             assert 2 * len(rope.frequencies) == 2 * len(rope.axes) <= mixer.head_size
             assert set(rope.axes) <= {0, 1, 2}

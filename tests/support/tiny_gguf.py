@@ -152,7 +152,7 @@ def _tensors(model, architecture, layers):
     known = {name: member for member, name in gguf.MODEL_ARCH_NAMES.items()}
     names = gguf.get_tensor_name_map(known[architecture], layers)
     tensors = {}
-    for name, values in _with_experts_stacked(model.tensors).items():
+    for name, values in with_experts_stacked(model.tensors).items():
         if architecture in _INTERLEAVED and re.search(r"\.[qk]_proj\.", name):
             halves = values.reshape(-1, 2, head_size(model.config) // 2, *values.shape[1:])
             values = np.stack([halves[:, 0], halves[:, 1]], axis=2).reshape(values.shape)
@@ -164,7 +164,7 @@ def _tensors(model, architecture, layers):
     return tensors
 
 
-def _with_experts_stacked(tensors):
+def with_experts_stacked(tensors):
     groups = defaultdict(list)
     for name, values in tensors.items():
         groups[re.sub(r"\.experts\.\d+\.", ".experts.", name)].append(values)

@@ -15,6 +15,12 @@ class KVGroup:
     head_size: int
     window: int = 0  # 0 is full attention
     precision: KVPrecision = "f16"  # of the stored keys and values
+    latent_size: int = 0  # if set, no values are stored: the first so many columns of a key are its value
+    note_size: int = 0  # float32 values that each token keeps beside its key, for `Ops.store_notes`
+
+    @property
+    def value_size(self) -> int:
+        return self.latent_size or self.head_size
 
 
 @dataclass(frozen=True, slots=True)

@@ -19,7 +19,9 @@ Vector: TypeAlias = Any  # float32 weights, from `Backend.vector`
 Cache: TypeAlias = Any  # one group's storage, from `Backend.cache`
 Choices: TypeAlias = Any  # the experts that each row goes to, from `Ops.route`
 
-Activation: TypeAlias = Literal["silu", "gelu", "gelu_tanh", "quick_gelu", "sigmoid", "relu_squared", "identity"]
+Activation: TypeAlias = Literal[
+    "silu", "gelu", "gelu_tanh", "quick_gelu", "sigmoid", "relu_squared", "identity", "signed_root"
+]
 
 
 class Batch(NamedTuple):
@@ -68,6 +70,20 @@ class Attention:
     window: int = 0  # a query at p sees a key at k when p - k < window; 0 is no limit
     softcap: float = 0.0  # scores become softcap * tanh(score / softcap); 0 is off
     logit_rows_only: bool = False  # if so, `attend` may leave any values in the other rows
+
+
+class Selection(NamedTuple):
+    """Sparse attention. Tokens form groups, and a row sees its best `groups` and the one that is not yet whole.
+
+    A group's key is the start of its last token's note. Its score is the sum, over the heads of a row of `queries`, of
+    their products with that key that are positive. Ties go to the earliest group.
+    """
+
+    queries: Rows
+    head_size: int
+    group_size: int
+    groups: int
+    context_length: int
 
 
 class DeltaRule(NamedTuple):
@@ -135,6 +151,9 @@ class Ops(Protocol):
     def scale_parts(self, x: Rows, factors: Rows) -> Rows:
         """Each of a row's equal parts, such as its heads, times its own column of `factors`."""
 
+    def sum_parts(self, x: Rows, parts: int) -> Rows:
+        """A column for each of a row's equal parts."""
+
     def clamp(self, x: Rows, low: float, high: float) -> Rows:
         """Either bound may be infinite."""
 
@@ -154,12 +173,24 @@ class Ops(Protocol):
         """Put each token's key and value at its cache index."""
 
     def attend(
-        self, q: Rows, attention: Attention, batch: Batch, cache: LayerCache, sinks: Vector | None = None
+        self,
+        q: Rows,
+        attention: Attention,
+        batch: Batch,
+        cache: LayerCache,
+        sinks: Vector | None = None,
+        selection: Selection | None = None,
     ) -> Rows:
         """Each token attends to what is stored of its own sequence.
 
         A head's sink is one more score in its softmax, which has no value.
         """
+
+    def store_notes(self, notes: Rows, batch: Batch, cache: LayerCache, every: int = 1) -> None:
+        """Put a row at the start of its token's note, if that token is the last of a group of `every`."""
+
+    def read_notes(self, batch: Batch, cache: LayerCache, back: int) -> Rows:
+        """For each token, the note of the one `back` places before it, or else of its sequence's first."""
 
     def full_attention(self, q: Rows, k: Rows, v: Rows, attention: Attention, first: Rows, last: Rows) -> Rows:
         """Attention with no cache: row i sees rows `first[i]` to `last[i]`, both included."""

@@ -57,7 +57,7 @@ class Weights:
     def height(self, name: str, most: int, axis: int = 0) -> int:
         """A dimension, by default the first, of a tensor whose size no key gives."""
         tensor = self._find(name)
-        if not tensor.shape or not 1 <= tensor.shape[axis] <= most:
+        if not -len(tensor.shape) <= axis < len(tensor.shape) or not 1 <= tensor.shape[axis] <= most:
             raise ModelError(f"Tensor {tensor.name!r} has shape {tensor.shape}, not 1 to {most} rows; {_ADVICE}.")
         return tensor.shape[axis]
 

@@ -1,4 +1,4 @@
-"""`Ops` as calls of the native kernels. Kernels trust their arguments, so shapes are checked here."""
+"""`Ops` as calls of the native kernels."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -6,42 +6,17 @@ from itertools import accumulate
 
 import numpy as np
 
-from relume.backends.caches import KVPrecision
+from relume.backends.cpu.attention_ops import AttentionOps
+from relume.backends.cpu.calls import NO_ROWS, require
 from relume.backends.cpu.operands import VALUE_BYTES, CpuChoices, CpuMatrix, CpuRows, CpuVector
 from relume.backends.cpu.packing import PANEL_ROWS
-from relume.backends.cpu.recording import Recording
-from relume.backends.cpu.storage import CpuKVCache, CpuStateCache, kv_layer_bytes
-from relume.backends.ops import SOFTMAX, Activation, Attention, Batch, DeltaRule, LayerCache, Scoring, StateSpace
-from relume.types.errors import ModelError
+from relume.backends.cpu.storage import CpuStateCache
+from relume.backends.ops import SOFTMAX, Activation, DeltaRule, LayerCache, Scoring, StateSpace
 
-NO_ROWS = (0, 0, 0, 0)
 _MOST_TAPS = 16  # as in csrc/kernels/causal_conv.h
 
 
-def _require(fits: bool, op: str) -> None:
-    if not fits:
-        raise ModelError(f"the model's shapes do not fit together in {op}")
-
-
-class CpuOps:
-    def __init__(self, recording: Recording) -> None:
-        self._recording, self._call, self._same_rows = recording, recording.call, recording.same_rows
-
-    def _alike(self, x: CpuRows, y: CpuRows) -> bool:
-        return x.width == y.width and self._same_rows(x, y)
-
-    def _map(self, kernel: str, x: CpuRows, *arguments: int | float | CpuRows) -> CpuRows:
-        """Call a kernel whose output has the shape of `x`."""
-        out = self._recording.rows(x.count, x.width)
-        self._call(kernel, out, x, *arguments)
-        return out
-
-    def _address(self, vector: CpuVector | None, length: int, op: str) -> int:
-        """Of a vector that may be absent."""
-        _require(vector is None or len(vector) == length, op)
-        self._recording.keep(vector)
-        return 0 if vector is None else vector.address
-
+class CpuOps(AttentionOps):
     def embed(self, table: CpuMatrix, ids: CpuRows) -> CpuRows:
         self._recording.keep(table)
         out = self._recording.rows(ids.count, table.columns)
@@ -50,7 +25,7 @@ class CpuOps:
         return out
 
     def linear(self, x: CpuRows, weights: CpuMatrix, bias: CpuVector | None = None) -> CpuRows:
-        _require(x.width == weights.columns and (bias is None or len(bias) == weights.rows), "linear")
+        require(x.width == weights.columns and (bias is None or len(bias) == weights.rows), "linear")
         self._recording.keep(weights, bias)
         out = self._recording.rows(x.count, weights.rows)
         for run in weights.runs:
@@ -60,32 +35,32 @@ class CpuOps:
         return out
 
     def split(self, x: CpuRows, widths: Sequence[int]) -> Sequence[CpuRows]:
-        _require(sum(widths) == x.width and min(widths) > 0, "split")
+        require(sum(widths) == x.width and min(widths) > 0, "split")
         return [x.columns(end - width, width) for end, width in zip(accumulate(widths), widths, strict=True)]
 
     def join(self, parts: Sequence[CpuRows]) -> CpuRows:
-        _require(self._same_rows(*parts), "join")
+        require(self._same_rows(*parts), "join")
         out = self._recording.rows(parts[0].count, sum(part.width for part in parts))
         for place, part in zip(self.split(out, [part.width for part in parts]), parts, strict=True):
             self._call("scale", place, part, 1.0)
         return out
 
     def rms_norm(self, x: CpuRows, weight: CpuVector, epsilon: float) -> CpuRows:
-        _require(len(weight) > 0 and x.width % len(weight) == 0, "rms_norm")
+        require(len(weight) > 0 and x.width % len(weight) == 0, "rms_norm")
         self._recording.keep(weight)
         return self._map("rms_norm", x, weight.address, len(weight), float(epsilon))
 
     def layer_norm(self, x: CpuRows, weight: CpuVector, bias: CpuVector, epsilon: float) -> CpuRows:
-        _require(x.width == len(weight) == len(bias), "layer_norm")
+        require(x.width == len(weight) == len(bias), "layer_norm")
         self._recording.keep(weight, bias)
         return self._map("layer_norm", x, weight.address, bias.address, float(epsilon))
 
     def activate(self, x: CpuRows, activation: Activation, times: CpuRows | None = None) -> CpuRows:
-        _require(times is None or self._alike(x, times), activation)
+        require(times is None or self._alike(x, times), activation)
         return self._map(activation, x, *(times.words if times else NO_ROWS))
 
     def add(self, x: CpuRows, y: CpuRows, scale: float = 1.0) -> CpuRows:
-        _require(self._alike(x, y), "add")
+        require(self._alike(x, y), "add")
         return self._map("add", x, y, float(scale))
 
     def scale(self, x: CpuRows, factor: float) -> CpuRows:
@@ -96,8 +71,14 @@ class CpuOps:
         return self._map("scale_columns", x, *vectors)
 
     def scale_parts(self, x: CpuRows, factors: CpuRows) -> CpuRows:
-        _require(x.width % factors.width == 0 and self._same_rows(x, factors), "scale_parts")
+        require(x.width % factors.width == 0 and self._same_rows(x, factors), "scale_parts")
         return self._map("scale_parts", x, factors)
+
+    def sum_parts(self, x: CpuRows, parts: int) -> CpuRows:
+        require(parts > 0 and x.width % parts == 0, "sum_parts")
+        out = self._recording.rows(x.count, parts)
+        self._call("sum_parts", out, x)
+        return out
 
     def clamp(self, x: CpuRows, low: float, high: float) -> CpuRows:
         return self._map("clamp", x, float(low), float(high))
@@ -107,81 +88,26 @@ class CpuOps:
 
     def rope_table(self, positions: CpuRows, frequencies: CpuVector, axes: CpuVector, scale: float = 1.0) -> CpuRows:
         known_axes = set(axes.values.tolist()) <= set(range(positions.width))
-        _require(len(axes) == len(frequencies) > 0 and known_axes, "rope_table")
+        require(len(axes) == len(frequencies) > 0 and known_axes, "rope_table")
         self._recording.keep(frequencies, axes)
         out = self._recording.rows(positions.count, 2 * len(frequencies))
         self._call("rope_table", out, positions, frequencies.address, axes.address, float(scale))
         return out
 
     def position_factors(self, indices: CpuRows, period: int, growth: float) -> CpuRows:
-        _require(period > 0, "position_factors")
+        require(period > 0, "position_factors")
         out = self._recording.rows(indices.count, 1)
         self._call("position_factors", out, indices, period, float(growth))
         return out
 
     def rope(self, x: CpuRows, table: CpuRows, head_size: int) -> CpuRows:
-        _require(self._same_rows(x, table) and table.width <= head_size and x.width % head_size == 0, "rope")
+        require(self._same_rows(x, table) and table.width <= head_size and x.width % head_size == 0, "rope")
         return self._map("rope", x, table, head_size)
-
-    def store_kv(self, k: CpuRows, v: CpuRows, batch: Batch, cache: LayerCache) -> None:
-        group = cache.storage.group
-        same_rows = self._same_rows(k, batch.cache_indices, batch.table_starts)
-        _require(same_rows and self._alike(k, v) and k.width == group.kv_heads * group.head_size, "store_kv")
-        self._call(f"store_kv {group.precision}", *self._pages(batch, cache), k, v, batch.cache_indices)
-
-    def attend(
-        self, q: CpuRows, attention: Attention, batch: Batch, cache: LayerCache, sinks: CpuVector | None = None
-    ) -> CpuRows:
-        group = cache.storage.group
-        heads_fit = attention.head_size == group.head_size and q.width % (group.kv_heads * group.head_size) == 0
-        within_reach = not group.window or 0 < attention.window <= group.window
-        same_rows = self._same_rows(q, batch.cache_indices, batch.last_visible, batch.table_starts)
-        _require(heads_fit and within_reach and same_rows, "attention")
-        pages = self._pages(batch, cache)
-        wanted = batch.logit_rows.words if attention.logit_rows_only else NO_ROWS
-        rows = batch.cache_indices, self._recording.zeros, batch.last_visible, *wanted
-        return self._attend(q, attention, group.precision, pages, rows, sinks)
-
-    def _pages(self, batch: Batch, cache: LayerCache) -> Sequence[int | CpuRows]:
-        storage: CpuKVCache = cache.storage
-        _require(0 <= cache.layer < storage.group.layers, "attention")
-        self._recording.keep(storage)
-        return *storage.layer_words(cache.layer), batch.table_starts, cache.table
-
-    def full_attention(
-        self, q: CpuRows, k: CpuRows, v: CpuRows, attention: Attention, first: CpuRows, last: CpuRows
-    ) -> CpuRows:
-        """The rows lie in a cache of one block. A span gets the same bits wherever it lies among them."""
-        rows, size, zeros = q.count.capacity, attention.head_size, self._recording.zeros
-        heads_fit = k.width % size == 0 and q.width % k.width == 0
-        _require(heads_fit and self._alike(k, v) and self._same_rows(q, k, first, last), "attention")
-        block = self._recording.allocate(kv_layer_bytes(k.width // size, size, rows, "f16"))
-        pages = (block.address, 0, rows, k.width // size, size, zeros, zeros)
-        indices = self._recording.constant(np.arange(rows, dtype=np.int32))
-        self._call("store_kv f16", *pages, k, v, indices)
-        return self._attend(q, attention, "f16", pages, (indices, first, last, *NO_ROWS))
-
-    def _attend(
-        self,
-        q: CpuRows,
-        attention: Attention,
-        precision: KVPrecision,
-        pages: Sequence[int | CpuRows],
-        rows: Sequence[int | CpuRows],
-        sinks: CpuVector | None = None,
-    ) -> CpuRows:
-        """`rows` are each one's cache index, the first and the last index that it sees, and those that are wanted."""
-        _require(0 <= attention.window < 2**31, "attention")
-        out = self._recording.rows(q.count, q.width)
-        settings = attention.window, float(attention.scale), float(attention.softcap)
-        sinks_at = self._address(sinks, q.width // attention.head_size, "attention")
-        self._call(f"attention {precision}", *pages, out, q, *rows, *settings, sinks_at)
-        return out
 
     def causal_conv(
         self, x: CpuRows, taps: CpuVector, activation: Activation | None, cache: LayerCache, part: int
     ) -> CpuRows:
-        _require(0 < len(taps) <= _MOST_TAPS * x.width and len(taps) % x.width == 0, "causal_conv")
+        require(0 < len(taps) <= _MOST_TAPS * x.width and len(taps) % x.width == 0, "causal_conv")
         self._recording.keep(taps)
         states, out = self._states(x, cache, part, len(taps) - x.width), self._recording.rows(x.count, x.width)
         kernel = "causal_conv silu" if activation == "silu" else "causal_conv"
@@ -194,7 +120,7 @@ class CpuOps:
         heads = len(rule.rates)
         values_fit = a.width == b.width == len(rule.dt_bias) == heads and v.width == heads * rule.value_size
         keys_fit = rule.key_size > 0 and k.width % rule.key_size == 0 and heads * rule.key_size % k.width == 0
-        _require(values_fit and keys_fit and q.width == k.width and self._same_rows(v, q, k, a, b), "delta_rule")
+        require(values_fit and keys_fit and q.width == k.width and self._same_rows(v, q, k, a, b), "delta_rule")
         self._recording.keep(rule)
         states, out = self._states(v, cache, part, rule.key_size * v.width), self._recording.rows(v.count, v.width)
         constants = rule.rates.address, rule.dt_bias.address, rule.key_size, rule.value_size, int(rule.tiled)
@@ -206,7 +132,7 @@ class CpuOps:
     ) -> CpuRows:
         heads, size = dt.width, space.state_size
         groups_fit = size > 0 and b.width % size == 0 and heads * size % b.width == 0 and self._alike(b, c)
-        _require(groups_fit and x.width % heads == 0 and self._same_rows(x, b, dt), "state_space")
+        require(groups_fit and x.width % heads == 0 and self._same_rows(x, b, dt), "state_space")
         vectors = [self._address(vector, heads, "state_space") for vector in (space.rates, space.dt_bias, space.skip)]
         states, out = self._states(x, cache, part, size * x.width), self._recording.rows(x.count, x.width)
         self._call("state_space", *states, out, x, b, c, dt, *vectors, size, float(space.least_step))
@@ -216,14 +142,14 @@ class CpuOps:
         storage: CpuStateCache = cache.storage
         sizes = storage.group.sizes
         is_there = 0 <= cache.layer < storage.group.layers and 0 <= part < len(sizes) and sizes[part] == size
-        _require(is_there and cache.table.width == 2 and self._same_rows(x, cache.table), "a recurrent layer's state")
+        require(is_there and cache.table.width == 2 and self._same_rows(x, cache.table), "a recurrent layer's state")
         self._recording.keep(storage)
         return *storage.part_words(cache.layer, part), cache.table
 
     def route(
         self, logits: CpuRows, used: int, renormalise: bool, scoring: Scoring = SOFTMAX
     ) -> tuple[CpuChoices, CpuRows]:
-        _require(0 < used <= logits.width and (scoring.sigmoid or scoring.preference is None), "route")
+        require(0 < used <= logits.width and (scoring.sigmoid or scoring.preference is None), "route")
         scores = self.activate(logits, "sigmoid") if scoring.sigmoid else logits
         ranked_by = logits if scoring.preference is None else self.scale_columns(scores, None, scoring.preference)
         factors = self._address(scoring.factors, logits.width, "route")
@@ -236,7 +162,7 @@ class CpuOps:
     ) -> CpuRows:
         ids, experts = choices
         inputs_fit = x.width in (stack.columns, ids.width * stack.columns) and self._same_rows(x, ids)
-        _require(inputs_fit and len(stack.runs) == 1 and stack.rows % (experts * PANEL_ROWS) == 0, "experts")
+        require(inputs_fit and len(stack.runs) == 1 and stack.rows % (experts * PANEL_ROWS) == 0, "experts")
         self._recording.keep(stack)
         run, rows = stack.runs[0], stack.rows // experts
         out = self._recording.rows(x.count, ids.width * rows)
@@ -247,13 +173,13 @@ class CpuOps:
         return out
 
     def head_linear(self, x: CpuRows, stack: CpuMatrix, heads: int) -> CpuRows:
-        _require(x.width == heads * stack.columns, "head_linear")
+        require(x.width == heads * stack.columns, "head_linear")
         in_order = self._recording.constant(np.arange(heads, dtype=np.int32))
         for_every_row = replace(in_order, count=x.count, stride=0, width=heads)
         return self.routed_linear(x, stack, CpuChoices(for_every_row, heads))
 
     def mix(self, outputs: CpuRows, weights: CpuRows) -> CpuRows:
-        _require(outputs.width % weights.width == 0 and self._same_rows(outputs, weights), "mix")
+        require(outputs.width % weights.width == 0 and self._same_rows(outputs, weights), "mix")
         out = self._recording.rows(outputs.count, outputs.width // weights.width)
         self._call("mix", out, outputs, weights)
         return out
@@ -264,7 +190,7 @@ class CpuOps:
         return out
 
     def put_rows(self, x: CpuRows, indices: CpuRows, rows: CpuRows) -> CpuRows:
-        _require(rows.width == x.width and self._same_rows(rows, indices), "put_rows")
+        require(rows.width == x.width and self._same_rows(rows, indices), "put_rows")
         out = self.scale(x, 1.0)
         self._call("put_rows", out, rows, indices)
         return out

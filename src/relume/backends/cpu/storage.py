@@ -1,20 +1,35 @@
 """The CPU's caches. Each block holds all layers of its group, so the memory in use is one piece."""
 
 from relume.backends import memory, paging
-from relume.backends.caches import CacheGroup, KVGroup, KVPrecision, StateGroup
+from relume.backends.caches import CacheGroup, KVGroup, StateGroup
 from relume.backends.cpu.operands import VALUE_BYTES, address_of
 from relume.backends.cpu.packing import round_up
+from relume.types.errors import ConfigError
 
 SHEET_TOKENS = 16
 _CACHE_LINE = 64
 _PAGE = 4096
 
 
-def kv_layer_bytes(heads: int, head_size: int, block_size: int, precision: KVPrecision) -> int:
+def sheet_kind(group: KVGroup) -> str:
+    """As the kernels' names have it."""
+    if group.latent_size and group.precision != "f16":
+        raise ConfigError(
+            f"This model's cache is compressed already (MLA), and has no {group.precision} form; use f16."
+        )
+    return "latent" if group.latent_size else group.precision
+
+
+def _sheet_bytes(group: KVGroup, block_size: int) -> int:
     """The keys and values of one block in one layer, as csrc/kernels/sheets.h lays them out."""
-    code_bytes, steps = (2, 1) if precision == "f16" else (1, 2)
-    token = 2 * round_up(head_size, SHEET_TOKENS) * code_bytes + steps * VALUE_BYTES
-    return heads * round_up(block_size, SHEET_TOKENS) * token
+    bytes_a_column, steps = {"f16": (4, 1), "u8": (2, 2), "latent": (2, 1)}[sheet_kind(group)]
+    token = round_up(group.head_size, SHEET_TOKENS) * bytes_a_column + steps * VALUE_BYTES
+    return group.kv_heads * round_up(block_size, SHEET_TOKENS) * token
+
+
+def kv_layer_bytes(group: KVGroup, block_size: int) -> int:
+    """Its sheets, and then its notes."""
+    return _sheet_bytes(group, block_size) + round_up(block_size * group.note_size * VALUE_BYTES, _CACHE_LINE)
 
 
 def _part_bytes(group: StateGroup) -> list[int]:
@@ -22,10 +37,7 @@ def _part_bytes(group: StateGroup) -> list[int]:
 
 
 def block_bytes(group: CacheGroup, block_size: int) -> int:
-    if isinstance(group, KVGroup):
-        layer = kv_layer_bytes(group.kv_heads, group.head_size, block_size, group.precision)
-    else:
-        layer = sum(_part_bytes(group))
+    layer = kv_layer_bytes(group, block_size) if isinstance(group, KVGroup) else sum(_part_bytes(group))
     # An odd number of pages keeps a sequence's blocks out of each other's cache sets.
     pages = -(-group.layers * layer // _PAGE)
     return (pages | 1) * _PAGE
@@ -48,9 +60,16 @@ class CpuKVCache(CpuCache):
 
     def layer_words(self, layer: int) -> tuple[int, ...]:
         """The start of `Pages` in csrc/kernels/pages.h."""
-        heads, head_size = self.group.kv_heads, self.group.head_size
-        layer_bytes = kv_layer_bytes(heads, head_size, self.block_size, self.group.precision)
-        return address_of(self.blocks) + layer * layer_bytes, self.blocks.shape[1], self.block_size, heads, head_size
+        shape = self.group.kv_heads, self.group.head_size, self.group.value_size
+        return self._layer_address(layer), self.blocks.shape[1], self.block_size, *shape
+
+    def note_words(self, layer: int) -> tuple[int, ...]:
+        """The start of `Notes` in csrc/kernels/selection.h."""
+        start = self._layer_address(layer) + _sheet_bytes(self.group, self.block_size)
+        return start, self.blocks.shape[1], self.block_size, self.group.note_size
+
+    def _layer_address(self, layer: int) -> int:
+        return address_of(self.blocks) + layer * kv_layer_bytes(self.group, self.block_size)
 
 
 class CpuStateCache(CpuCache):

@@ -134,7 +134,7 @@ class TorchBackend:
             return TorchStateCache(group, blocks, self._device)
 
     def copy_block(self, cache: TorchKVCache, source: int, target: int) -> None:
-        cache.block(target).copy_(cache.block(source))
+        cache.copy_block(source, target)
 
     def release_blocks(self, cache: TorchKVCache | TorchStateCache, blocks: range) -> None:
         cache.release(blocks)

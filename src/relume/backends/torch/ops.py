@@ -8,7 +8,17 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from relume.backends.ops import SOFTMAX, Activation, Attention, Batch, DeltaRule, LayerCache, Scoring, StateSpace
+from relume.backends.ops import (
+    SOFTMAX,
+    Activation,
+    Attention,
+    Batch,
+    DeltaRule,
+    LayerCache,
+    Scoring,
+    Selection,
+    StateSpace,
+)
 from relume.backends.torch import recurrent
 from relume.backends.torch.attention import attend, attend_by_row, attend_by_sequence, to_stored
 
@@ -20,6 +30,7 @@ _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "sigmoid": torch.sigmoid,
     "relu_squared": lambda x: x.relu().square(),
     "identity": torch.clone,
+    "signed_root": lambda x: x.abs().sqrt().copysign(x),
 }
 
 
@@ -81,6 +92,9 @@ class TorchOps:
     def scale_parts(self, x: Tensor, factors: Tensor) -> Tensor:
         return (torch.unflatten(x, 1, (factors.shape[1], -1)) * factors[:, :, None]).flatten(1)
 
+    def sum_parts(self, x: Tensor, parts: int) -> Tensor:
+        return torch.unflatten(x, 1, (parts, -1)).sum(2)
+
     def clamp(self, x: Tensor, low: float, high: float) -> Tensor:
         return x.clamp(low, high)
 
@@ -105,15 +119,30 @@ class TorchOps:
 
     def store_kv(self, k: Tensor, v: Tensor, batch: Batch, cache: LayerCache) -> None:
         slots = cache.storage.locate(cache.table, batch.table_starts, batch.cache_indices)
-        for stored, new in zip(cache.storage.slots[cache.layer], (k, v), strict=True):
+        for stored, new in zip(cache.storage.slots[cache.layer], (k, v), strict=False):  # latent keys go alone
             stored.index_copy_(0, slots, to_stored(new, stored.shape[2]))
 
     def attend(
-        self, q: Tensor, attention: Attention, batch: Batch, cache: LayerCache, sinks: Tensor | None = None
+        self,
+        q: Tensor,
+        attention: Attention,
+        batch: Batch,
+        cache: LayerCache,
+        sinks: Tensor | None = None,
+        selection: Selection | None = None,
     ) -> Tensor:
         if not len(q):
             return q
-        return (attend_by_row if self._capturable else attend_by_sequence)(q, attention, batch, cache, sinks)
+        return (attend_by_row if self._capturable else attend_by_sequence)(q, attention, batch, cache, sinks, selection)
+
+    def store_notes(self, notes: Tensor, batch: Batch, cache: LayerCache, every: int = 1) -> None:
+        stored = cache.storage.notes[cache.layer][:, : notes.shape[1]]
+        slots = cache.storage.locate(cache.table, batch.table_starts, batch.cache_indices)
+        stored[slots] = torch.where((batch.cache_indices[:, None] + 1) % every == 0, notes, stored[slots])
+
+    def read_notes(self, batch: Batch, cache: LayerCache, back: int) -> Tensor:
+        slots = cache.storage.locate(cache.table, batch.table_starts, (batch.cache_indices - back).clamp(min=0))
+        return torch.index_select(cache.storage.notes[cache.layer], 0, slots)
 
     def full_attention(
         self, q: Tensor, k: Tensor, v: Tensor, attention: Attention, first: Tensor, last: Tensor

@@ -16,7 +16,8 @@ def require_f16(precision: KVPrecision) -> None:
 def block_bytes(group: CacheGroup, block_size: int) -> int:
     if isinstance(group, KVGroup):
         require_f16(group.precision)
-        return group.layers * 2 * block_size * group.kv_heads * group.head_size * torch.float16.itemsize
+        codes = (1 if group.latent_size else 2) * group.kv_heads * group.head_size * torch.float16.itemsize
+        return group.layers * block_size * (codes + group.note_size * torch.float32.itemsize)
     return group.layers * sum(group.sizes) * torch.float32.itemsize
 
 
@@ -26,15 +27,24 @@ def _discard(contiguous: Tensor) -> None:
 
 
 class TorchKVCache:
-    """F16, as (layers, keys or values, slots, heads, head size). A slot holds one token."""
+    """F16, as (layers, keys or values, slots, heads, head size). A slot holds one token; latents have no values."""
 
     def __init__(self, group: KVGroup, blocks: int, block_size: int, device: torch.device) -> None:
-        self.block_size = block_size
-        size = group.layers, 2, blocks * block_size, group.kv_heads, group.head_size
+        self.group, self.block_size = group, block_size
+        self.notes = torch.empty(group.layers, blocks * block_size, group.note_size, dtype=torch.float32, device=device)
+        size = group.layers, 1 if group.latent_size else 2, blocks * block_size, group.kv_heads, group.head_size
         self.slots = torch.empty(size, dtype=torch.float16, device=device)
 
     def block(self, index: int) -> Tensor:
         return self.slots[:, :, index * self.block_size : (index + 1) * self.block_size]
+
+    def copy_block(self, source: int, target: int) -> None:
+        self.block(target).copy_(self.block(source))
+        notes = torch.unflatten(self.notes, 1, (self.notes.shape[1] // self.block_size, self.block_size))
+        notes[:, target] = notes[:, source]
+
+    def keys_and_values(self, layer: int) -> tuple[Tensor, Tensor]:
+        return self.slots[layer, 0], self.slots[layer, -1, :, :, : self.group.value_size]
 
     def locate(self, block_table: Tensor, table_starts: Tensor, indices: Tensor) -> Tensor:
         """The slots of cache indices."""
@@ -42,8 +52,8 @@ class TorchKVCache:
         return blocks.long() * self.block_size + indices % self.block_size
 
     def release(self, blocks: range) -> None:
-        for keys_or_values in self.slots.flatten(0, 1):
-            _discard(keys_or_values[blocks.start * self.block_size : blocks.stop * self.block_size])
+        for by_slot in (*self.slots.flatten(0, 1), *(self.notes if self.group.note_size else ())):
+            _discard(by_slot[blocks.start * self.block_size : blocks.stop * self.block_size])
 
 
 class TorchStateCache:

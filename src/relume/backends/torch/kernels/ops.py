@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from relume.backends.ops import Activation, Attention, Batch, LayerCache
+from relume.backends.ops import Activation, Attention, Batch, LayerCache, Selection
 from relume.backends.torch.attention import to_stored
 from relume.backends.torch.kernels import flash, linear, rowwise
 from relume.backends.torch.kernels.grids import PROGRAMS, ceil_div, power_of_two
@@ -20,7 +20,7 @@ _NO_WINDOW = 2**31 - 1
 
 
 class TritonOps(TorchOps):
-    """Only the recurrences, which are the plain ones, read a value back, and only when they are not being captured."""
+    """Only ops that it leaves to `TorchOps` read a value back, and only when they are not being captured."""
 
     def embed(self, table: TorchMatrix, ids: Tensor) -> Tensor:
         (run,) = table
@@ -53,7 +53,7 @@ class TritonOps(TorchOps):
         return out
 
     def activate(self, x: Tensor, activation: Activation, times: Tensor | None = None) -> Tensor:
-        if times is None or activation in ("identity", "relu_squared"):
+        if times is None or activation in ("identity", "relu_squared", "signed_root"):
             return super().activate(x, activation, times)
         out = x.new_empty(x.shape)
         rowwise.gate[_along_rows(x)](out, x, times, x.stride(0), times.stride(0), activation, x.shape[1], _TILE)
@@ -65,16 +65,25 @@ class TritonOps(TorchOps):
         return out
 
     def store_kv(self, k: Tensor, v: Tensor, batch: Batch, cache: LayerCache) -> None:
+        if cache.storage.group.latent_size:
+            super().store_kv(k, v, batch, cache)
+            return
         flash.store[_along_rows(k)](
             *(*cache.storage.slots[cache.layer], k, v, batch.cache_indices, batch.table_starts, cache.table),
             *(k.stride(0), v.stride(0), k.shape[1], cache.storage.block_size, _TILE),
         )
 
     def attend(
-        self, q: Tensor, attention: Attention, batch: Batch, cache: LayerCache, sinks: Tensor | None = None
+        self,
+        q: Tensor,
+        attention: Attention,
+        batch: Batch,
+        cache: LayerCache,
+        sinks: Tensor | None = None,
+        selection: Selection | None = None,
     ) -> Tensor:
-        if not len(q):
-            return q
+        if not len(q) or selection or cache.storage.group.latent_size:  # the kernel is dense, and wants values
+            return super().attend(q, attention, batch, cache, sinks, selection)
         keys, values = cache.storage.slots[cache.layer]
         reach = batch.cache_indices, batch.last_visible, attention.window or _NO_WINDOW
         pages = batch.table_starts, cache.table, cache.storage.block_size
