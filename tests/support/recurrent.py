@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from relume.backends.caches import StateGroup
-from relume.backends.ops import DeltaRule, LayerCache
+from relume.backends.ops import DeltaRule, LayerCache, StateSpace
 
 FRESH = -1
 
@@ -46,6 +46,38 @@ class Delta:
         return ops.delta_rule(*ops.split(x, self.widths), rule, cache, part)
 
 
+@dataclass
+class Mamba:
+    groups: int
+    heads: int
+    head_size: int
+    size: int  # of the state, for each column of a head
+    least_step: float = 0.0
+
+    def __post_init__(self):
+        rng = np.random.default_rng(1)
+        self.rates = -np.exp(rng.uniform(-5, 1, self.heads)).astype(np.float32)
+        self.dt_bias, self.skip = rng.standard_normal((2, self.heads), np.float32)
+        inner, by_group = self.heads * self.head_size, self.groups * self.size
+        self.widths = [inner, by_group, by_group, self.heads]  # of x, b, c and dt
+        self.width, self.state_size = sum(self.widths), inner * self.size
+
+    def apply(self, ops, backend, x, cache, part):
+        space = StateSpace(self.size, *map(backend.vector, (self.rates, self.dt_bias, self.skip)), self.least_step)
+        return ops.state_space(*ops.split(x, self.widths), space, cache, part)
+
+    def in_float64(self, tokens):
+        """Not as a recurrence: each output is a sum over the earlier tokens, as in attention."""
+        x, b, c, dt = np.split(tokens.astype(np.float64), np.cumsum(self.widths)[:-1], axis=1)
+        x = x.reshape(len(tokens), self.heads, -1)
+        b, c = (each.reshape(len(tokens), self.groups, -1).repeat(self.heads // self.groups, 1) for each in (b, c))
+        steps = np.maximum(np.logaddexp(0, dt + self.dt_bias), self.least_step)
+        faded = np.cumsum(steps * self.rates, axis=0).T
+        decays = np.tril(np.exp(np.tril(faded[:, :, None] - faded[:, None])))
+        weights = np.einsum("ths,uhs->htu", c, b) * decays * steps.T[:, None]
+        return (np.einsum("htu,uhv->thv", weights, x) + x * self.skip[:, None]).reshape(len(tokens), -1)
+
+
 LAYERS = {
     "conv": Conv(1100, 4, "silu"),
     "conv of 3 taps": Conv(21, 3, None),
@@ -54,6 +86,10 @@ LAYERS = {
     "delta, grouped": Delta(2, 6, 24, 16),
     "delta, tiled": Delta(2, 6, 16, 56, tiled=True),
     "delta, many small heads": Delta(9, 18, 5, 7),
+    "mamba of 64": Mamba(1, 2, 64, 128),
+    "mamba of 80, grouped": Mamba(2, 6, 80, 16, least_step=0.3),
+    "mamba, many small heads": Mamba(9, 18, 7, 5),
+    "mamba of 150": Mamba(1, 1, 150, 3),
 }
 
 

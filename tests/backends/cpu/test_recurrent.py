@@ -13,6 +13,7 @@ from tests.support.recurrent import (
     LAYERS,
     Conv,
     Delta,
+    Mamba,
     Slots,
     chain,
     from_scratch,
@@ -43,6 +44,23 @@ def test_the_delta_rule_is_right(backend, rng):
         state += k[row, :, :, None] * delta[:, None]
         expected.append(np.einsum("hk,hkv->hv", q[row], state).ravel() / np.sqrt(24))
     np.testing.assert_allclose(from_scratch(backend, layer, tokens), expected, atol=5e-7)
+
+
+@pytest.mark.parametrize("name", [name for name, layer in LAYERS.items() if isinstance(layer, Mamba)])
+def test_the_state_space_is_right(backend, rng, name):
+    layer = LAYERS[name]
+    tokens = tokens_for(layer, rng, 30)
+    tokens[3, -layer.heads :], tokens[4, -layer.heads :] = 200, -200  # a step that forgets all, and one of nothing
+    expected = layer.in_float64(tokens)
+    errors = np.abs(from_scratch(backend, layer, tokens) - expected)
+    assert errors[:3].max() < 2e-6 * np.abs(expected[:3]).max()  # before the large step hides the rest
+    assert errors.max() < 2e-6 * np.abs(expected).max()
+
+
+def test_groups_that_do_not_share_out_the_heads_are_refused(backend, rng):
+    layer = Mamba(2, 3, 16, 4)
+    with pytest.raises(ModelError, match="state_space"):
+        from_scratch(backend, layer, tokens_for(layer, rng, 1))
 
 
 @pytest.mark.parametrize("count", [1, 4])

@@ -1,4 +1,4 @@
-"""The recurrent ops of every back end, against transformers' delta rule and PyTorch's convolution."""
+"""The recurrent ops of every back end, against transformers' delta rule, PyTorch's convolution and NumPy."""
 
 import numpy as np
 import pytest
@@ -7,12 +7,24 @@ from torch.nn import functional
 from transformers.models.qwen3_5.modeling_qwen3_5 import torch_recurrent_gated_delta_rule
 
 from relume.backends.torch.backend import TorchBackend
-from tests.support.recurrent import FRESH, LAYERS, Conv, Slots, chain, from_scratch, through_snapshots, tokens_for
+from tests.support.recurrent import (
+    FRESH,
+    LAYERS,
+    Conv,
+    Mamba,
+    Slots,
+    chain,
+    from_scratch,
+    through_snapshots,
+    tokens_for,
+)
 
 pytestmark = pytest.mark.parametrize("layer", LAYERS.values(), ids=LAYERS)
 
 
 def reference(layer, tokens):
+    if isinstance(layer, Mamba):
+        return layer.in_float64(tokens)
     x = torch.tensor(tokens)
     if isinstance(layer, Conv):
         weights = torch.tensor(layer.taps).T[:, None]
