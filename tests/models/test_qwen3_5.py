@@ -151,9 +151,7 @@ def test_a_folder_without_its_processor_gets_qwen3_5s_colours_and_limits_not_qwe
 
 
 def test_an_mmproj_with_deepstack_is_refused_by_name(tmp_path):
-    vlm = tiny_vlm("qwen3_5")
-    vlm.config["vision_config"]["deepstack_visual_indexes"] = [1]
-    model, mmproj = vlm.save_gguf(tmp_path)
+    model, mmproj = tiny_vlm("qwen3_5").save_gguf(tmp_path)[0], tiny_vlm("qwen3_vl").save_gguf(tmp_path / "other")[1]
     with pytest.raises(relume.ModelError, match="DeepStack"):
         relume.VLMPipeline(model, mmproj=mmproj)
 

@@ -98,7 +98,7 @@ class TinyModel:
     def save(self, folder, dtype=np.float32):
         folder = Path(folder)
         folder.mkdir(parents=True, exist_ok=True)
-        tensors = {name: np.ascontiguousarray(values, dtype) for name, values in self.tensors.items()}
+        tensors = {name: np.asarray(values, dtype, order="C") for name, values in self.tensors.items()}
         save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
         (folder / "config.json").write_text(json.dumps(self.config), encoding="utf-8")
         write_hf_tokenizer(folder)

@@ -2,7 +2,7 @@
 
 model = tiny_vlm("qwen2_vl")
 model.save(folder)                # a Hugging Face folder
-model.save_gguf(folder)           # model.gguf and mmproj.gguf; only Qwen3.5's former has the picture tokens
+model.save_gguf(folder)           # model.gguf and mmproj.gguf; the newer families' former has the picture tokens
 """
 
 import json
@@ -13,10 +13,13 @@ import numpy as np
 from PIL import Image
 from tokenizers import Tokenizer
 
+from tests.support import tiny_gemma4_tower, tiny_qwen3_vl
 from tests.support.tiny_models import TinyModel, tiny_model
 from tests.support.tiny_tokenizer import EOS_ID, VOCAB_SIZE
 
+GEMMA4S = ("gemma4", "gemma4_26b", "gemma4_unified")  # the first is as E2B is
 FAMILIES = ("idefics3", "qwen2_vl", "qwen2_5_vl", "qwen3_5", "qwen3_5_moe", "llava", "gemma3")
+FAMILIES += ("qwen3_vl", "qwen3_vl_moe", *GEMMA4S)
 WIDTH, INNER, LAYERS, HEADS, PATCH, TILE, TEXT_WIDTH = 32, 96, 4, 2, 4, 32, 64
 
 _PLACES = [f"<row_{row}_col_{column}>" for row in (1, 2, 3) for column in (1, 2, 3)]
@@ -28,10 +31,11 @@ TOKENS = {
     **dict.fromkeys(_QWENS, _QWEN_TOKENS),
     "llava": ["<image>"],
     "gemma3": ["<image_soft_token>", "<start_of_image>", "<end_of_image>"],
+    **{family: ["<|image|>", "<|image>", "<image|>", "<|video|>", "<|audio|>"] for family in GEMMA4S},
 }
 _QWEN_TAG = "<|vision_start|><|image_pad|><|vision_end|>"
 TAGS = {"idefics3": "<image>", "llava": "<image>", "gemma3": "<start_of_image>"}
-TAGS |= dict.fromkeys(_QWENS, _QWEN_TAG)
+TAGS |= dict.fromkeys(_QWENS, _QWEN_TAG) | dict.fromkeys(GEMMA4S, "<|image|>")
 
 
 def chat_template(family):
@@ -62,7 +66,8 @@ class TinyVLM:
     tower: dict[str, np.ndarray]
 
     def save(self, folder):
-        decoder = {self._decoder_name(name): values for name, values in self.text.tensors.items()}
+        tensors = tiny_qwen3_vl.as_published(self.text) if self.family == "qwen3_vl_moe" else self.text.tensors
+        decoder = {self._decoder_name(name): values for name, values in tensors.items()}
         folder = TinyModel(self.config, decoder | self.tower).save(folder)
         tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
         tokenizer.add_special_tokens(TOKENS[self.family])
@@ -85,29 +90,35 @@ class TinyVLM:
         if self.family.startswith("qwen2"):
             text.architecture = "qwen2vl"
             text.keys["rope.dimension_sections"] = [*self.config["rope_scaling"]["mrope_section"], 0]
-        elif self.family.startswith("qwen3_5"):
-            text.more_tokens = _QWEN_TOKENS + [f"[PAD{index}]" for index in range(len(_QWEN_TOKENS), 16)]
+        elif self.family.startswith("qwen3_vl"):
+            tiny_qwen3_vl.amend_gguf(text, self.config)
+        if self.family.startswith(("qwen3", "gemma4")):
+            tokens = TOKENS[self.family]
+            text.more_tokens = tokens + [f"[PAD{index}]" for index in range(len(tokens), 16)]
             text.chat_template = chat_template(self.family)
         return text
 
     def _decoder_name(self, name):
         if self.family == "idefics3":
             return name.replace("model.", "model.text_model.")
-        if self.family.startswith("qwen3_5"):
-            return name.replace("model.", "model.language_model.")
+        if self.family.startswith(("qwen3", "gemma4")):
+            return name.replace("model.", "model.language_model.", 1)
         return name if self.family.startswith("qwen") else "language_model." + name
 
 
 def tiny_vlm(family="idefics3", seed=0):
-    kind = {"idefics3": "llama", "llava": "llama", "qwen2_vl": "qwen2", "qwen2_5_vl": "qwen2"}.get(
-        family, family + "_text"
-    )
-    text = tiny_model(kind, seed, vocab_size=VOCAB_SIZE + 16)
+    kind, changes = _DECODERS.get(family, (family + "_text", {}))
+    text = tiny_model(kind, seed, vocab_size=VOCAB_SIZE + 16, **changes)
     config, images, shapes = _BUILDERS[family](family, text.config)
     rng = np.random.default_rng(seed + 100)
     tower = {name: _random(rng, name, shape) for name, shape in shapes.items()}
-    config = {**config, "model_type": family, "eos_token_id": EOS_ID}
+    config = {**config, "model_type": family.removesuffix("_26b"), "eos_token_id": EOS_ID}
     return TinyVLM(family, text, config, {**_COLOURS, **images}, tower)
+
+
+# A model_type and changes to its config, where that is not the family's own text model as it is.
+_DECODERS = {"idefics3": ("llama", {}), "llava": ("llama", {}), "qwen2_vl": ("qwen2", {}), "qwen2_5_vl": ("qwen2", {})}
+_DECODERS |= tiny_qwen3_vl.DECODERS | tiny_gemma4_tower.DECODERS
 
 
 _QWEN_NAMES = ("image_token_id", "vision_start_token_id", "vision_end_token_id", "video_token_id")
@@ -119,8 +130,12 @@ _TILED = {**_VISION, "num_hidden_layers": LAYERS, "num_attention_heads": HEADS, 
 
 def _random(rng, name, shape):
     values = rng.standard_normal(shape, np.float32)
+    if name.endswith(("_min", "_max")):  # about a tenth of the values lie beyond
+        return np.array((1.5 + values * 0.2) * (-1 if name.endswith("_min") else 1), np.float32)
+    if "q_norm" in name:  # stands in for the scale of scores that Gemma 4 does without
+        return (values * 0.2 + 1) * 0.4
     if len(shape) == 1:
-        return values * 0.2 + name.endswith(".weight")
+        return values * 0.2 + name.endswith((".weight", "std_scale"))
     return values if "position_embedding" in name or "pos_embed" in name else values / math.prod(shape[1:]) ** 0.5
 
 
@@ -192,6 +207,23 @@ def _qwen3_5(family, text):
     return config | _QWEN_IDS, images, qwen3_5_tower_shapes(vision)
 
 
+def _qwen3_vl(family, text):
+    config, images, shapes = _qwen3_5(family, tiny_qwen3_vl.text_config(family, text))
+    config["vision_config"]["deepstack_visual_indexes"] = [0, 2]
+    merger = {"norm": (4 * WIDTH,), "linear_fc1": (4 * WIDTH,) * 2, "linear_fc2": (TEXT_WIDTH, 4 * WIDTH)}
+    for number in (0, 1):
+        shapes |= _modules(f"model.visual.deepstack_merger_list.{number}.", merger)
+    return config, images, shapes
+
+
+def _gemma4(family, text):
+    build = tiny_gemma4_tower.projection if family == "gemma4_unified" else tiny_gemma4_tower.tower
+    config, shapes = build(family, {**_VISION, "num_hidden_layers": LAYERS, "num_attention_heads": HEADS}, TEXT_WIDTH)
+    config |= {"text_config": text, "image_token_id": VOCAB_SIZE}
+    images = {"image_mean": [0.0] * 3, "image_std": [1.0] * 3, "do_normalize": False, "max_soft_tokens": 70}
+    return config, images | {"patch_size": PATCH, "pooling_kernel_size": 3}, shapes
+
+
 def qwen3_5_tower_shapes(vision):
     width, inner, patch = vision["hidden_size"], vision["intermediate_size"], vision["patch_size"]
     layer = {"norm1": (width,), "attn.qkv": (3 * width, width), "attn.proj": (width, width)}
@@ -205,4 +237,5 @@ def qwen3_5_tower_shapes(vision):
 
 
 _BUILDERS = {"idefics3": _idefics3, "llava": _llava, "gemma3": _gemma3, "qwen2_vl": _qwen, "qwen2_5_vl": _qwen}
-_BUILDERS |= {"qwen3_5": _qwen3_5, "qwen3_5_moe": _qwen3_5}
+_BUILDERS |= {"qwen3_5": _qwen3_5, "qwen3_5_moe": _qwen3_5, "qwen3_vl": _qwen3_vl, "qwen3_vl_moe": _qwen3_vl}
+_BUILDERS |= dict.fromkeys(GEMMA4S, _gemma4)

@@ -2,6 +2,7 @@
 
 import json
 from copy import deepcopy
+from types import SimpleNamespace
 
 import numpy as np
 from PIL import Image
@@ -56,8 +57,11 @@ class Reference:
         assert not info["missing_keys"]
         self.model.requires_grad_(False)
         self.family, self.tokenizer = self.model.config.model_type, transformers.AutoTokenizer.from_pretrained(folder)
-        name = {"idefics3": "Idefics3", "llava": "CLIP", "gemma3": "Gemma3"}.get(self.family, "Qwen2VL")
+        names = {"idefics3": "Idefics3", "llava": "CLIP", "gemma3": "Gemma3"}
+        name = "Gemma4" if self.family.startswith("gemma4") else names.get(self.family, "Qwen2VL")
         settings = json.loads((folder / "preprocessor_config.json").read_bytes()) | image_settings
+        if self.family == "gemma4_unified":  # its own needs torchvision, and joins each square of patches into one
+            settings |= {"patch_size": settings["patch_size"] * 3, "pooling_kernel_size": 1}
         self.images = getattr(transformers, name + "ImageProcessorPil")(**settings)
 
     def inputs(self, messages):
@@ -85,6 +89,12 @@ class Reference:
             }
             tokenizer = transformers.AutoTokenizer.from_pretrained(config.name_or_path, extra_special_tokens=names)
             processor = transformers.Gemma3Processor(self.images, tokenizer, None, config.mm_tokens_per_image)
+        elif self.family.startswith("gemma4"):  # as Qwen's below, but that spells a picture out
+            inputs, tag = self.images(pictures, return_tensors="pt"), "<|image|>"
+            marks = SimpleNamespace(boi_token="<|image>", image_token=tag, eoi_token="<image|>")
+            spell, (first, *rest) = transformers.Gemma4Processor.replace_image_token, text.split(tag)
+            text = first + "".join(spell(marks, inputs, index) + piece for index, piece in enumerate(rest))
+            return {**inputs, **self.tokenizer(text, return_tensors="pt")}
         else:  # Qwen's processor cannot be built without its video half, which needs torchvision
             inputs, pad = self.images(pictures, return_tensors="pt"), "<|image_pad|>"
             first, *rest = text.split(pad)
@@ -93,12 +103,28 @@ class Reference:
             return {**inputs, **self.tokenizer(text, return_tensors="pt")}
         return processor(text=text, images=[pictures], return_tensors="pt")
 
+    def embeddings(self, inputs):
+        """Of Qwen3-VL's and Gemma 4's pictures, with the former's DeepStack features beside them."""
+        import torch
+
+        layout = inputs.get("image_grid_thw", inputs.get("image_position_ids"))
+        output = self.model.model.get_image_features(inputs["pixel_values"], layout, return_dict=True)
+        parts = [output.pooler_output, *getattr(output, "deepstack_features", ())]
+        return torch.cat(
+            [torch.cat(list(part)) if isinstance(part, tuple | list) else part for part in parts], 1
+        ).numpy()
+
     def log_probs(self, inputs, answer):
         """Those from which each token of `answer` is chosen."""
         import torch
 
         ids = torch.cat([inputs["input_ids"], torch.tensor([answer[:-1]])], 1)
         given = {name: value for name, value in inputs.items() if name.startswith(("pixel", "image"))}
-        if kinds := {"gemma3": "token_type_ids"}.get(self.family, "qwen" in self.family and "mm_token_type_ids"):
+        if self.family.startswith(("gemma", "qwen")):
+            kinds = "token_type_ids" if self.family == "gemma3" else "mm_token_type_ids"
             given[kinds] = (ids == self.model.config.image_token_id).long()
+        if self.family == "gemma4_unified":  # its `forward` alone would let pictures see ahead in full layers too
+            given["attention_mask"] = self.model.create_masks_for_generate(
+                self.model.config, self.model.get_input_embeddings()(ids), None, None, None, given[kinds]
+            )
         return self.model(ids, **given, use_cache=False).logits[0, -len(answer) :].log_softmax(-1).numpy()

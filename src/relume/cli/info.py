@@ -49,8 +49,6 @@ def _facts(model: str, options: LoadOptions) -> Iterator[tuple[str, str]]:
     """What is known comes before the error that says why a model cannot be run."""
     from relume.backends.devices import open_backend
     from relume.loading.vetting import plan_decoder
-    from relume.sources.hub import Fetching, resolve_hub_tower
-    from relume.sources.preview import Preview
     from relume.sources.resolve import resolve
 
     backend = open_backend(options.device, kv_precision=options.kv_cache_type)
@@ -65,12 +63,9 @@ def _facts(model: str, options: LoadOptions) -> Iterator[tuple[str, str]]:
         if architecture := metadata.get("general.architecture") or metadata.get("model_type"):
             yield "Architecture", f"{architecture!s:.100}"
         raise
-    yield from _plan_facts(source, checkpoint, plan, backend, options).items()
+    yield from _plan_facts(source, plan, backend, options).items()
     yield "Tokenizer", _tokenizer(source, checkpoint)
-    if isinstance(source, Preview) and source.origin and source.format.separate_tower:
-        with suppress(ModelError):  # most repositories have none
-            tower = resolve_hub_tower(source.origin, Fetching(download=False))
-            yield "Vision tower", _files(tower)
+    yield from _tower_facts(source, checkpoint, backend, options)
 
 
 def _files(source: "Source") -> str:
@@ -95,14 +90,11 @@ def _tokenizer(source: "Source", checkpoint: "Checkpoint") -> str:
     return "with a chat template" if has_template else "without a chat template"
 
 
-def _plan_facts(
-    source: "Source", checkpoint: "Checkpoint", plan: "ModelPlan", backend: "Backend", options: LoadOptions
-) -> dict[str, str]:
+def _plan_facts(source: "Source", plan: "ModelPlan", backend: "Backend", options: LoadOptions) -> dict[str, str]:
     from relume.backends.host_memory import total_memory
     from relume.loading.memory import warn_if_too_large
     from relume.loading.placement import place
-    from relume.loading.vetting import context_length, plan_from_headers
-    from relume.models.multimodal import has_tower, holds_own_tower, tower_part
+    from relume.loading.vetting import context_length
 
     config, placement = plan.config, place(plan, backend, options.quantize)
     warn_if_too_large(source.name, placement.size)
@@ -116,7 +108,7 @@ def _plan_facts(
     stack = config.stack.within(context)
     cache_facts, context_bytes = _cache_facts(stack.cache_groups_in(options.kv_cache_type), backend, context)
     needed = placement.size + context_bytes
-    facts = {
+    return {
         "Architecture": f"{config.architecture}: {_shape(stack, config.width)}",
         "Parameters": f"{values.total():,}",
         "Vocabulary": f"{config.vocab_size:,} tokens",
@@ -127,15 +119,38 @@ def _plan_facts(
         "Memory": f"{format_size(needed)} for weights and one full context, of {format_size(total_memory())}",
         "Device": backend.describe(),
     }
-    if (has_tower(checkpoint.metadata) or holds_own_tower(checkpoint.metadata)) and tower_part(checkpoint).tensors:
-        from relume.loading.vision import image_settings
-        from relume.models.towers.families import plan_tower
 
-        _, tower = plan_from_headers(source, lambda opened: plan_tower(opened, image_settings(source)))
-        size = format_size(place(tower, backend, options.quantize and "q8_0").size)
-        layers = len(tower.config.stack.layers)
-        facts["Vision tower"] = f"{layers} layers, width {tower.config.width}; {size} more with pictures"
-    return facts
+
+def _tower_facts(
+    source: "Source", checkpoint: "Checkpoint", backend: "Backend", options: LoadOptions
+) -> Iterator[tuple[str, str]]:
+    """A model whose tower is of no use still runs on text, so that is no error here."""
+    from relume.loading.placement import place
+    from relume.loading.vision import plan_preview
+    from relume.models.multimodal import has_audio, has_other_tower, has_tower, holds_own_tower, tower_part
+    from relume.sources.hub import Fetching, resolve_hub_tower
+    from relume.sources.preview import Preview
+
+    metadata, holder = checkpoint.metadata, None
+    if has_other_tower(metadata):
+        yield "Vision tower", "not usable: Relume does not run this family's"
+    elif (has_tower(metadata) or holds_own_tower(metadata)) and tower_part(checkpoint).tensors:
+        holder = source
+    elif isinstance(source, Preview) and source.origin and source.format.separate_tower:
+        with suppress(ModelError):  # most repositories have none
+            holder = resolve_hub_tower(source.origin, Fetching(download=False))
+    if holder:
+        try:
+            tower = plan_preview(holder)
+        except ModelError as error:
+            yield "Vision tower", f"not usable: {error}"
+        else:
+            layers = f"{count} layers" if (count := len(tower.config.stack.layers)) else "a projection alone"
+            size = format_size(place(tower, backend, options.quantize and "q8_0").size)
+            own = f"{layers}, width {tower.config.width}; {size} more with pictures"
+            yield "Vision tower", own if holder is source else _files(holder)
+    if has_audio(checkpoint):
+        yield "Audio", "its weights are left unused"
 
 
 def _shape(stack: "Stack", width: int) -> str:

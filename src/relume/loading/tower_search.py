@@ -18,7 +18,7 @@ _BF16_STEP = 2**-7  # relative; the coarsest rounding of a tower's vectors
 
 class Search(NamedTuple):
     found: Path | None
-    faults: dict[str, str]  # why each of the others cannot be it
+    faults: dict[str, ModelError]  # why each of the others cannot be it
 
 
 class _Candidate(NamedTuple):
@@ -38,11 +38,11 @@ def search_beside(model: Path, misfit: Callable[[TowerConfig], str | None]) -> S
                 raise ModelError(reason)
             fitting[name] = _Candidate(plan, checkpoint.metadata.get("general.name"))
         except ModelError as error:
-            faults[name] = str(error)
+            faults[name] = error
     models = gguf_names.models_among(gguf_names.first_shards(names))
     own = gguf_names.towers_for(model.name, fitting, models)
     own = [name for name in own if not _is_titled_for_another(name, fitting[name].title, model, models)]
-    faults |= {name: "it is named after another model there" for name in fitting if name not in own}
+    faults |= {name: ModelError("it is named after another model there") for name in fitting if name not in own}
     if not own:
         return Search(None, faults)
     best = gguf_names.one_of_copies(own, names, names)

@@ -13,11 +13,12 @@ from relume.loading.options import LoadOptions
 from relume.loading.recipe import Recipe
 from relume.loading.tower_search import search_beside
 from relume.loading.vetting import plan_from_headers
+from relume.models.blocks.attention import SelfAttention
 from relume.models.config_json import from_json, to_json
 from relume.models.decoder import DecoderConfig
-from relume.models.multimodal import has_tower, holds_own_tower
+from relume.models.multimodal import has_audio, has_other_tower, has_tower, holds_own_tower
 from relume.models.towers.config import TowerConfig
-from relume.models.towers.families import TOWERS, TowerPlan, plan_tower
+from relume.models.towers.families import TOWERS, TowerPlan, UnsupportedTowerError, plan_tower
 from relume.models.towers.tower import Tower
 from relume.sources.hub import Check, Fetching, resolve_hub_tower
 from relume.sources.resolve import Source, resolve
@@ -47,11 +48,20 @@ class TextPart:
         family = TOWERS[config.family]
         if config.output_width != self.config.width:
             return f"it makes embeddings of {config.output_width} values, and the model takes {self.config.width}"
+        if len(config.taps) != self.config.deep_pictures:
+            return f"it has {len(config.taps)} DeepStack layers, and the model takes {self.config.deep_pictures}"
         if family.marker and len(self.tokenizer.encode_ids(family.marker, add_special_tokens=False)) != 1:
             return f"the model has no {family.marker} token"
         if family.grid_positions != any(any(rope.axes) for rope in self.config.stack.ropes):
             return "they place a picture's tokens in different ways"
         return None
+
+    @property
+    def sees_ahead(self) -> bool:
+        """Whether any layer would let a picture's tokens see each other."""
+        return any(
+            isinstance(layer.mixer, SelfAttention) and layer.mixer.sees_ahead for layer in self.config.stack.layers
+        )
 
 
 def load_tower(
@@ -64,7 +74,7 @@ def load_tower(
             raise ModelError(f"The tower in {source.name} does not fit {text.name}: {reason}. Use the model's own.")
 
     def check_preview(preview: Source) -> None:
-        check(preview, _plan_preview(preview).config)
+        check(preview, plan_preview(preview).config)
 
     fetching = Fetching(loader.options.progress, check_preview, loader.options.refresh)
     with loader.stages.timing("read"):
@@ -75,11 +85,15 @@ def load_tower(
     def read_recipe(checkpoint: Checkpoint) -> Recipe:
         plan = plan_tower(checkpoint, image_settings(source))
         check(source, plan.config)  # refused before converting, not after
-        return Recipe(plan, {"config": to_json(plan.config)})
+        return Recipe(plan, {"config": to_json(plan.config), "audio": has_audio(checkpoint)})
 
     part = loader.load(source, "tower", read_recipe, backend)
     check(source, config := from_json(part.details["config"]))
-    return LoadedTower(TOWERS[config.family](config, part.weights), backend, part.weight_bytes)
+    if part.details.get("audio"):
+        logger.warning("%s also has weights for audio, which Relume leaves unused.", source.name)
+    tower = TOWERS[config.family](config, part.weights)
+    tower.mutual &= text.sees_ahead
+    return LoadedTower(tower, backend, part.weight_bytes)
 
 
 def image_settings(source: Source) -> dict[str, Any]:
@@ -89,23 +103,28 @@ def image_settings(source: Source) -> dict[str, Any]:
 
 def find_tower(mmproj: str | os.PathLike[str] | bytes, options: LoadOptions, check: Check | None = None) -> Source:
     """As `resolve`, but downloads no file that is not a tower which Relume runs."""
-    return resolve(mmproj, options.progress, check=check or _plan_preview, refresh=options.refresh)
+    return resolve(mmproj, options.progress, check=check or plan_preview, refresh=options.refresh)
 
 
-def _plan_preview(preview: Source) -> TowerPlan:
+def plan_preview(preview: Source) -> TowerPlan:
     return plan_from_headers(preview, lambda checkpoint: plan_tower(checkpoint, image_settings(preview)))[1]
 
 
 def _find_own(text: TextPart, fetching: Fetching) -> Source | None:
     if text.source is None:
         return None
+    metadata = text.source.read_metadata()
+    if has_other_tower(metadata):
+        raise UnsupportedTowerError(f"Relume does not run the vision tower of {text.name}; send it text alone.")
     if not text.source.format.separate_tower:
-        return text.source if has_tower(text.source.read_metadata()) else None
+        return text.source if has_tower(metadata) else None
     if origin := text.source.origin:
-        if holds_own_tower(text.source.read_metadata()):
+        if holds_own_tower(metadata):
             return text.source
         try:
             return resolve_hub_tower(origin, fetching)
+        except UnsupportedTowerError:
+            raise
         except ModelError as error:
             raise ModelError(f"{text.name} needs one mmproj file, given as mmproj= or --mmproj: {error}") from error
     model = text.source.files["weights.0"]
@@ -113,8 +132,11 @@ def _find_own(text: TextPart, fetching: Fetching) -> Source | None:
     found, faults = search_beside(model, text.misfit)
     if found:
         return resolve(found)
-    if holds_own_tower(text.source.read_metadata()):
+    if holds_own_tower(metadata):
         return text.source
+    if faults and all(isinstance(fault, UnsupportedTowerError) for fault in faults.values()):
+        name, fault = next(iter(faults.items()))
+        raise UnsupportedTowerError(f"{text.name} has no vision tower but {name}, beside it. {fault}")
     for name, fault in faults.items():
         logger.warning("%s cannot be the tower of %s: %s", name, text.name, fault)
     return None

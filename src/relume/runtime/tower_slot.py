@@ -26,7 +26,7 @@ class TowerSlot:
         self._tokenizer, self._context_length = model.tokenizer, model.decoder.context_length
         self._report, self._engine, self._options = model.report, engine, options
         self._lock = threading.Lock()
-        self._known_absent = False
+        self._known_absent = self._failed = False
         self._binder: PictureBinder | None = None
         if options.required and not self._load():
             raise ModelError(self._no_tower())
@@ -41,11 +41,20 @@ class TowerSlot:
         """The prompt with these pictures at their places."""
         from relume.prompts.picture_tags import PictureBinder
 
-        if not (images or self._tower()):
+        if not (images or self._may_have_tags()):
             return prompt
         tag = self._require_tower().tag
         self._binder = self._binder or PictureBinder(tag)
         return self._binder.bind(prompt, images, open_chat)
+
+    def _may_have_tags(self) -> bool:
+        """For a prompt without pictures. A tower that nobody asked for must not stop it, nor be tried for each."""
+        if self._failed and not self._engine.tile_encoder:
+            return False
+        try:
+            return self._tower() is not None
+        except InputError:
+            return False
 
     def _require_tower(self) -> "Tower":
         if tower := self._tower():
@@ -60,6 +69,7 @@ class TowerSlot:
             try:
                 return None if self._known_absent else self._load()
             except ModelError as error:  # the model still serves text, so only this request fails
+                self._failed = True
                 raise InputError(f"no picture can be read: {error}") from error
 
     def _load(self) -> "Tower | None":

@@ -7,17 +7,17 @@ import pytest
 
 import relume
 from tests.support.logits import distance
-from tests.support.tiny_vlms import FAMILIES, TEXT_WIDTH, TILE, picture, tiny_vlm
+from tests.support.tiny_vlms import FAMILIES, GEMMA4S, TILE, picture, tiny_vlm
 from tests.support.vlm_reference import ask, embeddings, load_core, question
 
 
-def llama_cpp_embeddings(model, mmproj, pixels):
+def llama_cpp_embeddings(model, mmproj, pixels, width):
     from llama_cpp import Llama
     from llama_cpp import mtmd_cpp as mtmd
 
     llama, options = Llama(str(model), n_ctx=64, verbose=False), mtmd.mtmd_context_params_default()
     options.n_threads, options.warmup, options.use_gpu = 1, False, False
-    options.image_min_tokens, options.image_max_tokens = 4, 60
+    options.image_min_tokens, options.image_max_tokens = 4, 70
     context = mtmd.mtmd_init_from_file(bytes(mmproj), llama.model, options)
     assert context
     data = (ctypes.c_uint8 * pixels.size).from_buffer_copy(pixels.tobytes())
@@ -30,7 +30,7 @@ def llama_cpp_embeddings(model, mmproj, pixels):
         chunk = mtmd.mtmd_input_chunks_get(chunks, index)
         if mtmd.mtmd_input_chunk_get_type(chunk) == mtmd.MTMD_INPUT_CHUNK_TYPE_IMAGE:
             assert mtmd.mtmd_encode_chunk(context, chunk) == 0
-            shape = mtmd.mtmd_input_chunk_get_n_tokens(chunk), TEXT_WIDTH
+            shape = mtmd.mtmd_input_chunk_get_n_tokens(chunk), width
             rows.append(np.ctypeslib.as_array(mtmd.mtmd_get_output_embd(context), shape).copy())
     mtmd.mtmd_free(context)
     return np.concatenate(rows)
@@ -45,7 +45,9 @@ def test_llama_cpp_reads_the_same_tower(family, tmp_path, tiny_llama_gguf):
     vlm.images["size"] = {"longest_edge": TILE} if family == "idefics3" else vlm.images.get("size")
     vlm.config["vision_config"] = {**vlm.config["vision_config"], "window_size": 112}  # fixed in llama.cpp
     pixels = picture(160, 24) if family.startswith("qwen") else picture(TILE, TILE)
+    pixels = picture(120, 84) if family in GEMMA4S else pixels
     model, mmproj = vlm.save_gguf(tmp_path)
-    core = load_core(model, relume.Tokenizer(vlm.save(tmp_path / "folder")), mmproj=mmproj)
+    core = load_core(model, relume.Tokenizer(vlm.save(tmp_path / "folder")), mmproj=mmproj, max_image_tokens=70)
     ours = embeddings(ask(core, [question("Hm?", pixels)])[0])
-    assert distance(ours, llama_cpp_embeddings(tiny_llama_gguf, mmproj, pixels)[-len(ours) :]) < 0.02
+    decoder = model if family.startswith("qwen3_vl") else tiny_llama_gguf  # it must take embeddings of their width
+    assert distance(ours, llama_cpp_embeddings(decoder, mmproj, pixels, ours.shape[1])[-len(ours) :]) < 0.02

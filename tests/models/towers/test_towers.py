@@ -1,6 +1,7 @@
 """Every family against transformers, from both formats."""
 
 import json
+import re
 from dataclasses import replace
 from functools import cache
 
@@ -9,14 +10,16 @@ import pytest
 from PIL import Image
 
 import relume
+from relume.models.blocks.clipped import Clip
 from relume.models.stack import Stack
 from tests.support.logits import BLOCK_SIZE, distance
 from tests.support.tiny_tokenizer import VOCAB_SIZE
-from tests.support.tiny_vlms import FAMILIES, TILE, picture, tiny_vlm
+from tests.support.tiny_vlms import FAMILIES, GEMMA4S, TILE, picture, tiny_vlm
 from tests.support.vlm_reference import Reference, ask, embeddings, load_core, question, reply
 
 TOLERANCE = 0.02  # keys and values are F16
 PICTURES = [picture(50, 30, 1), picture(27, 61, 2), picture(90, 90, 3)]
+BOUND = "model.vision_tower.encoder.layers.0.mlp.up_proj.input_min"
 # The tiny tokenizer's picture tokens would be taken for pictures by transformers.
 NO_PICTURE_TOKENS = dict.fromkeys(range(VOCAB_SIZE, VOCAB_SIZE + 16), -np.inf)
 
@@ -53,7 +56,8 @@ def test_two_turns_agree_with_transformers(family, kind, saved, tmp_path):
     folder, reference = saved(family)
     if kind == "gguf":
         model, mmproj = tiny_vlm(family).save_gguf(tmp_path)
-        core = load_core(model, relume.Tokenizer(folder), mmproj=mmproj)
+        budget = {"max_image_tokens": 70} if family in GEMMA4S else {}  # the folder's, for which GGUF has no key
+        core = load_core(model, relume.Tokenizer(folder), mmproj=mmproj, **budget)
     else:
         core = load_core(folder)
     chat = [question("What is this?", PICTURES[0])]
@@ -63,20 +67,40 @@ def test_two_turns_agree_with_transformers(family, kind, saved, tmp_path):
     assert second.stats.cached_tokens >= first.stats.prompt_tokens // step * step > 0
 
 
-def with_window(config, window):
-    layers = [replace(layer, mixer=replace(layer.mixer, window=window)) for layer in config.stack.layers]
+def with_blocks(config, half, **changes):
+    layers = [replace(layer, **{half: replace(getattr(layer, half), **changes)}) for layer in config.stack.layers]
     return replace(config, stack=Stack(tuple(layers)))
+
+
+def without(*names):
+    return lambda weights: {name: weight for name, weight in weights.items() if name not in names}
+
+
+def swapping(one, other):
+    """The weights under two prefixes."""
+    names = {one: other, other: one}
+    return lambda weights: {
+        re.sub(f"^({one}|{other})", lambda at: names[at[0]], name): each for name, each in weights.items()
+    }
 
 
 @pytest.mark.parametrize(
     ("family", "name", "mistake"),
     [
         ("qwen2_vl", "grid_positions", lambda _: False),
-        ("qwen2_5_vl", "config", lambda config: with_window(config, 0)),
-        ("qwen2_5_vl", "config", lambda config: with_window(config, config.window)),
+        ("qwen2_5_vl", "config", lambda config: with_blocks(config, "mixer", window=0)),
+        ("qwen2_5_vl", "config", lambda config: with_blocks(config, "mixer", window=config.window)),
         ("qwen3_5", "grid_positions", lambda _: False),
         ("qwen3_5", "_side", lambda side: side - 1),  # of the learned positions
+        ("qwen3_vl", "grid_positions", lambda _: False),
+        ("qwen3_vl", "_weights", swapping("taps.0", "taps.2")),
         ("gemma3", "mutual", lambda _: False),
+        ("gemma4", "config", lambda config: with_blocks(config, "mixer", clips=(Clip(),) * 4)),
+        ("gemma4", "config", lambda config: with_blocks(config, "feed_forward", clips=(Clip(),) * 3)),
+        ("gemma4", "config", lambda config: replace(config, channels_last=False)),
+        ("gemma4_26b", "mutual", lambda _: False),
+        ("gemma4_26b", "_weights", without("standard_factors")),
+        ("gemma4_unified", "_weights", swapping("rows", "columns")),
         ("llava", "config", lambda config: replace(config, stack=Stack(config.stack.layers[:2]))),
         ("idefics3", "config", lambda config: replace(config, resample=2)),
     ],
@@ -87,6 +111,16 @@ def test_a_planted_mistake_shows(family, name, mistake, saved):
     tower = core.tower.prompter().tower
     setattr(tower, name, mistake(getattr(tower, name)))
     assert compare(core, reference, [question("What is this?", PICTURES[0])])[1] > 5 * TOLERANCE
+
+
+@pytest.mark.parametrize("family", ["qwen3_vl", *GEMMA4S])
+def test_embeddings_agree_with_transformers_on_either_device(family, saved):
+    folder, reference = saved(family)
+    chat = [question("And these?", *PICTURES)]
+    for device in ("CPU", "TORCH:CPU"):
+        core = load_core(folder, device=device)
+        assert distance(embeddings(ask(core, chat)[0]), reference.embeddings(reference.inputs(chat))) < TOLERANCE / 4
+        check(core, reference, [question("What is this?", PICTURES[0])])
 
 
 @pytest.mark.parametrize("family", ["idefics3", "qwen2_vl", "qwen3_5", "llava", "gemma3"])
@@ -120,7 +154,8 @@ def test_a_folder_as_transformers_saves_it_today(family, saved, tmp_path):
     reference = saved(family)[1]
     reference.model.save_pretrained(tmp_path, save_original_format=False)
     reference.tokenizer.save_pretrained(tmp_path)
-    (tmp_path / "processor_config.json").write_text(json.dumps({"image_processor": reference.images.to_dict()}))
+    images = reference.images.to_dict() | (tiny_vlm(family).images if family == "gemma4_unified" else {})
+    (tmp_path / "processor_config.json").write_text(json.dumps({"image_processor": images}))
     check(load_core(tmp_path), reference, [question("What is this?", PICTURES[0])])
 
 
@@ -161,7 +196,12 @@ def test_max_image_tokens_is_kept_for_every_shape(family, most, expected, saved)
         ("gemma3", lambda model: model.config.update(mm_tokens_per_image=9), "mm_tokens_per_image"),
         ("llava", lambda model: model.config.update(vision_feature_layer=[-2, -3]), "vision_feature_layer"),
         ("qwen2_vl", lambda model: model.config["vision_config"].update(num_heads=5), "divisor"),
-        ("qwen3_5", lambda model: model.config["vision_config"].update(deepstack_visual_indexes=[1]), "DeepStack"),
+        ("qwen3_5", lambda model: model.config["vision_config"].update(deepstack_visual_indexes=[1]), "deepstack"),
+        ("gemma4", lambda model: model.images.update(max_soft_tokens=100), "max_soft_tokens"),
+        ("gemma4", lambda model: model.images.update(pooling_kernel_size=2), "pooling_kernel_size"),
+        ("gemma4", lambda model: model.config["vision_config"].update(standardize=True), "lacks tensor"),
+        ("gemma4", lambda model: model.tower.update({BOUND: np.array(np.nan)}), "at most its maximum"),
+        ("gemma4_26b", lambda model: model.config["vision_config"].update(standardize=False), "no use for"),
     ],
 )
 def test_what_would_run_wrongly_is_refused(family, change, message, tmp_path):

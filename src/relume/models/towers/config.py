@@ -3,17 +3,21 @@
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from relume.backends.ops import Activation
 from relume.models import metadata as limits
 from relume.models.blocks.attention import SelfAttention
 from relume.models.blocks.feed_forward import Dense
 from relume.models.blocks.norm import Norm
+from relume.models.blocks.rope import Rope
 from relume.models.conventions import Convention, Taker
 from relume.models.hf_config import ACTIVATIONS
 from relume.models.layer import Layer
 from relume.models.metadata import Metadata
 from relume.models.stack import Stack
 from relume.models.weights import Weights
+from relume.types.errors import ModelError
 
 MAX_SIDE = 8192  # of a tile or a scaled picture, in pixels
 MAX_PATCH = 128
@@ -42,16 +46,18 @@ class TowerConfig:
     pixel_range: tuple[int, ...] = ()
     frames: int = 1  # how often a patch holds each of its channels
     window: int = 0  # the side, in patches, of the squares that windowed layers attend within
+    taps: tuple[int, ...] = ()  # the layers whose results also go to the decoder: each is `output_width` more values
+    # Gemma 4's:
+    budget: int = 0  # the tokens that a picture is scaled to fill
+    channels_last: bool = False  # whether a patch has its values pixel by pixel
 
 
 def from_hf(
     family: str, vision: Metadata, images: Metadata, weights: Weights, convention: Convention
 ) -> tuple[TowerConfig, Taker]:
     """`vision` is config.json's `vision_config`, and `images` the image processor's settings."""
-    for key in ("do_resize", "do_rescale", "do_normalize"):
-        images.refuse(key, unless=True)
-    if abs(images.number("rescale_factor", 1 / 255) * 255 - 1) > 1e-6:
-        raise images.invalid("rescale_factor", "1/255")
+    require_usual_scaling(images)
+    images.refuse("do_normalize", unless=True)
     take = Taker(weights, convention, vision.count("hidden_size", limits.MAX_WIDTH))
     layer = Layer(
         _attention(vision, "num_attention_heads", take.width),
@@ -60,7 +66,8 @@ def from_hf(
     )
     stack = Stack((layer,) * vision.count("num_hidden_layers", limits.MAX_LAYERS))
     patch_size, resample = vision.count("patch_size", MAX_PATCH), images.count("resample", 5, least=0)
-    return TowerConfig(family, take.width, stack, layer.norm, patch_size, resample=resample, **_colours(images)), take
+    colours = read_colours(images)
+    return TowerConfig(family, take.width, stack, layer.norm, patch_size, resample=resample, **colours), take
 
 
 def from_gguf(
@@ -78,8 +85,8 @@ def from_gguf(
         Norm(keys.number("attention.layer_norm_epsilon"), centred=True),
     )
     stack = Stack((layer,) * keys.count("block_count", limits.MAX_LAYERS))
-    patch_size = keys.count("patch_size", MAX_PATCH)
-    return TowerConfig(family, take.width, stack, layer.norm, patch_size, resample=resample, **_colours(keys)), take
+    patch_size, colours = keys.count("patch_size", MAX_PATCH), read_colours(keys)
+    return TowerConfig(family, take.width, stack, layer.norm, patch_size, resample=resample, **colours), take
 
 
 def read_tile_size(settings: Metadata, config: TowerConfig, merge: int = 1) -> int:
@@ -87,6 +94,27 @@ def read_tile_size(settings: Metadata, config: TowerConfig, merge: int = 1) -> i
     if size // config.patch_size % merge:
         raise settings.invalid("image_size", f"a size whose patches merge in squares of {merge}")
     return size
+
+
+def require_usual_scaling(images: Metadata) -> None:
+    for key in ("do_resize", "do_rescale"):
+        images.refuse(key, unless=True)
+    if abs(images.number("rescale_factor", 1 / 255) * 255 - 1) > 1e-6:
+        raise images.invalid("rescale_factor", "1/255")
+
+
+def read_colours(settings: Metadata) -> dict[str, Any]:
+    mean = [0.0] * 3 if settings.get("image_mean") == [0] * 3 else settings.numbers("image_mean", 3)
+    return {"mean": tuple(mean), "std": tuple(settings.numbers("image_std", 3))}
+
+
+def axial_rope(head_size: int, base: float) -> Rope:
+    """Half of the pairs turn by a patch's first coordinate, and half by its second."""
+    pairs, rest = divmod(head_size, 4)
+    if rest:
+        raise ModelError("The vision tower's head size is no multiple of 4; check its config or download it again.")
+    frequencies = (base ** -(np.arange(pairs) / pairs)).astype(np.float32).tolist()
+    return Rope(tuple(frequencies * 2), axes=(0,) * pairs + (1,) * pairs)
 
 
 def _attention(settings: Metadata, heads_key: str, width: int) -> SelfAttention:
@@ -99,8 +127,3 @@ def _attention(settings: Metadata, heads_key: str, width: int) -> SelfAttention:
 def _dense(layer: Taker, activation: Activation) -> Dense:
     """By its tensors, since not every file states its width rightly."""
     return Dense(layer.height("ffn_up.weight"), activation, gated=layer.has("ffn_gate.weight"))
-
-
-def _colours(settings: Metadata) -> dict[str, Any]:
-    mean = [0.0] * 3 if settings.get("image_mean") == [0] * 3 else settings.numbers("image_mean", 3)
-    return {"mean": tuple(mean), "std": tuple(settings.numbers("image_std", 3))}

@@ -1,7 +1,7 @@
 """Qwen2-VL: the whole picture as one tile of its own shape. Qwen2.5-VL: most layers attend within windows."""
 
 import math
-from collections.abc import Container
+from collections.abc import Container, Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -10,19 +10,17 @@ from PIL.Image import Image
 from relume.backends.backend import Inputs
 from relume.backends.ops import Ops, Rows
 from relume.models.blocks.attention import SelfAttention
-from relume.models.blocks.block import Scope
+from relume.models.blocks.block import Scope, Span
 from relume.models.blocks.norm import Norm
-from relume.models.blocks.rope import Rope
 from relume.models.conventions import Convention, Taker
 from relume.models.layer import Layer
 from relume.models.metadata import MAX_LAYERS, Metadata
 from relume.models.stack import Stack
 from relume.models.towers import config as configs
-from relume.models.towers.config import BICUBIC, CLIP_COLOURS, MAX_MERGE, MAX_SIDE, TowerConfig
+from relume.models.towers.config import BICUBIC, CLIP_COLOURS, MAX_MERGE, MAX_SIDE, TowerConfig, axial_rope
 from relume.models.towers.tensors import MMPROJ, take_patches, take_projector
 from relume.models.towers.tower import Size, Tiling, Tower, squares, whole_span
 from relume.models.weights import Weights
-from relume.types.errors import ModelError
 
 HF = Convention(
     "blocks.{}.",
@@ -80,8 +78,14 @@ class Qwen2VL(Tower):
     def forward(self, ops: Ops, *inputs: Rows) -> Rows:
         patches, places, first, last, window_first, window_last, merged, *others = inputs
         scope, spans = Scope(ops, self._weights), {self.config.window: (window_first, window_last), 0: (first, last)}
-        x = self.config.stack.encode(scope, self._embed(scope, patches, *others), places, spans)
-        return self._project_twice(scope, ops.take_rows(self.config.norm.forward(scope, x, "output_norm"), merged))
+        return self._encode(scope, self._embed(scope, patches, *others), places, spans, merged)
+
+    def _encode(self, scope: Scope, x: Rows, places: Rows, spans: Mapping[int, Span], merged: Rows) -> Rows:
+        return self._merge(scope, self.config.stack.encode(scope, x, places, spans), merged)
+
+    def _merge(self, scope: Scope, x: Rows, merged: Rows) -> Rows:
+        x = self.config.norm.forward(scope, x, "output_norm")
+        return self._project_twice(scope, scope.ops.take_rows(x, merged))
 
     def _embed(self, scope: Scope, patches: Rows, *others: Rows) -> Rows:
         """`others` are the inputs that a later generation adds."""
@@ -153,11 +157,7 @@ def take_rest(config: TowerConfig, take: Taker, *projector: str) -> TowerConfig:
 
 def _with_rope(config: TowerConfig) -> TowerConfig:
     attention = _attention(config)
-    pairs, rest = divmod(attention.head_size, 4)  # for rows, and as many for columns
-    if rest:
-        raise ModelError("The vision tower's head size is no multiple of 4; check its config or download it again.")
-    frequencies = (ROPE_BASE ** -(np.arange(pairs) / pairs)).astype(np.float32).tolist()
-    rope = Rope(tuple(frequencies * 2), axes=(0,) * pairs + (1,) * pairs)
+    rope = axial_rope(attention.head_size, ROPE_BASE)
     return replace(config, stack=config.stack.with_layers(mixer=replace(attention, rope=rope)))
 
 

@@ -1,7 +1,4 @@
-"""Qwen3.5: Qwen2-VL's tower with a learned grid of positions, which is stretched over the picture.
-
-That is Qwen3-VL's tower without DeepStack, which would add features of its inner layers to the decoder's.
-"""
+"""Qwen3.5 and Qwen4: Qwen2-VL's tower with a learned grid of positions, which is stretched over the picture."""
 
 import math
 from dataclasses import replace
@@ -19,7 +16,6 @@ from relume.models.towers import qwen2_vl
 from relume.models.towers.config import HALVES, TowerConfig
 from relume.models.towers.tensors import take_positions
 from relume.models.weights import Weights
-from relume.types.errors import ModelError
 
 _DEFAULTS = {"hidden_size": 1152, "depth": 27, "patch_size": 16, "hidden_act": "gelu_pytorch_tanh"}
 _NAMES = {
@@ -61,37 +57,31 @@ def _neighbours(count: int, side: int) -> tuple[NDArray[np.int32], NDArray[np.fl
 
 
 def from_hf(settings: Metadata, images: Metadata, weights: Weights) -> TowerConfig:
+    settings.section("vision_config").refuse("deepstack_visual_indexes", unless=[])  # only Qwen3-VL's decoder uses them
+    return read_hf(settings, images, weights)
+
+
+def read_hf(settings: Metadata, images: Metadata, weights: Weights) -> TowerConfig:
     vision = settings.section("vision_config").with_defaults(_DEFAULTS)
-    _refuse_deepstack(vision.get("deepstack_visual_indexes"))
     if "image_mean" not in images and "size" not in images:  # a fine-tune may have been saved without its processor
         images = images.with_defaults(_PUBLISHED_IMAGES)
     return _take(*qwen2_vl.read_hf("qwen3_5", vision, images, weights, _HF), *_PROJECTOR)
 
 
 def from_gguf(clip: Metadata, weights: Weights) -> TowerConfig:
-    layers = clip.get("vision.is_deepstack_layers")
-    _refuse_deepstack(any(layers) if isinstance(layers, list) else layers)
     return _take(*qwen2_vl.read_gguf("qwen3_5", clip, weights, _PIXEL_RANGE), "mm.0", "mm.2")
 
 
 def from_ollama(keys: Metadata, weights: Weights) -> TowerConfig:
     """Ollama's files hold the tower beside the decoder, much as transformers has it. `keys` are those of the tower."""
-    _refuse_deepstack(keys.get("deepstack_visual_indexes"))
     keys.refuse("rope.freq_base", unless=qwen2_vl.ROPE_BASE)
     spellings = {"depth": "block_count", "hidden_size": "embedding_length", "num_heads": "attention.head_count"}
     spellings["layer_norm_eps"] = "attention.layer_norm_epsilon"
     vision = keys.with_defaults(_DEFAULTS | {name: keys.get(key) for name, key in spellings.items() if key in keys})
     images = keys.with_defaults({**HALVES, "min_pixels": _PIXEL_RANGE[0], "max_pixels": _PIXEL_RANGE[1]})
+    weights.rename("v.", "")
     weights.unfold("patch_embed.weight", 3)  # GGUF has no fifth dimension
     return _take(*qwen2_vl.read_hf("qwen3_5", vision, images, weights, _OLLAMA), *_PROJECTOR)
-
-
-def _refuse_deepstack(layers: object) -> None:
-    if layers:
-        raise ModelError(
-            "This vision tower has DeepStack layers, as Qwen3-VL's does, which Relume does not run; "
-            "use a Qwen3.5 model with its own tower."
-        )
 
 
 def _take(config: TowerConfig, take: Taker, *projector: str) -> TowerConfig:

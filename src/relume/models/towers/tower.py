@@ -36,7 +36,7 @@ class Tower(ABC):
     placeholder: str  # the token whose embeddings a tile's replace
     marker = ""  # a token that the decoder's vocabulary must have
     grid_positions = False  # whether the decoder places a tile's tokens by row and column
-    mutual = False  # whether a tile's tokens see each other in the decoder
+    mutual = False  # whether a tile's tokens see each other in the decoder, in the layers that allow it
 
     def __init__(self, config: TowerConfig, weights: Mapping[str, Matrix | Vector]) -> None:
         self.config, self._weights = config, weights
@@ -65,13 +65,15 @@ class Tower(ABC):
         """A row for each of the tile's tokens, in reading order."""
 
     def _patches(self, tile: Image) -> NDArray[np.float32]:
-        """A row for each patch, in reading order, with its values by channel, frame, row and column."""
+        """A row for each patch, in reading order. Its values usually go by channel, frame, row and column."""
         config, side = self.config, self.config.patch_size
         rows, columns = tile.height // side, tile.width // side
         pixels = np.asarray(tile)[: rows * side, : columns * side].reshape(rows, side, columns, side, 3)
         values = pixels.transpose(0, 2, 4, 1, 3).reshape(-1, 3, side * side) / np.float32(255)
         values -= np.array(config.mean, np.float32)[:, None]
         values /= np.array(config.std, np.float32)[:, None]
+        if config.channels_last:
+            values = values.swapaxes(1, 2)
         return np.tile(values, config.frames).reshape(rows * columns, -1)
 
     def _siglip(self, scope: Scope, patches: Rows, places: Rows, whole: Span) -> Rows:
