@@ -1,7 +1,7 @@
 // The IQ1, IQ2 and IQ3 types, in which an index names four or eight weights in a codebook. As in blocks.h, a struct is
 // a block of 16 rows, but backends/cpu/codebooks.py has rearranged its bits. Each says where these are:
 //
-//   high(word)       the upper bits of the four indices whose low bytes are `low[word]`, in their bytes
+//   high(word)       the upper bits of the four indices whose low bytes are `low[word]`, in the order 0, 2, 1, 3
 //   signs(index)     of 32 columns. Each eight have theirs in their own nibbles, the first eight in the lowest bit
 //   scale(group)     a small integer s, for which the group's factor is d * unit * (2 * s + 1)
 #pragma once
@@ -17,7 +17,8 @@ using Levels = Quantised<Columns, 64, false, false, false, !kWideSums && (Column
 template <class GroupCoding, int EntryColumns, int IndexBits>
 struct Coded {
     using Coding = GroupCoding;
-    static constexpr int kEntryColumns = EntryColumns, kEntries = 1 << IndexBits, kIndexWords = 64 / EntryColumns;
+    static constexpr int kEntries = 1 << IndexBits, kIndexWords = 64 / EntryColumns;
+    INLINE Ints high(int) const { return 0; }
 };
 
 // Consecutive words of indices share a word of a plane, byte by byte.

@@ -12,67 +12,55 @@ struct Codebook {
     float unit;
     int32_t type, row_bytes;  // the id in GGUF, and the size of one row's block
 
-    // They follow. Byte i has the ranks of columns i and 4 + i as nibbles. If an entry has only four columns, all
-    // entries come again in the high nibbles.
-    const int32_t* entries() const { return reinterpret_cast<const int32_t*>(this + 1); }
+    // The entries follow, twice: as the first of a pair, and as the second. OR-ed, a pair of four columns each has the
+    // ranks of columns i and 4 + i in the nibbles of byte i. A pair of eight columns each shares all those nibbles.
+    const uint32_t* entries() const { return reinterpret_cast<const uint32_t*>(this + 1); }
 };
 
-// Gathers are slow on most CPUs, and scalar loads and stores run beside the vector units. The stores are volatile, or
-// the compiler would make gathers of them.
-template <int EntryColumns, int Entries>
-INLINE void store_entries(volatile int32_t* to, const int32_t* entries, size_t a, size_t b, size_t c, size_t d) {
-    if constexpr (EntryColumns == 8) {
-        to[0] = entries[a];
-        to[kWidth] = entries[b];
-        to[2 * kWidth] = entries[c];
-        to[3 * kWidth] = entries[d];
-    } else {
-        to[0] = entries[a] | entries[Entries + b];
-        to[kWidth] = entries[c] | entries[Entries + d];
-    }
-}
-
-template <class Block>
-INLINE void look_up_entries(Words* ranks, const Block& block, const int32_t* entries) {
-    constexpr auto store_four = store_entries<Block::kEntryColumns, Block::kEntries>;
-    // Each lane of these has two whole indices.
-    alignas(64) Words even[Block::kIndexWords], odd[Block::kIndexWords];
-    if constexpr (Block::kEntries > 256) {
-        UNROLL
-        for (int word = 0; word < Block::kIndexWords; ++word) {
-            const Ints low = load(block.low[word]), high = block.high(word);
-            store(even[word], (low & 0x00FF00FF) | (high << 8 & ~0x00FF00FF));
-            store(odd[word], (low >> 8 & 0x00FF00FF) | (high & ~0x00FF00FF));
-        }
-    }
+// Replaces each pair of 16-bit indices by its entries. Gathers are slow on most CPUs, and `volatile` keeps the
+// compiler from using them.
+OUTLINE void look_up_pairs(Words* pairs, int count, const uint32_t* first, const uint32_t* second) {
     ROLLED
-    for (int word = 0; word < Block::kIndexWords; ++word, ranks += Block::kEntryColumns / 2) {
+    for (const Words* end = pairs + count; pairs < end; ++pairs) {
+        volatile int32_t* const lanes = *pairs;
         UNROLL
         for (int lane = 0; lane < kWidth; ++lane) {
-            if constexpr (Block::kEntries > 256) {
-                const uint32_t ac = even[word][lane], bd = odd[word][lane];
-                store_four(*ranks + lane, entries, ac & 0xFFFF, bd & 0xFFFF, ac >> 16, bd >> 16);
-            } else {
-                const uint32_t four = block.low[word][lane];
-                store_four(*ranks + lane, entries, four & 255, four >> 8 & 255, four >> 16 & 255, four >> 24);
-            }
+            const uint32_t pair = lanes[lane];
+            lanes[lane] = int32_t(first[pair & 0xFFFF] | second[pair >> 16]);
         }
     }
 }
 
 struct Entries {
-    alignas(64) Words ranks[32];
-    Words signs[8];
+    alignas(64) Words eights[32];  // byte i has columns i and 4 + i as nibbles, each a rank and a sign bit above it
     float scales[16][kWidth];
     int8_t codes_of_levels[16];
 
     template <class Block>
     OUTLINE void fill(const char* __restrict stored, const Codebook& codebook) __restrict {
         const Block& block = *reinterpret_cast<const Block*>(stored);
-        prefetch_lines<divide_up(sizeof(Block), 64)>(uintptr_t(stored) + 2 * sizeof(Block));
-        look_up_entries(ranks, block, codebook.entries());
+        constexpr int kPairs = 2 * Block::kIndexWords;
+        alignas(64) Words pairs[kPairs];
         UNROLL
-        for (int index = 0; index < 8; ++index) store(signs[index], block.signs(index));
+        for (int word = 0; word < Block::kIndexWords; ++word) {
+            constexpr int kLines = divide_up(sizeof(Block), 64 * Block::kIndexWords);
+            prefetch_lines<kLines>(uintptr_t(stored) + 2 * sizeof(Block) + 64 * kLines * word);
+            const Ints low = load(block.low[word]), high = block.high(word);
+            store(pairs[2 * word], (low & 0x00FF00FF) | (high << 8 & ~0x00FF00FF));
+            store(pairs[2 * word + 1], (low >> 8 & 0x00FF00FF) | (high & ~0x00FF00FF));
+        }
+        look_up_pairs(pairs, kPairs, codebook.entries(), codebook.entries() + Block::kEntries);
+        UNROLL
+        for (int index = 0; index < 8; ++index) {
+            const Ints signs = block.signs(index);
+            UNROLL
+            for (int place = 0; place < 4; ++place) {
+                const int eight = 4 * index + place;
+                const Ints ranks =
+                    kPairs == 32 ? load(pairs[eight]) : load(pairs[eight / 2]) >> place % 2 * 2 & 0x33333333;
+                store(eights[eight], ranks | (signs << (3 - place) & int32_t(0x88888888)));
+            }
+        }
         const Floats d = load_f16(block.d) * codebook.unit;
         UNROLL
         for (int group = 0; group < 256 / Block::Coding::kColumns; ++group)
@@ -113,9 +101,8 @@ struct Decoded : Coding, Entries {
     static constexpr int kGroups = 256 / Coding::kColumns, kStreamedTokens = least(kStreamedQuantTokens, 4);
 
     INLINE Ints codes(int group, int line) const {
-        const unsigned eight = group * (Coding::kLines / 2) + line / 2;
-        const Ints both = load(ranks[eight]) | (load(signs[eight / 4]) << int(3 - eight % 4) & int32_t(0x88888888));
-        return translate(codes_of_levels, both >> line % 2 * 4 & 0x0F0F0F0F);
+        const Words& eight = eights[group * (Coding::kLines / 2) + line / 2];
+        return translate(codes_of_levels, byte_bits<4>(eight, line % 2 * 4));
     }
     INLINE Floats scale(int group) const { return load(scales[group]); }
 };
@@ -147,11 +134,8 @@ struct Matrix<Decoded<Coding>> {
             const Block decoded = block(panel, index);
             const Panel<Block> weights = {&decoded, first_row};
             ROLLED
-            for (int pair = 0; pair < 8; ++pair) {
-                UNROLL
-                for (int group = 0; group < Block::kGroups / 8; ++group, x += Tokens)
-                    add_group<1>(&totals, &weights, 0, pair * (Block::kGroups / 8) + group, x);
-            }
+            for (int group = 0; group < Block::kGroups; ++group, x += Tokens)
+                add_group<1>(&totals, &weights, 0, group, x);
         }
         store_panel(totals, Panel<Block>{nullptr, first_row}, out);
     }

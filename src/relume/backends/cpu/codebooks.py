@@ -25,14 +25,14 @@ def kernel_codebook(stored_as: TensorType) -> Bytes:
     """The kernels' `Codebook`. It is never freed, so graphs may keep its address."""
     codebook = CODEBOOKS[stored_as]
     entries = (codebook.ranks << _NIBBLE_PLACES[: codebook.width]).sum(1, np.uint32)
-    if codebook.width == 4:  # again, for when an entry is the second of a word
-        entries = np.concatenate([entries, entries << 4])
+    entries = np.concatenate([entries, entries << 16 // codebook.width])
     block = np.array([stored_as.gguf_id, stored_as.block_bytes], np.int32)
     return _side_by_side(codebook.signed_levels + _CODE_ZERO, np.array([codebook.unit], np.float32), block, entries)
 
 
 def rearrange(rows: Bytes, stored_as: TensorType) -> Bytes:
     d, low, high, signs, scales = take_apart(rows, stored_as)
+    low, high = _in_pairs(low), None if high is None else _in_pairs(high)
     fields: list[NDArray[Any]]
     match stored_as:
         case TensorType.IQ1_S if high is not None:
@@ -48,6 +48,14 @@ def rearrange(rows: Bytes, stored_as: TensorType) -> Bytes:
             bits = 2 if stored_as is TensorType.IQ2_S else 1
             fields = [low, _plane(high, bits), _sign_words(signs), _join(scales, 4)]
     return _side_by_side(d, *fields).reshape(rows.shape)
+
+
+def _in_pairs(indices: Bytes) -> Bytes:
+    """Swap the middle two of every four, so that a word's even bytes are neighbours, and so are its odd ones."""
+    words = np.ascontiguousarray(indices).view(np.uint32)
+    difference = (words ^ words >> 8) & 0xFF00
+    swapped: Words = words ^ difference ^ difference << 8
+    return swapped.view(np.uint8)
 
 
 def _side_by_side(*fields: NDArray[Any]) -> Bytes:
