@@ -4,6 +4,10 @@
 #include "codebook_blocks.h"
 #include "linear.h"
 
+#if defined(__AVX512BW__)
+#include "../simd/avx512_tables.h"
+#endif
+
 namespace {
 
 // backends/cpu/codebooks.py makes these.
@@ -15,6 +19,8 @@ struct Codebook {
     // The entries follow, twice: as the first of a pair, and as the second. OR-ed, a pair of four columns each has the
     // ranks of columns i and 4 + i in the nibbles of byte i. A pair of eight columns each shares all those nibbles.
     const uint32_t* entries() const { return reinterpret_cast<const uint32_t*>(this + 1); }
+    // And once more, with each entry's upper half moved into the gaps of its lower.
+    const uint16_t* folded(int count) const { return reinterpret_cast<const uint16_t*>(entries() + 2 * count); }
 };
 
 // Replaces each pair of 16-bit indices by its entries. Gathers are slow on most CPUs, and `volatile` keeps the
@@ -29,6 +35,24 @@ OUTLINE void look_up_pairs(Words* pairs, int count, const uint32_t* first, const
             lanes[lane] = int32_t(first[pair & 0xFFFF] | second[pair >> 16]);
         }
     }
+}
+
+template <int Entries, int Count>
+OUTLINE void look_up(Words (&pairs)[Count], const Codebook& codebook) {
+#if defined(__AVX512BW__)
+    if constexpr (Entries <= kMostPermutedEntries) {
+        // The first's upper half and the second's lower change places.
+        constexpr int kDistance = Count == 32 ? 12 : 14, kGaps = Count == 32 ? 0xF0F0 : 0xCCCC;
+        ROLLED
+        for (Words& pair : pairs) {
+            const NativeInts both = look_up_shorts<Entries>(codebook.folded(Entries), read<NativeInts>(pair));
+            const NativeInts difference = (both ^ both >> kDistance) & kGaps;
+            write(pair, both ^ difference ^ difference << kDistance);
+        }
+        return;
+    }
+#endif
+    look_up_pairs(pairs, Count, codebook.entries(), codebook.entries() + Entries);
 }
 
 struct Entries {
@@ -49,7 +73,7 @@ struct Entries {
             store(pairs[2 * word], (low & 0x00FF00FF) | (high << 8 & ~0x00FF00FF));
             store(pairs[2 * word + 1], (low >> 8 & 0x00FF00FF) | (high & ~0x00FF00FF));
         }
-        look_up_pairs(pairs, kPairs, codebook.entries(), codebook.entries() + Block::kEntries);
+        look_up<Block::kEntries>(pairs, codebook);
         UNROLL
         for (int index = 0; index < 8; ++index) {
             const Ints signs = block.signs(index);

@@ -25,9 +25,10 @@ def kernel_codebook(stored_as: TensorType) -> Bytes:
     """The kernels' `Codebook`. It is never freed, so graphs may keep its address."""
     codebook = CODEBOOKS[stored_as]
     entries = (codebook.ranks << _NIBBLE_PLACES[: codebook.width]).sum(1, np.uint32)
-    entries = np.concatenate([entries, entries << 16 // codebook.width])
+    bits = 16 // codebook.width
+    tables = entries, entries << bits, (entries | entries >> 16 << bits).astype(np.uint16)
     block = np.array([stored_as.gguf_id, stored_as.block_bytes], np.int32)
-    return _side_by_side(codebook.signed_levels + _CODE_ZERO, np.array([codebook.unit], np.float32), block, entries)
+    return _side_by_side(codebook.signed_levels + _CODE_ZERO, np.array([codebook.unit], np.float32), block, *tables)
 
 
 def rearrange(rows: Bytes, stored_as: TensorType) -> Bytes:
