@@ -1,8 +1,8 @@
 // The IQ1, IQ2 and IQ3 types, in which an index names four or eight weights in a codebook. As in blocks.h, a struct is
 // a block of 16 rows, but backends/cpu/codebooks.py has rearranged its bits. Each says where these are:
 //
-//   high(word)       the upper bits of the four indices whose low bytes are `low[word]`, in the order 0, 2, 1, 3
-//   signs(index)     of 32 columns. Each eight have theirs in their own nibbles, the first eight in the lowest bit
+//   high(word)       the upper bits of the four indices whose low bytes are `low[word]`. Bytes 0 and 2 are a pair
+//   signs(index)     of 32 columns. Each eight have theirs in their own nibbles, the first eight in the highest bit
 //   scale(group)     a small integer s, for which the group's factor is d * unit * (2 * s + 1)
 #pragma once
 
@@ -29,13 +29,8 @@ INLINE Ints plane_bits(const Words* plane, int word) {
 
 INLINE Ints nibble(const Words* words, int index) { return word_bits(words[index / 8], index % 8 * 4, 4); }
 
-// An even number of eight signs is set, so the top nibble follows from the others, and is stored as a scale instead.
-INLINE Ints with_parity(const Words& stored) {
-    const Ints seven = load(stored) & 0x0FFFFFFF;
-    Ints parity = seven ^ seven << 16;
-    parity = parity ^ parity << 8;
-    return seven | ((parity ^ parity << 4) & int32_t(0xF0000000));
-}
+// An even number of eight signs is set. So their running parity is stored, and a scale where its last would be 0.
+INLINE Ints from_parities(const Words& stored) { return (load(stored) & 0x0FFFFFFF) ^ load(stored) << 4; }
 
 struct IQ1_S : Coded<Levels<32, 9>, 8, 11> {
     Halves d;
@@ -50,8 +45,8 @@ struct IQ1_M : Coded<Levels<16, 9>, 8, 11> {
     Words low[8], middle[2], top[1], entry_signs, scales_low;
     INLINE Ints high(int word) const { return plane_bits<2>(middle, word) | plane_bits<1, 2>(top, word); }
     INLINE Ints signs(int index) const {
-        const Ints four = nibble(&entry_signs, index), byte = four | four << 4, half = byte | byte << 8;
-        return half | half << 16;
+        const Ints four = nibble(&entry_signs, index);
+        return four * 0x01111111 | four << 28;
     }
     INLINE Ints scale(int group) const {
         return word_bits(scales_low, 2 * group, 2) | (widen(scales_high) << 2 >> group & 4);
@@ -62,7 +57,7 @@ template <class Coding, int EntryColumns>
 struct ByteIndices : Coded<Coding, EntryColumns, 8> {
     Halves d;
     Words low[64 / EntryColumns], seven_signs[8];
-    INLINE Ints signs(int index) const { return with_parity(seven_signs[index]); }
+    INLINE Ints signs(int index) const { return from_parities(seven_signs[index]); }
     INLINE Ints scale(int group) const { return word_bits(seven_signs[group], 28, 4); }
 };
 
@@ -73,7 +68,7 @@ struct IQ2_XS : Coded<Levels<16, 43>, 8, 9> {
     Halves d;
     Words low[8], top[1], seven_signs[8], later_scales;
     INLINE Ints high(int word) const { return plane_bits<1>(top, word); }
-    INLINE Ints signs(int index) const { return with_parity(seven_signs[index]); }
+    INLINE Ints signs(int index) const { return from_parities(seven_signs[index]); }
     INLINE Ints scale(int group) const {
         return group < 8 ? word_bits(seven_signs[group], 28, 4) : nibble(&later_scales, group - 8);
     }

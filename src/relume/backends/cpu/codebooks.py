@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from relume.formats.codebooks import CODEBOOKS, take_apart
+from relume.formats.codebooks import CODEBOOKS, Codebook, take_apart
 from relume.formats.tensors import TensorType
 
 Bytes = NDArray[np.uint8]
@@ -28,19 +28,30 @@ def kernel_codebook(stored_as: TensorType) -> Bytes:
     bits = 16 // codebook.width
     tables = entries, entries << bits, (entries | entries >> 16 << bits).astype(np.uint16)
     block = np.array([stored_as.gguf_id, stored_as.block_bytes], np.int32)
-    return _side_by_side(codebook.signed_levels + _CODE_ZERO, np.array([codebook.unit], np.float32), block, *tables)
+    return _side_by_side(_codes_of_nibbles(codebook).ravel(), np.array([codebook.unit], np.float32), block, *tables)
+
+
+def _codes_of_nibbles(codebook: Codebook) -> NDArray[np.int8]:
+    """For each eight of 32 columns. Ranks of two bits leave room for two signs, of which one is another eight's."""
+    nibbles, places = np.arange(16), np.arange(4)[:, None]
+    if codebook.width == 4:
+        meanings = np.tile(nibbles, (4, 1))
+    else:
+        meanings = nibbles >> places // 2 * 2 & 3 | nibbles << places & 8
+    return codebook.signed_levels[meanings] + np.int8(_CODE_ZERO)
 
 
 def rearrange(rows: Bytes, stored_as: TensorType) -> Bytes:
     d, low, high, signs, scales = take_apart(rows, stored_as)
-    low, high = _in_pairs(low), None if high is None else _in_pairs(high)
+    if CODEBOOKS[stored_as].width == 4:
+        low, high = _in_pairs(low), None if high is None else _in_pairs(high)
     fields: list[NDArray[Any]]
     match stored_as:
         case TensorType.IQ1_S if high is not None:
             fields = [low, _plane(high, 2), _plane(high >> 2, 1), _join(scales | signs[:, ::4] & 8, 4)]
         case TensorType.IQ1_M if high is not None:
             planes = _plane(high, 2), _plane(high >> 2, 1)
-            fields = [_join(scales >> 2, 1), low, *planes, _join(signs & 1, 1), _join(scales & 3, 2)]
+            fields = [_join(scales >> 2, 1), low, *planes, _join(signs[:, np.arange(32) ^ 3] & 1, 1), _join(scales & 3, 2)]
         case TensorType.IQ2_XXS | TensorType.IQ3_XXS:
             fields = [low, _seven_signs(signs, scales)]
         case TensorType.IQ2_XS if high is not None:
@@ -81,16 +92,19 @@ def _plane(values: NDArray[Any], bits: int) -> Words:
 
 
 def _sign_words(signs: Bytes) -> Words:
-    """A word for 32 columns. The signs of each eight lie in their columns' nibbles, the first eight's lowest."""
+    """A word for 32 columns. The signs of each eight lie in their columns' nibbles, the first eight's highest."""
     words = np.zeros((len(signs), 8), np.uint32)
     for eight in range(4):
-        words |= (_spread_signs() << eight).take(signs[:, eight::4])
+        words |= (_spread_signs() << 3 - eight).take(signs[:, eight::4])
     return words
 
 
 def _seven_signs(signs: Bytes, scales: Bytes) -> Words:
-    """Every eighth sign follows from the others, so a scale takes their nibble."""
-    return _sign_words(signs) & np.uint32(0x0FFFFFFF) | scales.astype(np.uint32) << 28
+    """The running parity of the signs, from nibble to nibble. The last is always 0, so a scale takes its place."""
+    parities = _sign_words(signs)
+    for distance in (4, 8, 16):
+        parities ^= parities << distance
+    return parities | scales.astype(np.uint32) << 28
 
 
 @cache
