@@ -14,9 +14,10 @@ namespace {
 template <int Columns, int Largest>
 using Levels = Quantised<Columns, 64, false, false, false, !kWideSums && (Columns * Largest > 512)>;
 
-template <class GroupCoding, int EntryColumns, int IndexBits>
+template <int Id, class GroupCoding, int EntryColumns, int IndexBits>
 struct Coded {
     using Coding = GroupCoding;
+    static constexpr int kId = Id;  // in GGUF
     static constexpr int kEntries = 1 << IndexBits, kIndexWords = 64 / EntryColumns;
     INLINE Ints high(int) const { return 0; }
 };
@@ -32,7 +33,7 @@ INLINE Ints nibble(const Words* words, int index) { return word_bits(words[index
 // An even number of eight signs is set. So their running parity is stored, and a scale where its last would be 0.
 INLINE Ints from_parities(const Words& stored) { return (load(stored) & 0x0FFFFFFF) ^ load(stored) << 4; }
 
-struct IQ1_S : Coded<Levels<32, 9>, 8, 11> {
+struct IQ1_S : Coded<19, Levels<32, 9>, 8, 11> {
     Halves d;
     Words low[8], middle[2], top[1], scales;  // a scale's fourth bit is its group's sign
     INLINE Ints high(int word) const { return plane_bits<2>(middle, word) | plane_bits<1, 2>(top, word); }
@@ -40,7 +41,7 @@ struct IQ1_S : Coded<Levels<32, 9>, 8, 11> {
     INLINE Ints scale(int group) const { return word_bits(scales, 4 * group, 3); }
 };
 
-struct IQ1_M : Coded<Levels<16, 9>, 8, 11> {
+struct IQ1_M : Coded<29, Levels<16, 9>, 8, 11> {
     Halves d, scales_high;
     Words low[8], middle[2], top[1], entry_signs, scales_low;
     INLINE Ints high(int word) const { return plane_bits<2>(middle, word) | plane_bits<1, 2>(top, word); }
@@ -53,18 +54,18 @@ struct IQ1_M : Coded<Levels<16, 9>, 8, 11> {
     }
 };
 
-template <class Coding, int EntryColumns>
-struct ByteIndices : Coded<Coding, EntryColumns, 8> {
+template <int Id, class Coding, int EntryColumns>
+struct ByteIndices : Coded<Id, Coding, EntryColumns, 8> {
     Halves d;
     Words low[64 / EntryColumns], seven_signs[8];
     INLINE Ints signs(int index) const { return from_parities(seven_signs[index]); }
     INLINE Ints scale(int group) const { return word_bits(seven_signs[group], 28, 4); }
 };
 
-using IQ2_XXS = ByteIndices<Levels<32, 43>, 8>;
-using IQ3_XXS = ByteIndices<Levels<32, 31>, 4>;
+using IQ2_XXS = ByteIndices<16, Levels<32, 43>, 8>;
+using IQ3_XXS = ByteIndices<18, Levels<32, 31>, 4>;
 
-struct IQ2_XS : Coded<Levels<16, 43>, 8, 9> {
+struct IQ2_XS : Coded<17, Levels<16, 43>, 8, 9> {
     Halves d;
     Words low[8], top[1], seven_signs[8], later_scales;
     INLINE Ints high(int word) const { return plane_bits<1>(top, word); }
@@ -74,7 +75,7 @@ struct IQ2_XS : Coded<Levels<16, 43>, 8, 9> {
     }
 };
 
-struct IQ2_S : Coded<Levels<16, 43>, 8, 10> {
+struct IQ2_S : Coded<22, Levels<16, 43>, 8, 10> {
     Halves d;
     Words low[8], top[2], all_signs[8], scales[2];
     INLINE Ints high(int word) const { return plane_bits<2>(top, word); }
@@ -82,7 +83,7 @@ struct IQ2_S : Coded<Levels<16, 43>, 8, 10> {
     INLINE Ints scale(int group) const { return nibble(scales, group); }
 };
 
-struct IQ3_S : Coded<Levels<32, 15>, 4, 9> {
+struct IQ3_S : Coded<21, Levels<32, 15>, 4, 9> {
     Halves d;
     Words low[16], top[2], all_signs[8], scales[1];
     INLINE Ints high(int word) const { return plane_bits<1>(top, word); }

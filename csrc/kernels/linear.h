@@ -9,7 +9,7 @@ namespace {
 template <class Block>
 struct Matrix {
     using Stored = Block;
-    static constexpr bool kStreams = true;  // whether one token is bound by memory
+    static constexpr bool kAsStored = true;  // only then do several streams and unrolled groups pay
 
     const Block* data;
     int64_t rows, columns;
@@ -78,14 +78,14 @@ class Product {
     }
 
     void run() {
-        if (most_tokens_ > 1 || !Matrix<Block>::kStreams) tuning_.streams = 1;
+        if (most_tokens_ > 1 || !Matrix<Block>::kAsStored) tuning_.streams = 1;
         prepare();
         char* const* scratch = relume::thread_scratch(pool_, sizeof(Unpacked<Coding>) * groups() * kPanels);
         const int shares = divide_up(shape_.panels(), all_streamed_ ? int(tuning_.streams) : kPanels);
         parallel(pool_, span_count_ * shares, [&](int task, int thread) {
             const Span& span = spans_[task / shares];
             const int share = task % shares;
-            if constexpr (Matrix<Block>::kStreams)
+            if constexpr (Matrix<Block>::kAsStored)
                 if (tuning_.streams > 1) return stream_apart(span, share, shares);
             if (all_streamed_) return stream(span, share, 1);
             if (span.streamed) return stream(span, share * kPanels, kPanels);
@@ -182,7 +182,8 @@ class Product {
             const Stored* const weights = panel_of(span, first + p);
             for (int index = 0; index < blocks; ++index) {
                 const Block& block = shape_.block(weights, index);
-                for_groups<Block, true>([&](int group) INLINE_LAMBDA { next++->fill(block, group); });
+                for_groups<Block, Matrix<Block>::kAsStored>([&](int group)
+                                                                INLINE_LAMBDA { next++->fill(block, group); });
                 if constexpr (Block::kMinimaApart) next++->fill_minima(block);
             }
         }
