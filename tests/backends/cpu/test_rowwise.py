@@ -6,6 +6,9 @@ import pytest
 from tests.support.kernels import integers, replayed
 
 ACTIVATIONS = {
+    "identity": lambda x: x,
+    "relu_squared": lambda x: x.clip(0) ** 2,
+    "signed_root": lambda x: np.sign(x) * np.sqrt(np.abs(x)),
     "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
     "silu": lambda x: x / (1 + np.exp(-x)),
     "quick_gelu": lambda x: x / (1 + np.exp(-1.702 * x)),
@@ -54,6 +57,49 @@ def test_arithmetic_on_split_columns(backend, x):
         return ops.softcap(ops.add(ops.scale(a, 3), b, 0.5), 2)
 
     assert_close(replayed(backend, forward, x), 2 * np.tanh((3 * x[:, :21] + 0.5 * x[:, 39:]) / 2))
+
+
+def test_join_puts_parts_side_by_side(backend, x):
+    result = replayed(backend, lambda ops, x: ops.join(ops.split(x, [21, 1, 38])[::-1]), x)
+    np.testing.assert_array_equal(result, np.hstack([x[:, 22:], x[:, 21:22], x[:, :21]]))
+
+
+@pytest.mark.parametrize(("low", "high"), [(-0.5, 1.0), (-np.inf, 0.25), (0.0, np.inf)])
+def test_clamp_lets_a_nan_through(backend, x, low, high):
+    x[3, 7] = np.nan
+    np.testing.assert_array_equal(replayed(backend, lambda ops, x: ops.clamp(x, low, high), x), x.clip(low, high))
+
+
+def test_scale_columns(backend, rng, x):
+    factors, offsets = rng.standard_normal((2, 60), np.float32)
+
+    def result(*vectors):
+        vectors = [None if each is None else backend.vector(each) for each in vectors]
+        return replayed(backend, lambda ops, x: ops.scale_columns(x, *vectors), x)
+
+    np.testing.assert_array_equal(result(factors, offsets), x * factors + offsets)
+    np.testing.assert_array_equal(result(factors, None), x * factors)
+    np.testing.assert_array_equal(result(None, offsets), x + offsets)
+
+
+@pytest.mark.parametrize("parts", [1, 3, 12])
+def test_parts_of_a_row_are_scaled_and_summed(backend, x, parts):
+    by_part = x[:, parts:].reshape(200, parts, -1)
+
+    def scaled(ops, x):
+        return ops.scale_parts(*ops.split(x, [parts, 60 - parts])[::-1])
+
+    def summed(ops, x):
+        return ops.sum_parts(ops.split(x, [parts, 60 - parts])[1], parts)
+
+    np.testing.assert_array_equal(replayed(backend, scaled, x), (by_part * x[:, :parts, None]).reshape(200, -1))
+    assert_close(replayed(backend, summed, x), by_part.sum(2, dtype=np.float64))
+
+
+def test_position_factors(backend):
+    indices = integers(0, 15, 16, 31, 32, 111, 2**20, 2**31 - 1)
+    result = replayed(backend, lambda ops, indices: ops.position_factors(indices, 16, 0.1), indices)
+    assert_close(result[:, 0], 1 + 0.1 * np.log(1 + indices // 16))
 
 
 @pytest.mark.parametrize("pairs", [15, 4])

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from relume.backends.caches import KVGroup
-from relume.backends.ops import Attention
+from relume.backends.ops import Attention, Scoring
 from relume.formats.tensors import TensorType
 from tests.support.kernels import integers, mixture, pack_matrix, random_rows, store_and_attend
 
@@ -102,7 +102,9 @@ def test_rms_norm(agree, width, size, rng):
     agree(lambda b: b.run(lambda ops, x: ops.rms_norm(ops.split(x, [8, width])[1], b.vector(weight), 0.01), [x]))
 
 
-@pytest.mark.parametrize("activation", ["silu", "gelu", "gelu_tanh", "quick_gelu", "sigmoid"])
+@pytest.mark.parametrize(
+    "activation", ["silu", "gelu", "gelu_tanh", "quick_gelu", "sigmoid", "relu_squared", "signed_root"]
+)
 @pytest.mark.filterwarnings("ignore:overflow encountered in exp")  # the interpreter's sigmoid, on its way to 0
 @pytest.mark.parametrize("gated", [False, True])
 def test_activations(agree, activation, gated, rng):
@@ -148,6 +150,55 @@ def test_ops_on_whole_rows(agree, rng):
             return ops.take_rows(ops.softcap(ops.add(ops.scale(x, 0.3), normed, -2.0), 1.5), picks)
 
         return backend.run(forward, inputs)
+
+    agree(compute)
+
+
+def test_ops_on_columns_and_parts(agree, rng):
+    inputs, vectors = [normal(rng, 5, 63), integers(0, 15, 16, 111, 2**20)], normal(rng, 2, 60)
+
+    def compute(backend):
+        def forward(ops, x, indices):
+            (few, many), (factors, offsets) = ops.split(x, [3, 60]), map(backend.vector, vectors)
+            results = [
+                ops.scale_columns(many, *pair) for pair in [(factors, offsets), (factors, None), (None, offsets)]
+            ]
+            results += [ops.clamp(many, -0.5, 1.0), ops.clamp(many, -np.inf, 0.0), ops.scale_parts(many, few)]
+            return ops.join([*results, ops.sum_parts(many, 4), ops.position_factors(indices, 16, 0.1)])
+
+        return backend.run(forward, inputs)
+
+    agree(compute)
+
+
+@pytest.mark.parametrize(
+    ("sigmoid", "prefers", "renormalise"), [(False, False, True), (True, False, False), (True, True, True)]
+)
+@pytest.mark.parametrize("tokens", [1, 9])
+def test_other_routers_and_experts_with_biases(agree, tokens, sigmoid, prefers, renormalise, rng):
+    data, biases, factors = normal(rng, 6 * 16, 32).view(np.uint8), normal(rng, 6 * 16), normal(rng, 6)
+    inputs = [normal(rng, tokens, 32), rng.integers(-2, 2, (tokens, 6)).astype(np.float32)]
+
+    def compute(backend):
+        preference = backend.vector(np.float32([0, 0.3, 0, -0.2, 0.3, 0])) if prefers else None
+        stack = pack_matrix(backend, (TensorType.F32, data))
+
+        def forward(ops, x, logits):
+            choices, weights = ops.route(logits, 3, renormalise, Scoring(sigmoid, preference, backend.vector(factors)))
+            return ops.join([weights, ops.routed_linear(x, stack, choices, backend.vector(biases))])
+
+        return backend.run(forward, inputs)
+
+    agree(compute)
+
+
+@pytest.mark.parametrize("tokens", [1, 9])
+def test_head_linear(agree, tokens, rng):
+    data, x = normal(rng, 3 * 16, 32).view(np.uint8), normal(rng, tokens, 8 + 3 * 32)
+
+    def compute(backend):
+        stack = pack_matrix(backend, (TensorType.F32, data))
+        return backend.run(lambda ops, x: ops.head_linear(ops.split(x, [8, 3 * 32])[1], stack, 3), [x])
 
     agree(compute)
 

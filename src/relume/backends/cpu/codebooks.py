@@ -51,7 +51,13 @@ def rearrange(rows: Bytes, stored_as: TensorType) -> Bytes:
             fields = [low, _plane(high, 2), _plane(high >> 2, 1), _join(scales | signs[:, ::4] & 8, 4)]
         case TensorType.IQ1_M if high is not None:
             planes = _plane(high, 2), _plane(high >> 2, 1)
-            fields = [_join(scales >> 2, 1), low, *planes, _join(signs[:, np.arange(32) ^ 3] & 1, 1), _join(scales & 3, 2)]
+            fields = [
+                _join(scales >> 2, 1),
+                low,
+                *planes,
+                _join(signs[:, np.arange(32) ^ 3] & 1, 1),
+                _join(scales & 3, 2),
+            ]
         case TensorType.IQ2_XXS | TensorType.IQ3_XXS:
             fields = [low, _seven_signs(signs, scales)]
         case TensorType.IQ2_XS if high is not None:

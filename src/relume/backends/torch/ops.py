@@ -132,7 +132,9 @@ class TorchOps:
         selection: Selection | None = None,
     ) -> Tensor:
         if not len(q):
-            return q
+            return q[:, : q.shape[1] // attention.head_size * cache.storage.group.value_size]
+        if selection:  # a choice covers no later token
+            batch = batch._replace(last_visible=batch.cache_indices)
         return (attend_by_row if self._capturable else attend_by_sequence)(q, attention, batch, cache, sinks, selection)
 
     def store_notes(self, notes: Tensor, batch: Batch, cache: LayerCache, every: int = 1) -> None:
