@@ -112,9 +112,7 @@ def lookup_cases(core: Core, context: int) -> dict[str, tuple[list[list[int]], d
 
 def compare_lookup(args: argparse.Namespace) -> None:
     options = [ModelOptions(threads=args.threads, no_prompt_lookup=off) for off in (False, True)]
-    cores = [
-        Core.load(args.model, read_properties((), (), each.properties(lookup_by_default=True))) for each in options
-    ]
+    cores = [Core.load(args.model, read_properties((), (), each.properties(speculate=True))) for each in options]
     clock = time.thread_time if args.threads == 1 else time.perf_counter  # the former leaves out other programs
     for label, (prompts, fields) in lookup_cases(cores[0], args.context).items():
         speeds, drafted, accepted = [], 0, 0

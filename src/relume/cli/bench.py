@@ -52,7 +52,8 @@ def bench(
     from relume.runtime.properties import read_properties
     from relume.types.scheduler_config import SchedulerConfig
 
-    require(not (options.draft_model or options.prompt_lookup), "random tokens cannot show what speculation gains")
+    speculates = options.draft_model or options.prompt_lookup or options.mtp
+    require(not speculates, "random tokens cannot show what speculation gains")
     loaded = load_model(model, read_properties([], [], options.properties()).load)
     options.report(loaded.report)
     processor: Processor | None = getattr(loaded.backend, "processor", None)

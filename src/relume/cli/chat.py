@@ -44,7 +44,7 @@ def chat(
     from relume.runtime.properties import read_properties
 
     fields = generation.fields(default_seed=int.from_bytes(os.urandom(4)))
-    properties = options.properties(lookup_by_default=True) | template_property(chat_options.chat_template)
+    properties = options.properties(speculate=True) | template_property(chat_options.chat_template)
     core = Core.load(model, read_properties((), (), properties))
     options.report(core.load_report)
     if not core.tokenizer.chat_template:

@@ -41,7 +41,7 @@ def generate(
 
     chat.refuse_with(raw)
     fields = generation.fields(default_seed=int.from_bytes(os.urandom(4)))
-    properties = options.properties(lookup_by_default=True) | template_property(chat.chat_template)
+    properties = options.properties(speculate=True) | template_property(chat.chat_template)
     text = _read_prompt() if prompt is None else prompt
     if not text:
         raise InputError("the prompt is empty; give one as an argument or on standard input")

@@ -102,7 +102,13 @@ class ModelOptions:
     ] = None
     no_cache: Annotated[bool, _option(_MODEL, "Convert in memory and write nothing.", "--no-cache")] = False
     refresh: Refresh = False
-    draft_model: Annotated[str | None, _option(_MODEL, "Speculate with this smaller model of the same family.")] = None
+    draft_model: Annotated[
+        str | None, _option(_MODEL, "Speculate with a smaller model of the family, an MTP file or Gemma's assistant.")
+    ] = None
+    mtp: Annotated[
+        bool | None,
+        _option(_MODEL, "Speculate with the model's MTP head. Default: on the CPU, if it has one.", "--mtp/--no-mtp"),
+    ] = None
     prompt_lookup: Annotated[
         bool,
         _option(
@@ -123,10 +129,11 @@ class ModelOptions:
             not (self.prompt_lookup and self.no_prompt_lookup), "give --prompt-lookup or --no-prompt-lookup, not both"
         )
 
-    def properties(self, lookup_by_default: bool = False) -> dict[str, Any]:
-        """The keywords for a pipeline."""
+    def properties(self, speculate: bool = False) -> dict[str, Any]:
+        """The keywords for a pipeline. With `speculate`, it uses the drafters that suit unless told otherwise."""
         from relume.runtime.properties import default_scheduler_config, draft_model
 
+        by_default = speculate and self._suits_drafts()
         scheduler = default_scheduler_config()
         scheduler.cache_size = self.kv_cache_size or 0
         return {
@@ -137,18 +144,19 @@ class ModelOptions:
             "refresh": self.refresh,
             "cache_dir": None if self.no_cache else cache_folder(self.cache_dir),
             "draft_model": None if self.draft_model is None else draft_model(self.draft_model),
-            "prompt_lookup": self.prompt_lookup or (lookup_by_default and self._suits_lookup()),
+            "prompt_lookup": self.prompt_lookup or (by_default and not self.no_prompt_lookup),
+            "mtp": self.mtp if self.mtp is not None else "auto" if by_default else False,
             "mmproj": self.mmproj,
             "max_image_tokens": self.max_image_tokens,
             "vision_encoder_properties": {} if self.vision_device is None else {"device": self.vision_device},
             "progress": is_terminal("stderr"),
         }
 
-    def _suits_lookup(self) -> bool:
+    def _suits_drafts(self) -> bool:
         """On other devices, drafts may change an answer, and each padded size of a step is another graph to capture."""
         from relume.backends.devices import is_native
 
-        return not self.no_prompt_lookup and self.draft_model is None and is_native(self.device)
+        return self.draft_model is None and is_native(self.device)
 
     def report(self, load: LoadReport) -> None:
         """Say so if loading wrote to the user's disk."""

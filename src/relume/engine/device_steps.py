@@ -31,10 +31,11 @@ class DeviceSteps:
         groups: Sequence[tuple[CacheGroup, int]],
         block_size: int,
         longest_table: int,
+        recurrent: bool,
     ) -> None:
         self._device, self._graphs, self._forward = device, graphs, forward
         self._groups, self._block_size, self._longest_table = groups, block_size, longest_table
-        self._recurrent = any(isinstance(group, StateGroup) for group, _ in groups)
+        self._recurrent = recurrent
 
     def run(self, batch: Batch, draws: Sequence[Draw | None]) -> Sequence[Logits | Drawn]:
         """`draws` has an entry for each row of logits."""

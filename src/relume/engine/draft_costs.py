@@ -5,6 +5,7 @@ Times are rough, and in units of one step for a lone short sequence. They err to
 
 from relume.backends.caches import KVGroup
 from relume.loading.model import LoadedModel
+from relume.loading.step_bytes import StepBytes
 
 _DENSE_ROW = 0.25  # what each further row adds to a step, with its logits
 _ROUTED_ROW = 0.6  # it mostly needs other experts, which must be read
@@ -16,9 +17,9 @@ _HOPELESS = 0.85  # if drafts must be surer than this, they gain less than looki
 
 
 class DraftCosts:
-    def __init__(self, model: LoadedModel, block_size: int) -> None:
-        decoder = model.decoder
-        self._row = _ROUTED_ROW if decoder.routed else _DENSE_ROW
+    def __init__(self, model: LoadedModel, block_size: int, row: float = 0.0, margin: float = _MARGIN) -> None:
+        decoder, self._margin = model.decoder, margin
+        self._row = row or (_ROUTED_ROW if decoder.routed else _DENSE_ROW)
         attending = [group for group in decoder.cache_groups if isinstance(group, KVGroup)]
         self._drafted_row = self._row + _STATE_COPY * (len(attending) < len(decoder.cache_groups))
         byte_time = _KV_BYTE / model.weight_bytes
@@ -40,4 +41,14 @@ class DraftCosts:
         attention = sum(min(length, reach) * time for reach, time in self._attention)
         products = (1 + self._row * (rows - 1)) / rows  # a token's share of them
         cost, saving = self._drafted_row + _DRAFTED_ATTENTION * attention, products + attention
-        return max(cost / saving, self._drafted_row / products) + _MARGIN  # never less for a longer sequence
+        return max(cost / saving, self._drafted_row / products) + self._margin  # never less for a longer sequence
+
+
+class HeadCosts(DraftCosts):
+    """A head's chances are measured in every step that it drafts, so they need no margin."""
+
+    def __init__(self, model: LoadedModel, block_size: int, head: StepBytes) -> None:
+        step = sum(model.step_bytes)
+        routed_share = model.step_bytes.experts / step
+        super().__init__(model, block_size, row=_DENSE_ROW * (1 - routed_share) + routed_share, margin=0.0)
+        self.head_pass = sum(head) / step  # what one draft takes to make

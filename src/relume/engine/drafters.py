@@ -31,6 +31,15 @@ class Drafter(Protocol):
         """Called when the plan has run."""
 
 
+def limit_for_model(config: GenerationConfig, takes_ngrams: bool = False) -> int:
+    """`Drafter.limit`, for drafts that come from logits."""
+    if config.max_ngram_size and not takes_ngrams:
+        raise ConfigError("max_ngram_size is for prompt_lookup, not for a draft model; leave it at 0")
+    if config.assistant_confidence_threshold:
+        return _MOST_CONFIDENT_DRAFTS
+    return config.num_assistant_tokens or DEFAULT_DRAFTS
+
+
 class PromptLookup:
     """Guesses that what followed the last few tokens before will follow them again.
 
@@ -48,23 +57,28 @@ class PromptLookup:
         return config.num_assistant_tokens or DEFAULT_DRAFTS
 
     def propose(self, plan: StepPlan, scheduler: Scheduler) -> None:
-        if plan.tokens >= self._costs.full_step:
-            return
-        for work in plan.works:
-            # The first token does not wait for the prompt to be indexed.
-            if work.job.draft_limit and work.job.stats.generated_tokens and (guess := self._guess(work, plan)):
-                scheduler.make_draft_room(work, plan, len(guess), evict=False)
-                work.add_drafts(guess[: work.draft_room])
+        if plan.tokens < self._costs.full_step:
+            for work in plan.works:
+                self.draft(work, plan, scheduler)
+
+    def draft(self, work: Work, plan: StepPlan, scheduler: Scheduler, to_beat: float = 0.0) -> bool:
+        """Returns whether it added any. The first must be right with a chance of `to_beat` or more."""
+        # The first token does not wait for the prompt to be indexed.
+        looks = plan.tokens < self._costs.full_step and work.job.draft_limit and work.job.stats.generated_tokens
+        if looks and (guess := self._guess(work, plan, to_beat)):
+            scheduler.make_draft_room(work, plan, len(guess), evict=False)
+            work.add_drafts(guess[: work.draft_room])
+        return work.drafted > 0
 
     def review(self, plan: StepPlan) -> None:
         pass
 
-    def _guess(self, work: Work, plan: StepPlan) -> list[int]:
+    def _guess(self, work: Work, plan: StepPlan, to_beat: float) -> list[int]:
         job, tokens = work.job, work.sequence.tokens
         if (repeats := self._repeats.get(job)) is None:
             repeats = self._repeats[job] = Repeats(job.rules.config.max_ngram_size or DEFAULT_NGRAM)
         repeats.read(tokens)
-        if repeats.best_chance() < self._costs.least_ever:
+        if repeats.best_chance() < max(self._costs.least_ever, to_beat):
             return []
         most = min(job.draft_limit, plan.budget)
         return repeats.guess(tokens, most, self._costs.least_chance(plan.tokens, len(tokens)))
@@ -81,11 +95,7 @@ class ModelDrafter:
         self._vocab_size = vocab_size  # the ids that both models have
 
     def limit(self, config: GenerationConfig) -> int:
-        if config.max_ngram_size:
-            raise ConfigError("max_ngram_size is for prompt_lookup, not for a draft model; leave it at 0")
-        if config.assistant_confidence_threshold:
-            return _MOST_CONFIDENT_DRAFTS
-        return config.num_assistant_tokens or DEFAULT_DRAFTS
+        return limit_for_model(config)
 
     def propose(self, plan: StepPlan, scheduler: Scheduler) -> None:
         for work in plan.works:

@@ -2,8 +2,8 @@
 
 import logging
 from collections import deque
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, replace
 from time import perf_counter
 from typing import TYPE_CHECKING
 
@@ -11,10 +11,11 @@ import numpy as np
 
 from relume.backends.backend import Draw, Drawn
 from relume.engine.assembly import assemble, host_bytes
-from relume.engine.draft_costs import DraftCosts
+from relume.engine.draft_costs import DraftCosts, HeadCosts
 from relume.engine.drafters import Drafter, ModelDrafter, PromptLookup
 from relume.engine.graph_cache import GraphCache
 from relume.engine.guards import TurnLock, fork_watchers, interrupts_held
+from relume.engine.head_drafter import HeadDrafter
 from relume.engine.intake import Intake
 from relume.engine.jobs.job import Job
 from relume.engine.pictures import Tile
@@ -23,6 +24,7 @@ from relume.engine.runner import Runner
 from relume.engine.scheduler import Scheduler, StepPlan, Work
 from relume.engine.submission import Submission
 from relume.engine.tile_encoder import TileEncoder
+from relume.loading.draft_head import LoadedHead
 from relume.loading.model import LoadedModel
 from relume.sampling.logits import Logits
 from relume.types.errors import ConfigError, RelumeError
@@ -57,23 +59,20 @@ class Engine:
         model: LoadedModel,
         config: SchedulerConfig,
         graphs: GraphCache,
-        draft: LoadedModel | None = None,
+        draft: LoadedModel | LoadedHead | None = None,
         prompt_lookup: bool = False,
         replicas: int = 1,
+        suppressed_tokens: Collection[int] = (),
     ) -> None:
         """`replicas` is how many processes on this host run the same model, and share its memory."""
-        if draft and prompt_lookup:
-            raise ConfigError("draft_model and prompt_lookup cannot be used together; choose one")
-        runners, cache, self._allowance = assemble([model, draft] if draft else [model], config, graphs, replicas)
+        runners, cache, self._allowance = assemble(_models(model, draft), config, graphs, replicas)
         self._runner: Runner | None = runners[0]
-        self._drafter: Drafter | None = PromptLookup(DraftCosts(model, config.block_size)) if prompt_lookup else None
-        if draft:
-            self._drafter = ModelDrafter(runners[1], _shared_vocabulary(model, draft), draft.decoder.context_length)
+        self._drafter = _drafter(model, draft, prompt_lookup, runners, config.block_size)
         self._scheduler, self._cache = Scheduler(config, cache), cache
         self._lock = TurnLock()
         self._jobs: dict[Request, Job] = {}  # the unfinished ones, in order of arrival
         self._mail: deque[Request] = deque()  # requests that are new or have ended: how other threads reach a step
-        self._intake = Intake(model, config.enable_prefix_caching, cache.planner, self._mail.append)
+        self._intake = Intake(model, config.enable_prefix_caching, cache.planner, self._mail.append, suppressed_tokens)
         self._graphs, self._load_report = graphs, model.report
         self._usages: deque[float] = deque(maxlen=1000)
         self._max_usage = 0.0
@@ -299,6 +298,31 @@ class Engine:
 
 def _draws(plan: StepPlan) -> list[Draw | None]:
     return [work.job.plain_draw(work.sequence, ahead) for work in plan.works for ahead in range(work.chunk.logit_rows)]
+
+
+def _models(model: LoadedModel, draft: LoadedModel | LoadedHead | None) -> list[LoadedModel]:
+    """Those that need caches. A head is part of its model."""
+    if isinstance(draft, LoadedHead):
+        return [replace(model, decoder=draft.decoder, weight_bytes=model.weight_bytes + draft.weight_bytes)]
+    return [model, draft] if draft else [model]
+
+
+def _drafter(
+    model: LoadedModel,
+    draft: LoadedModel | LoadedHead | None,
+    prompt_lookup: bool,
+    runners: list[Runner],
+    block_size: int,
+) -> Drafter | None:
+    lookup = PromptLookup(DraftCosts(model, block_size)) if prompt_lookup else None
+    if draft is None:
+        return lookup
+    if isinstance(draft, LoadedHead):
+        costs = HeadCosts(model, block_size, draft.step_bytes)
+        return HeadDrafter(runners[0].for_head(draft.decoder), draft.decoder.has_own_keys, costs, lookup)
+    if lookup:
+        raise ConfigError("draft_model and prompt_lookup cannot be used together; choose one")
+    return ModelDrafter(runners[1], _shared_vocabulary(model, draft), draft.decoder.context_length)
 
 
 def _shared_vocabulary(model: LoadedModel, draft: LoadedModel) -> int:

@@ -29,10 +29,12 @@ class Intake:
         prefix_caching: bool,
         planner: CheckpointPlanner | None,
         on_end: Callable[[Request], None],
+        suppressed_tokens: Collection[int] = (),
     ) -> None:
         self._vocab_size, self._context_length = model.decoder.config.vocab_size, model.decoder.context_length
         self._tokenizer, self._grammars = model.tokenizer, GrammarCompiler(model.tokenizer)
         self._prefix_caching, self._planner, self._on_end = prefix_caching, planner, on_end
+        self._suppressed = [token for token in suppressed_tokens if token < self._vocab_size]
 
     def job(self, submission: Submission, drafter: Drafter | None) -> Job:
         prompt, config, pictures, text = submission.tokens, submission.config, submission.pictures, submission.text
@@ -41,7 +43,7 @@ class Intake:
         if pictures and pictures.mutual and config.echo:
             raise ConfigError("echo cannot score a picture whose tokens see each other; leave it out for this model")
         config = config.copy()
-        rules = Rules(config, tokens, self._vocab_size, self._context_length, submission.trim)
+        rules = Rules(config, tokens, self._vocab_size, self._context_length, submission.trim, self._suppressed)
         grammar = None
         if config.structured_output_config is not None:
             started = perf_counter()

@@ -1,19 +1,21 @@
 """Runs a step's chunks through the decoder, in replays of bounded size."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from copy import copy
 from functools import partial
 from itertools import chain, repeat
-from typing import overload
+from typing import TypeAlias, overload
 
 import numpy as np
 
 from relume.backends.backend import Accelerator, Backend, Draw, Drawn, Inputs
-from relume.backends.caches import KVGroup
+from relume.backends.caches import KVGroup, StateGroup
 from relume.backends.ops import Batch, Cache, Ops, Rows
 from relume.engine.device_steps import PADDED_SIZES, DeviceSteps
 from relume.engine.graph_cache import GraphCache
 from relume.engine.replay import Chunk, Replay
 from relume.models.decoder import Decoder
+from relume.models.drafting import DraftingDecoder
 from relume.sampling.logits import Logits
 
 STEP_TOKENS = 512
@@ -21,9 +23,11 @@ STEP_TOKENS = 512
 REPLAY_TOKENS = 256
 REPLAY_LOGIT_ROWS = 64
 
+_Pass: TypeAlias = Callable[[Ops, Batch, Sequence[Cache]], Rows]
 
-def _forward(decoder: Decoder, caches: Sequence[Cache], present: Sequence[str], ops: Ops, *inputs: Rows) -> Rows:
-    return decoder.forward(ops, Batch.unflatten(present, inputs), caches)
+
+def _forward(model: _Pass, caches: Sequence[Cache], present: Sequence[str], ops: Ops, *inputs: Rows) -> Rows:
+    return model(ops, Batch.unflatten(present, inputs), caches)
 
 
 class GroupStorage:
@@ -51,13 +55,33 @@ class Runner:
         sized = list(zip(self.groups, blocks, strict=True))
         caches = [backend.cache(group, count + 1 if device else count, block_size) for group, count in sized]
         self.storages = [GroupStorage(backend, cache) for cache in caches]
-        self._forward = partial(_forward, decoder, caches)
         in_full = [count for group, count in sized if isinstance(group, KVGroup) and not group.window]
         self._longest_table = min([-(-decoder.context_length // block_size), *in_full])
-        self._device = device and DeviceSteps(device, graphs, self._forward, sized, block_size, self._longest_table)
+        plain = decoder.plain if isinstance(decoder, DraftingDecoder) else decoder
+        self._new_steps = device and partial(
+            DeviceSteps,
+            device,
+            graphs,
+            groups=sized,
+            block_size=block_size,
+            longest_table=self._longest_table,
+            recurrent=any(isinstance(group, StateGroup) for group in plain.cache_groups),
+        )
         limits = (STEP_TOKENS, PADDED_SIZES[-1]) if device else (REPLAY_TOKENS, REPLAY_LOGIT_ROWS)
         self._new_replay = partial(Replay, self.groups, block_size, *limits)
         self.can_draw = device is not None
+        self._use(decoder.forward, sees_own_token=True)
+
+    def for_head(self, decoder: DraftingDecoder) -> "Runner":
+        """A runner of the decoder's draft head, on the same caches."""
+        runner = copy(self)
+        runner._use(decoder.draft, sees_own_token=decoder.has_own_keys)
+        return runner
+
+    def _use(self, model: _Pass, sees_own_token: bool) -> None:
+        self._forward = partial(_forward, model, [storage.cache for storage in self.storages])
+        self._device = self._new_steps(self._forward) if self._new_steps else None
+        self._sees_own_token = sees_own_token
 
     @overload
     def run(self, chunks: Sequence[Chunk]) -> Iterator[Logits]: ...
@@ -80,6 +104,8 @@ class Runner:
 
     def _replay(self, replay: Replay, draws: Iterator[Draw | None]) -> Iterable[Logits | Drawn]:
         batch = replay.batch()
+        if not self._sees_own_token:
+            batch = batch._replace(last_visible=batch.cache_indices - 1)
         if self._device:
             return self._device.run(batch, [next(draws) for _ in replay.logit_rows])
         present, rows = batch.present(), replay.most_tokens

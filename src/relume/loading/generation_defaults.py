@@ -4,6 +4,8 @@ import math
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+import numpy as np
+
 from relume.formats.checkpoint import Kind
 from relume.sources.resolve import Source
 from relume.types.errors import ModelError
@@ -25,6 +27,9 @@ def read_generation_defaults(source: Source, metadata: Mapping[str, Any]) -> dic
     ids = [] if eos is None else eos if isinstance(eos, list) else [eos]
     if not all(type(token) is int for token in ids):
         raise ModelError(f"The eos_token_id of {source.name} is {eos!r:.60}. Make it a token id or a list of them.")
+    suppressed = defaults.get("suppress_tokens", [])
+    if not (isinstance(suppressed, list) and all(type(token) is int and token >= 0 for token in suppressed)):
+        raise ModelError(f"The suppress_tokens of {source.name} are {suppressed!r:.60}. Make them a list of token ids.")
     return defaults | {"eos_token_id": [token for token in ids if token >= 0]}
 
 
@@ -56,6 +61,8 @@ def _from_gguf(source: Source, metadata: Mapping[str, Any]) -> dict[str, Any]:
         if isinstance(value, int | float) and math.isfinite(value):
             # A float32 holds 0.7 as 0.699999988, and llama.cpp takes any top_k below 1 as none.
             defaults[name] = max(int(value), 0) if name == "top_k" else float(f"{value:.6g}")
+    if (suppressed := metadata.get("tokenizer.ggml.suppress_tokens")) is not None:
+        defaults["suppress_tokens"] = suppressed.tolist() if isinstance(suppressed, np.ndarray) else suppressed
     return defaults | {"eos_token_id": metadata.get("tokenizer.ggml.eos_token_id")}
 
 

@@ -11,6 +11,7 @@ from relume.loading.loader import Loader
 from relume.loading.options import LoadOptions
 from relume.loading.placement import is_quantized
 from relume.loading.recipe import Recipe
+from relume.loading.step_bytes import StepBytes, step_bytes
 from relume.loading.vetting import context_length, find_model
 from relume.models.config_json import from_json, to_json
 from relume.models.decoder import Decoder, DecoderConfig
@@ -18,6 +19,8 @@ from relume.sources.resolve import Source
 from relume.text.spec import SPEC_VERSION, read_tokenizer_spec
 from relume.text.tokenizer import Tokenizer
 from relume.types.metrics import LoadReport
+
+_UNKNOWN = StepBytes(1, 0, 0)
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,8 @@ class LoadedModel:
     report: LoadReport
     weight_bytes: int  # as converted
     source: Source | None = None  # where a vision tower may be found; None for a model in memory
+    head_source: Source | None = None  # the model's files, if they hold a draft head
+    step_bytes: StepBytes = _UNKNOWN
 
 
 def load_model(
@@ -55,15 +60,21 @@ def load_decoder(
 ) -> LoadedModel:
 
     def read_recipe(checkpoint: Checkpoint) -> Recipe:
-        from relume.models.families import plan_model
+        from relume.models.families import holds_head, plan_model
 
         plan = plan_model(checkpoint)
         context_length(plan.config, loader.options.max_context)  # refused before converting, not after
-        details = {"config": to_json(plan.config), "generation": read_generation_defaults(source, checkpoint.metadata)}
+        keep_types = with_tower and is_quantized(plan)
+        details = {
+            "config": to_json(plan.config),
+            "generation": read_generation_defaults(source, checkpoint.metadata),
+            "holds_head": holds_head(checkpoint),
+            "step_bytes": step_bytes(plan, plan.config.stack.mixture, None if keep_types else loader.options.quantize),
+        }
         with loader.stages.timing("tokenizer"):
             indexed = bool(loader.options.cache_dir)
             spec = read_tokenizer_spec(source, checkpoint, indexed) if tokenizer is None else None
-        return Recipe(plan, details, spec, keep_types=with_tower and is_quantized(plan))
+        return Recipe(plan, details, spec, keep_types)
 
     settings = {"tokenizer": SPEC_VERSION if tokenizer is None else None}
     if with_tower and loader.options.quantize and source.format.separate_tower:
@@ -78,5 +89,8 @@ def load_decoder(
         tokenizer = Tokenizer.from_spec(part.tokenizer)
     defaults = with_stop_tokens(part.details["generation"], tokenizer.stop_token_ids, config.vocab_size)
     on_disk = None if isinstance(source.files["weights.0"], bytes) else source
-    report = loader.report(source.name)
-    return LoadedModel(source.name, decoder, backend, tokenizer, defaults, report, part.weight_bytes, on_disk)
+    head_source = source if part.details.get("holds_head") else None
+    report, read = loader.report(source.name), StepBytes(*part.details.get("step_bytes", _UNKNOWN))
+    return LoadedModel(
+        source.name, decoder, backend, tokenizer, defaults, report, part.weight_bytes, on_disk, head_source, read
+    )

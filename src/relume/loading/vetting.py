@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
@@ -25,17 +26,18 @@ def find_model(
     model: str | os.PathLike[str] | bytes, options: LoadOptions, own_tokenizer: bool = True, with_tower: bool = False
 ) -> Source:
     """As `resolve`. Without `own_tokenizer`, the model need have none. `with_tower` is `load_model`'s."""
-
-    def check(preview: Source) -> None:
-        checkpoint, plan = plan_decoder(preview)
-        context_length(plan.config, options.max_context)
-        if options.quantize and is_quantized(plan) and not with_tower:
-            place(plan, options.open_backend(), options.quantize)  # refuses to quantise twice
-        read_generation_defaults(preview, checkpoint.metadata)
-        if own_tokenizer:
-            read_tokenizer_spec(preview, checkpoint)
-
+    check = partial(check_model, options=options, own_tokenizer=own_tokenizer, with_tower=with_tower)
     return resolve(model, options.progress, check=check, refresh=options.refresh)
+
+
+def check_model(preview: Source, options: LoadOptions, own_tokenizer: bool = True, with_tower: bool = False) -> None:
+    checkpoint, plan = plan_decoder(preview)
+    context_length(plan.config, options.max_context)
+    if options.quantize and is_quantized(plan) and not with_tower:
+        place(plan, options.open_backend(), options.quantize)  # refuses to quantise twice
+    read_generation_defaults(preview, checkpoint.metadata)
+    if own_tokenizer:
+        read_tokenizer_spec(preview, checkpoint)
 
 
 def plan_decoder(source: Source) -> tuple[Checkpoint, "ModelPlan"]:

@@ -69,30 +69,38 @@ class Decoder:
 
     def forward(self, ops: Ops, batch: Batch, caches: Sequence[Cache]) -> Rows:
         """The logits of `batch.logit_rows`. There is a cache for each of `cache_groups`."""
-        scope = Scope(ops, self.weights)
-        return self._logits(
-            ops, self.config.output_norm.forward(scope, self._decode(scope, batch, caches), "output_norm")
-        )
+        embedded, additions = self._embed(ops, batch)
+        return self._logits(ops, self._hidden(ops, embedded, batch, caches, additions))
 
-    def _decode(self, scope: Scope, batch: Batch, caches: Sequence[Cache]) -> Rows:
-        config, layers = self.config, self._stack.layers
+    def _embed(self, ops: Ops, batch: Batch) -> tuple[Rows, Sequence[Rows]]:
+        """The first layer's input, and what is added to the pictures' rows after the first layers."""
+        config = self.config
+        x = ops.embed(self.weights["embedding"], batch.tokens)
+        if config.embedding_scale != 1:
+            x = ops.scale(x, config.embedding_scale)
         additions: Sequence[Rows] = ()
         if batch.pictures is not None:
-            pictures, *additions = scope.ops.split(batch.pictures, [config.width] * (1 + config.deep_pictures))
-            batch = batch._replace(pictures=pictures)
-        x, per_layer = self._embed(scope.ops, batch), layers[0].embeddings
-        own_inputs = per_layer.inputs(scope, batch.tokens, x, config.width, len(layers)) if per_layer else ()
-        return self._stack.decode(scope, x, batch, caches, own_inputs, additions)
-
-    def _embed(self, ops: Ops, batch: Batch) -> Rows:
-        x = ops.embed(self.weights["embedding"], batch.tokens)
-        if self.config.embedding_scale != 1:
-            x = ops.scale(x, self.config.embedding_scale)
-        if batch.picture_rows is not None:
-            x = ops.put_rows(x, batch.picture_rows, batch.pictures)
-        if self.config.learned_positions:
+            pictures, *additions = ops.split(batch.pictures, [config.width] * (1 + config.deep_pictures))
+            x = ops.put_rows(x, batch.picture_rows, pictures)
+        if config.learned_positions:
             x = ops.add(x, ops.embed(self.weights["positions"], batch.cache_indices))
-        return x
+        return x, additions
+
+    def _hidden(
+        self,
+        ops: Ops,
+        x: Rows,
+        batch: Batch,
+        caches: Sequence[Cache],
+        additions: Sequence[Rows],
+        every_row: bool = False,
+    ) -> Rows:
+        """The normed rows from which logits are made."""
+        scope, config, layers = Scope(ops, self.weights), self.config, self._stack.layers
+        per_layer = layers[0].embeddings
+        own_inputs = per_layer.inputs(scope, batch.tokens, x, config.width, len(layers)) if per_layer else ()
+        x = self._stack.decode(scope, x, batch, caches, own_inputs, additions, every_row)
+        return config.output_norm.forward(scope, x, "output_norm")
 
     def _logits(self, ops: Ops, x: Rows) -> Rows:
         logits = ops.linear(x, self.weights["output" if "output" in self.weights else "embedding"])

@@ -26,6 +26,9 @@ class Weights:
     def __contains__(self, name: str) -> bool:
         return name in self._left
 
+    def has_under(self, *prefixes: str) -> bool:
+        return any(name.startswith(prefixes) for name in self._left)
+
     def rename(self, old_prefix: str, new_prefix: str) -> None:
         """Make the tensors under one prefix answer to another."""
         moved = {name: self._left.pop(name) for name in list(self._left) if name.startswith(old_prefix)}

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from relume.engine.engine import Engine
 from relume.engine.graph_cache import GraphCache
 from relume.engine.request import Request
+from relume.loading.draft_head import LoadedHead, load_draft, load_own_head
 from relume.loading.model import LoadedModel, load_model
 from relume.prompts.inputs import Input
 from relume.prompts.prompt import Prompt
@@ -35,11 +36,11 @@ class Core:
         """`replicas` is how many processes on this host run the same model."""
         if properties.chat_template is not None:
             model.tokenizer.set_chat_template(properties.chat_template)
-        spec = properties.draft_model
-        draft = load_model(spec.model, spec.load_options(properties.load)) if spec else None
+        draft = _load_draft(model, properties)
         scheduler = properties.scheduler_config or default_scheduler_config()
         graphs = GraphCache(properties.graph_cache_capacity)
-        self.engine = Engine(model, scheduler.copy(), graphs, draft, properties.prompt_lookup, replicas)
+        suppressed = model.generation_defaults.get("suppress_tokens", ())
+        self.engine = Engine(model, scheduler.copy(), graphs, draft, properties.prompt_lookup, replicas, suppressed)
         self.name, self.tokenizer, self.context_length = model.name, model.tokenizer, model.decoder.context_length
         self.load_report, self.progress = model.report, properties.load.progress
         self.tower = TowerSlot(model, self.engine, properties.tower)
@@ -80,7 +81,7 @@ class Core:
             self._warn_of_drafts = False  # no error, since programs compare pipelines with one config
             logger.warning(
                 "num_assistant_tokens and assistant_confidence_threshold do nothing in this pipeline; "
-                "make it with prompt_lookup=True or a draft_model"
+                "make it with prompt_lookup=True, mtp=True or a draft_model"
             )
         return config
 
@@ -100,3 +101,9 @@ class Core:
             decoder = IncrementalDecoder(self.tokenizer, shown=form.marker_tokens(with_tools=False))
             return self.engine.submit(prompt.submission(config, text=decoder))
         return self.engine.submit(prompt.submission(config, text=text))
+
+
+def _load_draft(model: LoadedModel, properties: Properties) -> LoadedModel | LoadedHead | None:
+    if spec := properties.draft_model:
+        return load_draft(spec.model, spec.load_options(properties.load), model, properties.load)
+    return load_own_head(model, properties.load, required=properties.mtp is True) if properties.mtp else None

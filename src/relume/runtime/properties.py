@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from os import PathLike
-from typing import Any
+from typing import Any, Literal
 
 from relume.backends.devices import is_native
 from relume.engine.graph_cache import choose_capacity
@@ -33,7 +33,7 @@ _TOWER_OPTIONS = ("mmproj", "max_image_tokens")
 
 @dataclass(frozen=True)
 class DraftModel:
-    """A smaller model with the same vocabulary, to be loaded by the pipeline that it is given to."""
+    """A smaller model with the same vocabulary, or a draft head, to be loaded by the pipeline that it is given to."""
 
     model: Model = field(repr=False)
     options: Mapping[str, Any]
@@ -80,6 +80,7 @@ class Properties:
     graph_cache_capacity: int | None = None
     draft_model: DraftModel | None = None
     prompt_lookup: bool = False
+    mtp: bool | Literal["auto"] = False  # whether the model's own head drafts; "auto" is if it has one
     allow_control_tokens: bool = False  # whether the text of a message may spell special tokens
 
     def __post_init__(self) -> None:
@@ -95,6 +96,9 @@ class Properties:
         flag("prompt_lookup", self.prompt_lookup)
         flag("allow_control_tokens", self.allow_control_tokens)
         require(not (self.prompt_lookup and self.draft_model), "choose prompt_lookup or a draft model, not both")
+        is_valid = isinstance(self.mtp, bool) or (isinstance(self.mtp, str) and self.mtp == "auto")
+        require(is_valid, f'mtp must be True, False or "auto", not {brief(self.mtp)}')
+        require(not (self.mtp is True and self.draft_model), "choose mtp or a draft model, not both")
         choose_capacity(self.graph_cache_capacity)
         if self.scheduler_config:
             self.scheduler_config.validate()

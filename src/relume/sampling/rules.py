@@ -1,5 +1,7 @@
 """A generation config, checked against a model and a prompt."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from relume.sampling.stop_strings import StopStrings
@@ -14,8 +16,15 @@ class Rules:
     """What all the sequences of one request obey."""
 
     def __init__(
-        self, config: GenerationConfig, prompt: list[int], vocab_size: int, context_length: int, trim: bool = True
+        self,
+        config: GenerationConfig,
+        prompt: list[int],
+        vocab_size: int,
+        context_length: int,
+        trim: bool = True,
+        suppressed: Sequence[int] = (),
     ) -> None:
+        """`suppressed` are the tokens that the model's makers forbid, whatever the config says."""
         _check(config, len(prompt), vocab_size)
         self.config, self.prompt = config, prompt
         asked = config.max_length - len(prompt) if config.max_new_tokens == MAX else config.max_new_tokens
@@ -23,9 +32,10 @@ class Rules:
         self.stop_ids = [] if config.ignore_eos else sorted(config.stop_token_ids)
         strings = tuple(config.stop_strings)
         self.stop_strings = StopStrings(strings, config.include_stop_str_in_output, trim) if strings else None
-        self.biased_ids = np.array(list(config.logit_bias), np.intp)
+        bias = {**config.logit_bias, **dict.fromkeys(suppressed, -np.inf)}
+        self.biased_ids = np.array(list(bias), np.intp)
         # A bias may be minus infinity, but must not overflow to plus infinity.
-        self.biases = np.array([min(b, 1e30) if b > -1e30 else -np.inf for b in config.logit_bias.values()], np.float32)
+        self.biases = np.array([min(b, 1e30) if b > -1e30 else -np.inf for b in bias.values()], np.float32)
 
 
 def _check(config: GenerationConfig, prompt_length: int, vocab_size: int) -> None:

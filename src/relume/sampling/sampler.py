@@ -1,5 +1,6 @@
 """Greedy decoding and sampling."""
 
+import math
 from collections import Counter
 
 import numpy as np
@@ -28,6 +29,19 @@ class Sampler:
             return Draw()
         point = uniform(config.rng_seed, self.index, len(self.answer.tokens) + ahead)
         return Draw(safe_temperature(config), config.top_k, config.top_p, config.min_p, point)
+
+    def guess(self, row: Logits, ahead: int) -> int | None:
+        """What a draft's logits would make of the token `ahead` places after the next. Overwrites `row`.
+
+        It draws with the number that the real choice will use, so a draft that knows the odds also knows the token.
+        """
+        config = self._config
+        self._penalise(row)
+        if not math.isfinite(row[best := int(row.argmax())]):
+            return None
+        if not config.do_sample:
+            return best
+        return draw(row, config, uniform(config.rng_seed, self.index, len(self.answer.tokens) + ahead))[0]
 
     def choose(self, row: Logits | Drawn) -> int:
         """Add the next token to the answer and return it. Overwrites `row`."""

@@ -55,6 +55,10 @@ class Job(ABC):
         """How a device may choose from the logits `ahead` rows after the next. None if the row itself is needed."""
         return None
 
+    def guess(self, sequence: Sequence, row: Logits, ahead: int) -> int | None:
+        """The token `ahead` places after the next, if the logits there were a draft's `row`. It changes no answer."""
+        raise NotImplementedError
+
     def read_drawn(self, sequence: Sequence, drawn: Drawn, cache: CacheManager) -> None:
         """In place of `read`, use the token that `plain_draw` led to."""
         raise NotImplementedError

@@ -34,6 +34,9 @@ class SamplingJob(Job):
         config = self.rules.config
         return None if config.echo or config.num_return_sequences > 1 else Sampler(self._root, 0).plain_draw(ahead)
 
+    def guess(self, sequence: Sequence, row: Logits, ahead: int) -> int | None:
+        return self._samplers[sequence].guess(row, ahead)
+
     def read_drawn(self, sequence: Sequence, drawn: Drawn, cache: CacheManager) -> None:
         if not self._started:
             self._started, self._samplers[sequence] = True, Sampler(self._root, 0)

@@ -10,28 +10,62 @@ from relume.formats.checkpoint import Checkpoint, Kind
 from relume.models.decoder import DecoderConfig
 from relume.models.metadata import Metadata
 from relume.models.multimodal import decoder_part, wraps_decoder
-from relume.models.plan import ModelPlan
+from relume.models.plan import HeadFamily, HeadPlan, ModelPlan
 from relume.models.weights import Weights
 from relume.types.errors import ModelError
 
 Family: TypeAlias = Callable[[Metadata, Weights], DecoderConfig]
 
+_ONLY_A_HEAD = "This only drafts tokens for a larger model; run that, with this as its draft model (--draft-model)."
 
-def _gather(table: str) -> dict[str, Family]:
+
+def _gather(table: str) -> dict[str, Any]:
     modules = [import_module(f"{__name__}.{module.name}") for module in pkgutil.iter_modules(__path__)]
     return dict(sorted(entry for module in modules for entry in getattr(module, table, {}).items()))
 
 
 # Each file of this folder ends with the names that it reads.
-HF_FAMILIES = _gather("MODEL_TYPES")  # by config.json's model_type
-GGUF_FAMILIES = _gather("ARCHITECTURES")  # by general.architecture
+HF_FAMILIES: dict[str, Family] = _gather("MODEL_TYPES")  # by config.json's model_type
+GGUF_FAMILIES: dict[str, Family] = _gather("ARCHITECTURES")  # by general.architecture
+HEAD_FAMILIES: dict[str, HeadFamily] = _gather("HEADS")  # by either
 
 
 def plan_model(checkpoint: Checkpoint) -> ModelPlan:
     """Check the whole config and every tensor's shape. No matrix is read."""
+    if is_head_alone(checkpoint):
+        raise ModelError(_ONLY_A_HEAD)
     config, weights = PLANNERS[checkpoint.kind](checkpoint)
     weights.finish()
     return ModelPlan(config, weights.matrices, weights.vectors)
+
+
+def holds_head(checkpoint: Checkpoint) -> bool:
+    family, settings, weights = _head_family(checkpoint)
+    return family is not None and family.is_present(settings, weights)
+
+
+def is_head_alone(checkpoint: Checkpoint) -> bool:
+    family, settings, weights = _head_family(checkpoint)
+    return family is not None and family.is_alone(settings, weights)
+
+
+def plan_head(checkpoint: Checkpoint, decoder: DecoderConfig) -> HeadPlan:
+    """Of a checkpoint that holds one."""
+    family, settings, weights = _head_family(checkpoint)
+    assert family
+    head = family.take(settings, weights, decoder)
+    weights.finish()
+    return HeadPlan(head, weights.matrices, weights.vectors)
+
+
+def _head_family(checkpoint: Checkpoint) -> tuple[HeadFamily | None, Metadata, Weights]:
+    if checkpoint.kind == "gguf":
+        name = str(checkpoint.metadata.get("general.architecture"))
+        return HEAD_FAMILIES.get(name), Metadata(checkpoint.metadata).under(f"{name}."), Weights(checkpoint)
+    if wraps_decoder(checkpoint.metadata):
+        checkpoint = decoder_part(checkpoint)
+    name = str(checkpoint.metadata.get("model_type"))
+    return HEAD_FAMILIES.get(name), Metadata(checkpoint.metadata), Weights(checkpoint)
 
 
 def _from_hugging_face(checkpoint: Checkpoint) -> tuple[DecoderConfig, Weights]:
@@ -54,7 +88,7 @@ PLANNERS: dict[Kind, Callable[[Checkpoint], tuple[DecoderConfig, Weights]]] = {
 
 def check_architecture(config: dict[str, Any]) -> None:
     """Refuse a config.json of no known family."""
-    if not wraps_decoder(config):
+    if not wraps_decoder(config) and str(config.get("model_type")) not in HEAD_FAMILIES:
         _find(HF_FAMILIES, Metadata(config), "model_type")
 
 

@@ -1,6 +1,6 @@
 """Qwen3.5, also sold as 3.6 and 3.8: three layers of Gated DeltaNet to one of gated attention, dense or with experts.
 
-The block that drafts further tokens (MTP) is left unused.
+The block that drafts further tokens (MTP) loads apart, by `qwen3_5_head.py`.
 """
 
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ from relume.models import hf_config
 from relume.models.blocks.block import FeedForward, Mixer
 from relume.models.blocks.delta_net import DeltaNet
 from relume.models.blocks.feed_forward import Dense
-from relume.models.conventions import hf_convention, take_decoder
+from relume.models.conventions import Convention, hf_convention, take_decoder
 from relume.models.decoder import DecoderConfig
 from relume.models.metadata import MAX_HEAD_SIZE, MAX_HEADS, MAX_LAYERS, MAX_TAPS, MAX_WIDTH, Metadata
 from relume.models.stack import all_but_every
@@ -59,7 +59,11 @@ def _take(settings: Metadata, weights: Weights, name: str, feed_forwards: Sequen
     config = hf_config.read_decoder(settings, name, _mixers(settings), feed_forwards)
     weights.discard_under("mtp.", "model.mtp.")
     weights.rename("model.language_model.", "model.")  # a text model that was cut out of the whole keeps its names
-    return take_decoder(config, weights, replace(hf_convention(settings).with_names(_NAMES), norm_offset=1.0))
+    return take_decoder(config, weights, convention(settings))
+
+
+def convention(settings: Metadata) -> Convention:
+    return replace(hf_convention(settings).with_names(_NAMES), norm_offset=1.0)
 
 
 def _mixers(settings: Metadata) -> list[Mixer]:

@@ -12,7 +12,7 @@ from relume.models.metadata import MAX_HEAD_SIZE, MAX_HEADS, MAX_LAYERS, MAX_TAP
 from relume.models.stack import all_but_every
 from relume.models.weights import Weights
 
-_GGUF = GGUF.with_names({"ffn_norm": "post_attention_norm"})
+CONVENTION = GGUF.with_names({"ffn_norm": "post_attention_norm"})
 _KV_HEADS, _RECURRENT = "attention.head_count_kv", "attention.recurrent_layers"
 _BY_LAYER = ("attention.head_count", _KV_HEADS, _RECURRENT, "feed_forward_length", "expert_feed_forward_length")
 
@@ -21,7 +21,7 @@ def dense_from_gguf(keys: Metadata, weights: Weights) -> DecoderConfig:
     keys = _decoder_alone(keys, weights)
     dense = [Dense(inner) for inner in gguf_config.per_layer(keys, "feed_forward_length", MAX_WIDTH)]
     config = gguf_config.read_decoder(keys, weights, "qwen3_5", _mixers(keys, weights), dense)
-    return take_decoder(config, weights, _GGUF)
+    return take_decoder(config, weights, CONVENTION)
 
 
 def moe_from_gguf(keys: Metadata, weights: Weights) -> DecoderConfig:
@@ -29,7 +29,7 @@ def moe_from_gguf(keys: Metadata, weights: Weights) -> DecoderConfig:
     shared = Dense(keys.count("expert_shared_feed_forward_length", MAX_WIDTH))
     experts = [replace(each, shared=shared) for each in gguf_config.read_experts(keys)]
     config = gguf_config.read_decoder(keys, weights, "qwen3_5_moe", _mixers(keys, weights), experts)
-    return take_decoder(config, weights, _GGUF)
+    return take_decoder(config, weights, CONVENTION)
 
 
 def _decoder_alone(keys: Metadata, weights: Weights) -> Metadata:

@@ -1,0 +1,27 @@
+"""How many bytes of weights a token reads. That is most of a decoding step's time."""
+
+from typing import TYPE_CHECKING, NamedTuple
+
+from relume.loading.placement import target_type
+from relume.loading.recipe import PlannedWeights
+
+if TYPE_CHECKING:
+    from relume.models.blocks.experts import Experts
+
+
+class StepBytes(NamedTuple):
+    layers: int  # what all of a step's tokens share
+    experts: int  # of those that one token is routed to
+    output: int  # the matrix that gives the logits
+
+
+def step_bytes(plan: PlannedWeights, mixture: "Experts | None", quantize: str | None) -> StepBytes:
+    sizes = {
+        name: sum(part.rows * target_type(name, part, quantize).row_bytes(part.columns) for part in parts)
+        for name, parts in plan.matrices.items()
+    }
+    output = sizes.pop("output", sizes.get("embedding", 0))
+    tables = sum(size for name, size in sizes.items() if name.endswith(("embedding", "positions")))
+    experts = sum(size for name, size in sizes.items() if "experts." in name)
+    routed = experts * mixture.used // mixture.count if mixture else 0
+    return StepBytes(sum(sizes.values()) - tables - experts, routed, output)
