@@ -15,6 +15,8 @@ from relume.formats.tensors import TensorType
 
 Bytes = NDArray[np.uint8]
 
+_NIBBLE_SHIFTS = np.array([0, 4, 8, 12], np.uint16)
+
 
 @dataclass(frozen=True)
 class Codebook:
@@ -76,14 +78,15 @@ def take_apart(data: Bytes, stored_as: TensorType) -> CodedBlocks:
             return CodedBlocks(d, b[:, 2:34], _fields(rest, 3, 4), (top >> 3).repeat(4, axis=1) * 255, top & 7)
         case TensorType.IQ1_M:
             rest, scales = _fields(b[:, 32:48], 4, 2), words(48, 56, "<u2")
-            d = (scales >> 12 << np.arange(0, 16, 4, np.uint16)).sum(1, np.uint16, keepdims=True).view(np.float16)
-            return CodedBlocks(d, b[:, :32], rest & 7, (rest >> 3) * 255, _fields(scales, 3, 4))
+            d = (scales >> 12 << _NIBBLE_SHIFTS).sum(1, np.uint16, keepdims=True).view(np.float16)
+            return CodedBlocks(d, b[:, :32], rest & np.uint8(7), (rest >> 3) * 255, _fields(scales, 3, 4))
         case TensorType.IQ2_XXS:
             pairs = words(2, 66, "<u4")
             return CodedBlocks(d, pairs[:, ::2].copy().view(np.uint8), None, *_signs_and_scales(pairs[:, 1::2]))
         case TensorType.IQ2_XS:
             rest = b[:, 3:66:2]
-            return CodedBlocks(d, b[:, 2:66:2], rest & 1, _even_signs().take(rest >> 1), _fields(b[:, 66:], 4, 2))
+            signs = _even_signs().take(rest >> 1)
+            return CodedBlocks(d, b[:, 2:66:2], rest & np.uint8(1), signs, _fields(b[:, 66:], 4, 2))
         case TensorType.IQ2_S:
             return CodedBlocks(d, b[:, 2:34], _fields(b[:, 66:74], 2, 4), b[:, 34:66], _fields(b[:, 74:], 4, 2))
         case TensorType.IQ3_XXS:

@@ -28,8 +28,8 @@ def read_quantization(config: Mapping[str, Any], model: str = "The model") -> Ma
             return None
         case {"quant_method": "fp8", "expert_dtype": str(kind)} if kind != "fp8":
             how = f"with experts in {quoted(kind.upper())}"
-        case {"quant_method": str(method)} if method in _JOINERS:
-            return dict(settings)
+        case {"quant_method": str(method)} if method in _JOINERS and isinstance(settings, dict):
+            return settings
         case {"quant_method": str(method)}:
             how = f"with {quoted(method.upper())}"
         case {"load_in_4bit": True} | {"load_in_8bit": True}:

@@ -72,8 +72,7 @@ def _in_pairs(indices: Bytes) -> Bytes:
     """Swap the middle two of every four, so that a word's even bytes are neighbours, and so are its odd ones."""
     words = np.ascontiguousarray(indices).view(np.uint32)
     difference = (words ^ words >> 8) & 0xFF00
-    swapped: Words = words ^ difference ^ difference << 8
-    return swapped.view(np.uint8)
+    return (words ^ difference ^ difference << 8).view(np.uint8)
 
 
 def _side_by_side(*fields: NDArray[Any]) -> Bytes:
@@ -110,7 +109,8 @@ def _seven_signs(signs: Bytes, scales: Bytes) -> Words:
     parities = _sign_words(signs)
     for distance in (4, 8, 16):
         parities ^= parities << distance
-    return parities | scales.astype(np.uint32) << 28
+    parities |= scales.astype(np.uint32) << 28
+    return parities
 
 
 @cache

@@ -5,12 +5,11 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from relume.backends.ops import Rows
-from relume.formats.alternate_rows import every_other
-from relume.formats.rows import SourceRows
 from relume.models.blocks.block import Scope
 from relume.models.blocks.experts import Experts
 
 if TYPE_CHECKING:
+    from relume.formats.rows import SourceRows
     from relume.models.conventions import Taker
 
 _MERGED = "ffn_gate_up_exps"  # in which gate and up take turns, row by row
@@ -31,14 +30,16 @@ class ClampedExperts(Experts):
         take.keep_vector("experts.down.bias", take.values("ffn_down_exps.bias", count, take.width).ravel())
         Experts.take(self, take)
 
-    def stacks(self, take: "Taker") -> dict[str, list[SourceRows]]:
+    def stacks(self, take: "Taker") -> dict[str, list["SourceRows"]]:
+        from relume.formats.alternate_rows import every_other  # a start from the model cache does without it
+
         if not take.has(_MERGED + ".weight"):
             return Experts.stacks(self, take)
         merged = self._stack(take, _MERGED, 2 * self.inner_width, take.width)
         down = self._stack(take, "ffn_down_exps", take.width, self.inner_width)
         return {"gate": [every_other(merged, 0)], "up": [every_other(merged, 1)], "down": [down]}
 
-    def _stack(self, take: "Taker", source: str, rows: int, columns: int) -> SourceRows:
+    def _stack(self, take: "Taker", source: str, rows: int, columns: int) -> "SourceRows":
         """transformers stores floats as (inputs, outputs), and MXFP4 the usual way round."""
         name, weights = take.spell(source + ".weight"), take.weights
         read = weights.take_transposed if weights.type_of(name).is_float else weights.take_rows

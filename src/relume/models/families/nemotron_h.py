@@ -3,6 +3,7 @@
 The block that drafts further tokens (MTP) is left unused.
 """
 
+from collections.abc import Callable
 from dataclasses import replace
 
 from relume.models import hf_config
@@ -44,6 +45,7 @@ def from_hf(settings: Metadata, weights: Weights) -> DecoderConfig:
     settings.refuse("mamba_hidden_act", unless="silu")
     settings.refuse("attention_bias", unless=False)
     settings.refuse("sliding_window")
+    readers: dict[str, Callable[[Metadata], nemotron_layers.Block]]
     readers = {"M": _mamba, "*": _attention, "-": _dense, "E": _experts}
     pairs = nemotron_layers.paired([readers[letter](settings) for letter in _pattern(settings)])
     config = hf_config.read_decoder(settings, "nemotron_h", pairs.mixers, pairs.feed_forwards)
