@@ -35,7 +35,9 @@ def checkpoint_of(model, kind):
         file = to_gguf(model)
         keys = {f"{file.architecture}.{key}": value for key, value in file.keys.items()}
         keys["general.architecture"], tensors = file.architecture, file.tensors
-    return Checkpoint(kind, keys, {name: stored(name, values) for name, values in tensors.items()})
+    integers = {name: tuple(values.tolist()) for name, values in tensors.items() if values.dtype == np.int64}
+    floats = {name: stored(name, values) for name, values in tensors.items() if name not in integers}
+    return Checkpoint(kind, keys, floats, integers=integers)
 
 
 @cache
@@ -45,7 +47,7 @@ def _original(model_type, kind):
 
 def checkpoint(model_type, kind, keys=None):
     original = _original(model_type, kind)
-    return Checkpoint(kind, original.metadata | (keys or {}), dict(original.tensors))
+    return Checkpoint(kind, original.metadata | (keys or {}), dict(original.tensors), integers=original.integers)
 
 
 def refusal(checkpoint):

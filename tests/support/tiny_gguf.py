@@ -67,6 +67,10 @@ class TinyGGUF:
     def save(self, path, matrix_type="F32"):
         writer = gguf.GGUFWriter(path, self.architecture)
         for key, value in self.keys.items():
+            if isinstance(value, np.ndarray):
+                kinds = gguf.GGUFValueType.ARRAY, gguf.GGUFValueType.UINT64
+                writer.add_key_value(f"{self.architecture}.{key}", value.tolist(), *kinds)
+                continue
             kind = (
                 gguf.GGUFValueType.UINT32 if type(value) is int and value >= 0 else gguf.GGUFValueType.get_type(value)
             )

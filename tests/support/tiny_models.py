@@ -98,7 +98,10 @@ class TinyModel:
     def save(self, folder, dtype=np.float32):
         folder = Path(folder)
         folder.mkdir(parents=True, exist_ok=True)
-        tensors = {name: np.asarray(values, dtype, order="C") for name, values in self.tensors.items()}
+        tensors = {
+            name: np.asarray(values, np.int64 if values.dtype == np.int64 else dtype, order="C")
+            for name, values in self.tensors.items()
+        }
         save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
         (folder / "config.json").write_text(json.dumps(self.config), encoding="utf-8")
         write_hf_tokenizer(folder)
@@ -113,7 +116,7 @@ class TinyModel:
 
 def tiny_model(model_type="llama", seed=0, **config):
     """A random model; `config` overrides keys of its config.json."""
-    config = {"model_type": model_type, **_COMMON, **CONFIGS[model_type], **config}
+    config = {"model_type": model_type, **_COMMON, **(CONFIGS | families.merged("HF_CONFIGS"))[model_type], **config}
     rng = np.random.default_rng(seed)
     if family := families.BY_MODEL_TYPE.get(model_type):
         return TinyModel(

@@ -23,9 +23,11 @@ Activation: TypeAlias = Literal[
     "silu", "gelu", "gelu_tanh", "quick_gelu", "sigmoid", "relu_squared", "identity", "signed_root"
 ]
 
+LONGEST_NGRAM = 8
+
 
 class Batch(NamedTuple):
-    """One flat batch of prompt chunks and decoding tokens. All but `pictures` is int32."""
+    """One flat batch of prompt chunks and decoding tokens. All but `pictures` and `ngrams` is int32."""
 
     tokens: Rows
     positions: Rows  # three rope positions a token; text has the same number three times
@@ -39,6 +41,7 @@ class Batch(NamedTuple):
     tables: Sequence[Rows]
     picture_rows: Rows | None = None  # the rows whose embeddings are replaced...
     pictures: Rows | None = None  # ...by these
+    ngrams: Rows | None = None  # for a model with tables of them, the rows that each token looks up
 
     def present(self) -> tuple[str, ...]:
         """The names of the fields that hold one array each. Batches that differ in these need different graphs."""

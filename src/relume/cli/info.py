@@ -64,6 +64,9 @@ def _facts(model: str, options: LoadOptions) -> Iterator[tuple[str, str]]:
             yield "Architecture", f"{architecture!s:.100}"
         raise
     yield from _plan_facts(source, plan, backend, options).items()
+    if tables := [checkpoint.tensors[name] for ngrams in plan.config.stack.ngrams for name in ngrams.table]:
+        size = format_size(sum(table.data.size for table in tables))
+        yield "N-gram table", f"{size}, read from the model's files and not held in memory"
     yield "Tokenizer", _tokenizer(source, checkpoint)
     yield from _tower_facts(source, checkpoint, backend, options)
 

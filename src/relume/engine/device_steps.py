@@ -72,6 +72,7 @@ class DeviceSteps:
                 _padded_table(table, group, null_block, starts, width)
                 for table, (group, null_block) in zip(batch.tables, self._groups, strict=True)
             ],
+            ngrams=None if batch.ngrams is None else _padded(batch.ngrams, size, 0),
         )
 
         def largest() -> Inputs:
@@ -92,6 +93,6 @@ def _padded_table(table: Rows, group: CacheGroup, null_block: int, starts: Rows,
 
 
 def _padded(values: Rows, size: int, filler: int | tuple[int, int]) -> Rows:
-    padded = np.full((size, *values.shape[1:]), filler, np.int32)
+    padded = np.full((size, *values.shape[1:]), filler, values.dtype)
     padded[: len(values)] = values
     return padded

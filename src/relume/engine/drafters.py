@@ -1,7 +1,6 @@
 """Speculation: guesses at the next tokens, which the model checks in the same pass as its own."""
 
 import math
-from collections.abc import Sequence
 from typing import Protocol
 from weakref import WeakKeyDictionary
 
@@ -130,6 +129,6 @@ class ModelDrafter:
     def _tail(self, work: Work, count: int, wants_logits: bool) -> Chunk:
         """The work's last tokens, as far as the draft model can take them."""
         start = work.chunk.start + len(work.chunk.tokens) - count
-        tokens: Sequence[int] = work.chunk.tokens[-count:][: self._context_length - start]
-        known = [token if token < self._vocab_size else 0 for token in tokens]
-        return Chunk(known, start, work.chunk.tables[-len(self._runner.groups) :], int(wants_logits))
+        known = [token if token < self._vocab_size else 0 for token in (*work.chunk.before, *work.chunk.tokens)]
+        tokens, tables = known[-count:][: self._context_length - start], work.chunk.tables[-len(self._runner.groups) :]
+        return Chunk(tokens, start, tables, int(wants_logits), before=known[:-count])

@@ -7,11 +7,13 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from relume.backends.caches import CacheGroup, StateGroup
-from relume.backends.ops import Batch, Rows
+from relume.backends.ops import LONGEST_NGRAM, Batch, Rows
 from relume.engine.pictures import Pictures
+from relume.models.decoder import NgramLookUp
 
 FRESH_STATE = -1
 
@@ -25,12 +27,20 @@ class Chunk:
     tables: Sequence[Any]  # one for each cache group, as `cache/groups.py` describes them
     logit_rows: int  # how many of the last tokens need logits
     pictures: Pictures | None = None  # the tiles among these tokens must have their rows
+    before: Sequence[int] = ()  # the tokens that an n-gram may reach back to, in order
 
 
 class Replay:
     """The part of a step that one pass computes."""
 
-    def __init__(self, groups: Sequence[CacheGroup], block_size: int, most_tokens: int, most_logit_rows: int) -> None:
+    def __init__(
+        self,
+        groups: Sequence[CacheGroup],
+        block_size: int,
+        most_tokens: int,
+        most_logit_rows: int,
+        look_up_ngrams: NgramLookUp | None = None,
+    ) -> None:
         self.most_tokens, self._most_logit_rows, self._block_size = most_tokens, most_logit_rows, block_size
         self.tokens: list[int] = []
         self.logit_rows: list[int] = []
@@ -41,6 +51,8 @@ class Replay:
         self._written = {number: set[int]() for number, group in enumerate(groups) if isinstance(group, StateGroup)}
         # Of chunks with pictures: the first row, and the cache indices from and up to which it goes.
         self._illustrated: list[tuple[Pictures, int, int, int]] = []
+        self._look_up_ngrams = look_up_ngrams
+        self._latest_tokens: list[NDArray[np.int64]] = []
 
     def take(self, chunk: Chunk, done: int) -> int:
         """Add what fits of `chunk` after its first `done` tokens, and return how far that gets."""
@@ -53,6 +65,8 @@ class Replay:
             self.logit_rows += range(first_wanted + shift, end + shift)
             self.tokens += chunk.tokens[done:end]
             self._add_to_tables(chunk, range(chunk.start + done, chunk.start + end))
+            if self._look_up_ngrams:
+                self._latest_tokens.append(_latest_tokens(chunk)[done:end])
         return end
 
     def batch(self) -> Batch:
@@ -74,6 +88,7 @@ class Replay:
             tables=[column(table) for table in self._tables],
             picture_rows=picture_rows,
             pictures=pictures,
+            ngrams=self._look_up_ngrams(np.concatenate(self._latest_tokens)) if self._look_up_ngrams else None,
         )
 
     def _reach(self, chunk: Chunk, done: int, first_wanted: int) -> int:
@@ -123,6 +138,14 @@ class Replay:
                 if pictures.mutual:
                     last_visible[first + shift : last + shift] = tile.end - 1
         return (np.array(rows, np.int32), np.concatenate(embeddings)) if rows else (None, None)
+
+
+def _latest_tokens(chunk: Chunk) -> NDArray[np.int64]:
+    """For each token: itself and then those before it, or -1 before its sequence's first."""
+    reach = LONGEST_NGRAM - 1
+    assert len(chunk.before) >= min(chunk.start, reach)
+    tokens = np.array([-1] * reach + [*chunk.before, *chunk.tokens], np.int64)[-reach - len(chunk.tokens) :]
+    return sliding_window_view(tokens, LONGEST_NGRAM)[:, ::-1]
 
 
 def _slots(table: dict[int, int], indices: range) -> list[tuple[int, int]]:

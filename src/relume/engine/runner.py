@@ -68,7 +68,7 @@ class Runner:
             recurrent=any(isinstance(group, StateGroup) for group in plain.cache_groups),
         )
         limits = (STEP_TOKENS, PADDED_SIZES[-1]) if device else (REPLAY_TOKENS, REPLAY_LOGIT_ROWS)
-        self._new_replay = partial(Replay, self.groups, block_size, *limits)
+        self._new_replay = partial(Replay, self.groups, block_size, *limits, decoder.look_up_ngrams)
         self.can_draw = device is not None
         self._use(decoder.forward, sees_own_token=True)
 
@@ -129,4 +129,6 @@ class Runner:
         if like.pictures is not None:
             pictures = np.empty((rows, like.pictures.shape[1]), np.float32)
             largest = largest._replace(picture_rows=column, pictures=pictures)
+        if like.ngrams is not None:
+            largest = largest._replace(ngrams=np.empty((rows, like.ngrams.shape[1]), np.float32))
         return largest.flatten()

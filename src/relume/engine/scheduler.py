@@ -7,6 +7,7 @@ request first. Chunked prompts, prefix hits and preemption all follow from this 
 from collections import OrderedDict
 from dataclasses import dataclass, field
 
+from relume.backends.ops import LONGEST_NGRAM
 from relume.engine.cache.manager import CacheManager
 from relume.engine.jobs.job import Job
 from relume.engine.pictures import Tile
@@ -116,7 +117,8 @@ class Scheduler:
                 if end == start:
                     continue
                 logit_rows = max(0, end - max(start, job.first_logits(sequence)))
-                chunk = Chunk(sequence.tokens[start:end], start, sequence.tables, logit_rows, sequence.pictures)
+                tokens, before = sequence.tokens[start:end], sequence.tokens[max(0, start - LONGEST_NGRAM) : start]
+                chunk = Chunk(tokens, start, sequence.tables, logit_rows, sequence.pictures, before)
                 plan.works.append(Work(job, sequence, chunk))
                 plan.tokens += end - start
                 plan.budget -= min(end - start, plan.budget)  # a tile that cannot be split may overrun it

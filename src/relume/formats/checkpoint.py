@@ -18,7 +18,7 @@ class Checkpoint:
     """`metadata` holds a GGUF's keys or the content of config.json.
 
     `other_tensors` gives the stored type of each safetensors entry that cannot be a weight, such as an integer mask.
-    A family discards those that it knows and refuses the rest.
+    A family discards those that it knows and refuses the rest. `integers` has the values of the short I64 ones.
     """
 
     kind: Kind
@@ -26,6 +26,7 @@ class Checkpoint:
     tensors: dict[str, StoredTensor]
     other_tensors: dict[str, str] = field(default_factory=dict)
     mappings: list[mmap.mmap] = field(default_factory=list, repr=False)
+    integers: dict[str, tuple[int, ...]] = field(default_factory=dict)
 
     def release(self, data: NDArray[np.uint8]) -> None:
         """Drop the mapped pages behind `data` from resident memory. Reading it again brings them back."""

@@ -1,6 +1,7 @@
 """FP8 E4M3 weights with a scale for each block or tensor. Each product becomes the nearest BF16."""
 
 import math
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache
@@ -16,6 +17,7 @@ from relume.types.errors import ModelError
 
 # Endings of a weight's name. Whichever it has, its scales multiply.
 _SCALES = ("_scale_inv", "_scale")
+_SHARD = re.compile(r"shard_\d+\.")
 # These say how a GPU rounds activations to FP8, which is not done here.
 _ACTIVATION_SCALES = ("activation_scale", ".input_scale")
 
@@ -58,13 +60,16 @@ def join_fp8(entries: dict[str, Entry], settings: Mapping[str, Any]) -> list[Sto
     block = _read_block_size(settings)
     for name in [name for name in entries if name.endswith(_ACTIVATION_SCALES)]:
         del entries[name]
-    tensors = []
+    tensors, used = [], set[str]()
     for codes in [entry for entry in entries.values() if entry.dtype == "F8_E4M3"]:
-        scales = next((codes.name + ending for ending in _SCALES if codes.name + ending in entries), None)
+        owners = codes.name, _SHARD.sub("", codes.name)  # a table's shards may share one scale
+        scales = next((name + ending for name in owners for ending in _SCALES if name + ending in entries), None)
         if scales is None:
             raise codes.unfit(f"has no {quoted(codes.name + _SCALES[0])} beside it")
-        tensors.append(_join(codes, entries.pop(scales), block))
-        entries.pop(codes.name, None)
+        tensors.append(_join(codes, entries[scales], block))
+        used |= {codes.name, scales}
+    for name in used:
+        del entries[name]
     return tensors
 
 

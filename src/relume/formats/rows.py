@@ -4,13 +4,14 @@ A format whose matrices are not plain rows of a `TensorType`, such as codes with
 subclass that builds those rows as they are asked for.
 """
 
+import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
-from relume.formats.tensors import TensorType
+from relume.formats.tensors import StoredTensor, TensorType
 
 Bytes = NDArray[np.uint8]
 
@@ -106,6 +107,11 @@ class _Deinterleaved(SourceRows):
 
     def spent(self, start: int, stop: int) -> list[Bytes]:
         return self.interleaved.spent(start - start % self.head_size, stop - stop % self.head_size)
+
+
+def rows_of(tensor: StoredTensor) -> SourceRows:
+    """The last dimension is the columns."""
+    return tensor.built or StoredRows(tensor.type, math.prod(tensor.shape[:-1]), tensor.shape[-1], tensor.data)
 
 
 def deinterleave(rows: int, head_size: int) -> NDArray[np.intp]:

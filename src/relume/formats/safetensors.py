@@ -12,6 +12,7 @@ from relume.types.errors import ModelError
 
 MAX_HEADER_BYTES = 1 << 23  # room for about 60,000 tensors in one file
 MAX_RANK = 8
+_MOST_INTEGER_BYTES = 1 << 13
 
 
 def read_safetensors(shards: Sequence[ModelFile], config: dict[str, Any]) -> Checkpoint:
@@ -27,6 +28,8 @@ def read_safetensors(shards: Sequence[ModelFile], config: dict[str, Any]) -> Che
             checkpoint.tensors[name] = StoredTensor(name, FLOAT_TYPES[entry.dtype], entry.shape, entry.data)
         else:
             checkpoint.other_tensors[name] = entry.dtype
+        if entry.dtype == "I64" and entry.data.size <= _MOST_INTEGER_BYTES and entry.data.size % 8 == 0:
+            checkpoint.integers[name] = tuple(entry.data.view("<i8").tolist())
     return checkpoint
 
 

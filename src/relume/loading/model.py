@@ -14,7 +14,7 @@ from relume.loading.recipe import Recipe
 from relume.loading.step_bytes import StepBytes, step_bytes
 from relume.loading.vetting import context_length, find_model
 from relume.models.config_json import from_json, to_json
-from relume.models.decoder import Decoder, DecoderConfig
+from relume.models.decoder import Decoder, DecoderConfig, NgramLookUp
 from relume.sources.resolve import Source
 from relume.text.spec import SPEC_VERSION, read_tokenizer_spec
 from relume.text.tokenizer import Tokenizer
@@ -83,7 +83,9 @@ def load_decoder(
     loader.tune(backend, part.weights)
     config: DecoderConfig = from_json(part.details["config"])
     context = context_length(config, loader.options.max_context)
-    decoder = Decoder(config, part.weights, context, loader.options.kv_cache_type)
+    with loader.stages.timing("map"):
+        ngram_table = _open_ngram_table(source, config)
+    decoder = Decoder(config, part.weights, context, loader.options.kv_cache_type, ngram_table)
     if tokenizer is None:
         assert part.tokenizer is not None
         tokenizer = Tokenizer.from_spec(part.tokenizer)
@@ -94,3 +96,11 @@ def load_decoder(
     return LoadedModel(
         source.name, decoder, backend, tokenizer, defaults, report, part.weight_bytes, on_disk, head_source, read
     )
+
+
+def _open_ngram_table(source: Source, config: DecoderConfig) -> NgramLookUp | None:
+    if not config.stack.ngrams:
+        return None
+    from relume.loading.ngram_table import NgramTable
+
+    return NgramTable(source.open(), config.stack.ngrams)

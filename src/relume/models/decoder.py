@@ -1,8 +1,11 @@
 """A text model: an embedding, a stack of layers, and the logits."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
 
 from relume.backends.caches import KVPrecision
 from relume.backends.ops import Batch, Cache, Matrix, Ops, Rows, Vector
@@ -13,6 +16,9 @@ from relume.types.errors import ConfigError
 
 if TYPE_CHECKING:
     from relume.models.conventions import Taker
+
+# Gives `Batch.ngrams`. A row of its argument is a token and then those before it, or -1 before the first.
+NgramLookUp: TypeAlias = Callable[[NDArray[np.int64]], NDArray[np.float32]]
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,6 +60,7 @@ class Decoder:
         weights: Mapping[str, Matrix | Vector],
         context_length: int,
         kv_precision: KVPrecision = "f16",
+        look_up_ngrams: NgramLookUp | None = None,
     ) -> None:
         """`weights` has the names of a `ModelPlan`."""
         if config.learned_positions and context_length > config.context_length:
@@ -63,6 +70,7 @@ class Decoder:
         self.config = config
         self.context_length = context_length
         self.weights = weights
+        self.look_up_ngrams = look_up_ngrams
         self._stack = config.stack.within(context_length)
         self.cache_groups = self._stack.cache_groups_in(kv_precision)
         self.routed = self._stack.mixture is not None
@@ -96,11 +104,18 @@ class Decoder:
         every_row: bool = False,
     ) -> Rows:
         """The normed rows from which logits are made."""
-        scope, config, layers = Scope(ops, self.weights), self.config, self._stack.layers
+        scope = Scope(ops, self.weights)
+        x = self._stack.decode(scope, x, batch, caches, self._own_inputs(scope, x, batch), additions, every_row)
+        return self.config.output_norm.forward(scope, x, "output_norm")
+
+    def _own_inputs(self, scope: Scope, x: Rows, batch: Batch) -> Sequence[Rows | None]:
+        """Each layer's, if any has one."""
+        layers = self._stack.layers
+        if self._stack.ngrams:
+            parts = iter(scope.ops.split(batch.ngrams, [each.width for each in self._stack.ngrams]))
+            return [next(parts) if layer.ngrams else None for layer in layers]
         per_layer = layers[0].embeddings
-        own_inputs = per_layer.inputs(scope, batch.tokens, x, config.width, len(layers)) if per_layer else ()
-        x = self._stack.decode(scope, x, batch, caches, own_inputs, additions, every_row)
-        return config.output_norm.forward(scope, x, "output_norm")
+        return per_layer.inputs(scope, batch.tokens, x, self.config.width, len(layers)) if per_layer else ()
 
     def _logits(self, ops: Ops, x: Rows) -> Rows:
         logits = ops.linear(x, self.weights["output" if "output" in self.weights else "embedding"])

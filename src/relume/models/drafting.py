@@ -36,7 +36,7 @@ class DraftingDecoder(Decoder):
     def __init__(
         self, plain: Decoder, head: DraftHead, weights: Mapping[str, Matrix | Vector], kv_precision: KVPrecision
     ) -> None:
-        super().__init__(plain.config, plain.weights, plain.context_length, kv_precision)
+        super().__init__(plain.config, plain.weights, plain.context_length, kv_precision, plain.look_up_ngrams)
         self.plain, self.head, self._head_weights = plain, head.within(plain.context_length), weights
         keys = (
             [replace(self.head.attention.cache_group, precision=kv_precision)] if isinstance(self.head, MTPHead) else []

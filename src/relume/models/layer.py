@@ -9,6 +9,7 @@ from relume.models.blocks.norm import Norm
 
 if TYPE_CHECKING:
     from relume.models.blocks.layer_embeddings import LayerEmbeddings
+    from relume.models.blocks.ngrams import Ngrams
     from relume.models.conventions import Taker
 
 
@@ -23,6 +24,7 @@ class Layer:
     branch_scale: float = 1.0
     norms_feed_forward: bool = True  # or else that block has norms of its own
     embeddings: "LayerEmbeddings | None" = None
+    ngrams: "Ngrams | None" = None  # only a `StreamLayer` has them
     scaled: bool = False  # whether it ends with a learned factor
 
     def take(self, take: "Taker") -> None:

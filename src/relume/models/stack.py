@@ -14,6 +14,7 @@ from relume.models.layer import Layer
 
 if TYPE_CHECKING:
     from relume.models.blocks.experts import Experts
+    from relume.models.blocks.ngrams import Ngrams
     from relume.models.conventions import Taker
 
 
@@ -45,6 +46,10 @@ class Stack:
         return next((experts for experts in reversed(found) if experts), None)
 
     @property
+    def ngrams(self) -> "list[Ngrams]":
+        return [layer.ngrams for layer in self.layers if layer.ngrams]
+
+    @property
     def cache_groups(self) -> list[CacheGroup]:
         """Layers that remember alike form a group. The groups are in the order of their first layers."""
         kinds = Counter(layer.mixer.cache_group for layer in self.layers if layer.mixer.cache_source is None)
@@ -66,7 +71,7 @@ class Stack:
         x: Rows,
         batch: Batch,
         caches: Sequence[Cache],
-        own_inputs: Sequence[Rows] = (),
+        own_inputs: Sequence[Rows | None] = (),
         picture_additions: Sequence[Rows] = (),
         every_row: bool = False,
     ) -> Rows:

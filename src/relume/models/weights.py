@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from relume.formats.checkpoint import Checkpoint
-from relume.formats.rows import SourceRows, StoredRows
+from relume.formats.rows import SourceRows, StoredRows, rows_of
 from relume.formats.tensors import StoredTensor, TensorType, to_float32
 from relume.types.errors import ModelError
 
@@ -20,6 +20,7 @@ class Weights:
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._left = dict(checkpoint.tensors)
         self._unusable = dict(checkpoint.other_tensors)
+        self._integers = checkpoint.integers
         self.matrices: dict[str, list[SourceRows]] = {}
         self.vectors: dict[str, NDArray[np.float32]] = {}
 
@@ -68,6 +69,17 @@ class Weights:
         """The type of the rows that taking a tensor would give."""
         return self._find(name).type
 
+    def name_in_file(self, name: str) -> str:
+        return self._find(name).name
+
+    def take_integers(self, ending: str) -> tuple[int, ...]:
+        """The short list of I64 values whose name ends so."""
+        found = [values for name, values in self._integers.items() if name.endswith("." + ending)]
+        if len(found) != 1:
+            raise ModelError(f"The model lacks tensor {ending!r}, as a list of I64 values; {_ADVICE}.")
+        self.discard("." + ending)
+        return found[0]
+
     def take(self, name: str, *shape: int, floats: bool = False) -> StoredTensor:
         """A tensor with all of its bytes, which are in memory if they have to be built."""
         tensor = self._take(name, shape, floats)
@@ -75,7 +87,7 @@ class Weights:
 
     def take_rows(self, name: str, *shape: int) -> SourceRows:
         """A matrix, or a stack of matrices as one: the last dimension is the columns."""
-        return _rows(self._take(name, shape, floats=False))
+        return rows_of(self._take(name, shape, floats=False))
 
     def take_flattened(self, name: str, rows: int, *shape: int) -> SourceRows:
         """A float tensor of any `shape` as a matrix of `rows` rows."""
@@ -85,7 +97,7 @@ class Weights:
     def take_transposed(self, name: str, *shape: int) -> SourceRows:
         """As `take_rows`, of floats that are stored with the last two dimensions swapped."""
         *stack, rows, columns = shape
-        return _rows(self._take(name, (*stack, columns, rows), floats=True)).transposed(math.prod(stack))
+        return rows_of(self._take(name, (*stack, columns, rows), floats=True)).transposed(math.prod(stack))
 
     def take_values(self, name: str, *shape: int) -> NDArray[np.float32]:
         """A small float tensor, copied out of the file."""
@@ -127,7 +139,3 @@ class Weights:
             raise ModelError(
                 f"Tensor {name!r:.100} has type {kind!r:.20}; use the model in F32, F16 or BF16, or as GGUF."
             )
-
-
-def _rows(tensor: StoredTensor) -> SourceRows:
-    return tensor.built or StoredRows(tensor.type, math.prod(tensor.shape[:-1]), tensor.shape[-1], tensor.data)

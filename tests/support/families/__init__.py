@@ -6,6 +6,7 @@
 
 and may have:
 
+    HF_CONFIGS               as CONFIGS, for model_types that only cases in HF_ONLY use
     VARIANTS, HF_ONLY        more cases, by name: a model_type and changes to its config
     NO_PEER                  the cases that llama.cpp cannot run, or runs otherwise than transformers
     MISTAKES                 a case, and a change to its config that must show in the logits
@@ -17,7 +18,9 @@ import pkgutil
 from importlib import import_module
 
 MODULES = [import_module(f"{__name__}.{module.name}") for module in pkgutil.iter_modules(__path__)]
-BY_MODEL_TYPE = {model_type: module for module in MODULES for model_type in module.CONFIGS}
+BY_MODEL_TYPE = {
+    model_type: module for module in MODULES for model_type in module.CONFIGS | getattr(module, "HF_CONFIGS", {})
+}
 
 
 def merged(table):

@@ -76,7 +76,7 @@ def recorder_for(device: torch.device) -> Recorder:
 
 
 class StaticInputs:
-    """int32 inputs in one buffer, filled by few copies: one, and another after each large input with an unused end."""
+    """All inputs in one buffer, filled by few copies: one, and another after each large input with an unused end."""
 
     def __init__(self, largest: Inputs, device: torch.device) -> None:
         self._starts, size = [0] * len(largest), 0
@@ -85,12 +85,12 @@ class StaticInputs:
             size += largest[index].size + -largest[index].size % _ALIGNMENT
         self._staged = np.zeros(size, np.int32)
         self._buffer = torch.zeros(size, dtype=torch.int32, device=device)
-        places = [
-            (slice(start, start + like.size), like.shape) for start, like in zip(self._starts, largest, strict=True)
-        ]
-        self._arrays = [self._staged[place].reshape(shape) for place, shape in places]
         self.bytes = self._buffer.nbytes
-        self.tensors = [self._buffer[place].view(shape) for place, shape in places]
+        self._arrays, self.tensors = [], []
+        for start, like in zip(self._starts, largest, strict=True):
+            place, kind = slice(start, start + like.size), torch.float32 if like.dtype.kind == "f" else torch.int32
+            self._arrays.append(self._staged[place].view(like.dtype).reshape(like.shape))
+            self.tensors.append(self._buffer[place].view(kind).view(like.shape))
 
     def fill(self, inputs: Inputs) -> None:
         used = []

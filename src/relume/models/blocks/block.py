@@ -47,7 +47,7 @@ class Context(NamedTuple):
     cache: LayerCache | None = None
     spans: Mapping[int, Span] | None = None  # by the layer's window
     last: bool = False  # whether only the batch's logit rows go on from this layer
-    own_input: Rows | None = None  # in a model with per-layer embeddings
+    own_input: Rows | None = None  # the layer's own embeddings, of tokens or of n-grams
 
     def going_on(self, ops: Ops, x: Rows) -> Rows:
         """Of all the rows that were mixed, those that the rest of the model needs."""

@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING, Self
 import numpy as np
 
 from relume.backends.caches import StateGroup
-from relume.backends.ops import DeltaRule, Rows
+from relume.backends.ops import Activation, DeltaRule, Rows
 from relume.models.blocks.block import Context, Scope
 
 if TYPE_CHECKING:
     from relume.models.conventions import Taker
 
-_RECENT_INPUTS, _MATRICES = range(2)  # the parts of a layer's state
+_RECENT_INPUTS, _MATRICES, SPARE_STATE = range(3)  # the parts of a layer's state
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,6 +25,8 @@ class DeltaNet:
     norm_epsilon: float
     # GGUF files have the value heads in another order. Putting them back would move a quantised matrix's columns.
     tiled: bool = False
+    gate: Activation = "silu"
+    spare_state: int = 0  # values that it keeps for another block of its layer
 
     @property
     def rope(self) -> None:
@@ -37,7 +39,8 @@ class DeltaNet:
     @property
     def cache_group(self) -> StateGroup:
         matrices = self.value_heads * self.key_size * self.value_size
-        return StateGroup(1, ((self.taps - 1) * sum(self._qkv_widths), matrices))
+        sizes = (self.taps - 1) * sum(self._qkv_widths), matrices
+        return StateGroup(1, (*sizes, self.spare_state) if self.spare_state else sizes)
 
     @property
     def _qkv_widths(self) -> tuple[int, int, int]:
@@ -71,7 +74,7 @@ class DeltaNet:
         q, k, v = ops.split(ops.causal_conv(qkv, scope.weight("taps"), "silu", context.cache, _RECENT_INPUTS), widths)
         rule = DeltaRule(self.key_size, self.value_size, scope.weight("rates"), scope.weight("dt_bias"), self.tiled)
         read = ops.delta_rule(q, k, v, alpha, beta, rule, context.cache, _MATRICES)
-        return ops.activate(gate, "silu", ops.rms_norm(read, scope.weight("head_norm"), self.norm_epsilon))
+        return ops.activate(gate, self.gate, ops.rms_norm(read, scope.weight("head_norm"), self.norm_epsilon))
 
     def project(self, scope: Scope, mixed: Rows) -> Rows:
         return scope.linear(mixed, "delta_output")

@@ -21,7 +21,7 @@ DEFAULTS |= {"linear_num_key_heads": 16, "linear_num_value_heads": 32}
 _DENSE_DEFAULTS = {"hidden_size": 4096, "intermediate_size": 12288, "num_hidden_layers": 32, "num_key_value_heads": 4}
 _MOE_DEFAULTS = {"hidden_size": 2048, "moe_intermediate_size": 512, "num_hidden_layers": 40, "num_key_value_heads": 2}
 _MOE_DEFAULTS |= {"num_experts": 256, "num_experts_per_tok": 8}
-_ROPE_DEFAULTS = {"partial_rotary_factor": 0.25, "mrope_section": [11, 11, 10]}
+ROPE_DEFAULTS = {"partial_rotary_factor": 0.25, "mrope_section": [11, 11, 10]}
 _NAMES = {
     "attn_qkv": "linear_attn.in_proj_qkv",
     "attn_gate": "linear_attn.in_proj_z",
@@ -40,12 +40,12 @@ _NAMES = {
 
 
 def dense_from_hf(settings: Metadata, weights: Weights) -> DecoderConfig:
-    settings = settings.with_defaults(DEFAULTS | _DENSE_DEFAULTS | _ROPE_DEFAULTS)
+    settings = settings.with_defaults(DEFAULTS | _DENSE_DEFAULTS | ROPE_DEFAULTS)
     return _take(settings, weights, "qwen3_5", hf_config.read_dense(settings))
 
 
 def moe_from_hf(settings: Metadata, weights: Weights) -> DecoderConfig:
-    settings = settings.with_defaults(DEFAULTS | _MOE_DEFAULTS | _ROPE_DEFAULTS)
+    settings = settings.with_defaults(DEFAULTS | _MOE_DEFAULTS | ROPE_DEFAULTS)
     settings.refuse("norm_topk_prob", unless=True)
     shared = Dense(settings.count("shared_expert_intermediate_size", MAX_WIDTH, 512))
     experts = hf_config.read_experts(settings, "moe_intermediate_size", renormalise=True)
@@ -56,7 +56,7 @@ def _take(settings: Metadata, weights: Weights, name: str, feed_forwards: Sequen
     settings.refuse("hidden_act", unless="silu")
     settings.refuse("attn_output_gate", unless=True)
     settings.choice("output_gate_type", {"swish": "silu", "silu": "silu"}, "silu")
-    config = hf_config.read_decoder(settings, name, _mixers(settings), feed_forwards)
+    config = hf_config.read_decoder(settings, name, read_mixers(settings), feed_forwards)
     weights.discard_under("mtp.", "model.mtp.")
     weights.rename("model.language_model.", "model.")  # a text model that was cut out of the whole keeps its names
     return take_decoder(config, weights, convention(settings))
@@ -66,7 +66,7 @@ def convention(settings: Metadata) -> Convention:
     return replace(hf_convention(settings).with_names(_NAMES), norm_offset=1.0)
 
 
-def _mixers(settings: Metadata) -> list[Mixer]:
+def read_mixers(settings: Metadata) -> list[Mixer]:
     norm, layers = hf_config.read_norm(settings), hf_config.count_layers(settings)
     key_heads, value_heads = (settings.count(f"linear_num_{kind}_heads", MAX_HEADS) for kind in ("key", "value"))
     if value_heads % key_heads:

@@ -18,21 +18,21 @@ _BY_LAYER = ("attention.head_count", _KV_HEADS, _RECURRENT, "feed_forward_length
 
 
 def dense_from_gguf(keys: Metadata, weights: Weights) -> DecoderConfig:
-    keys = _decoder_alone(keys, weights)
+    keys = decoder_alone(keys, weights)
     dense = [Dense(inner) for inner in gguf_config.per_layer(keys, "feed_forward_length", MAX_WIDTH)]
-    config = gguf_config.read_decoder(keys, weights, "qwen3_5", _mixers(keys, weights), dense)
+    config = gguf_config.read_decoder(keys, weights, "qwen3_5", read_mixers(keys, weights), dense)
     return take_decoder(config, weights, CONVENTION)
 
 
 def moe_from_gguf(keys: Metadata, weights: Weights) -> DecoderConfig:
-    keys = _decoder_alone(keys, weights)
+    keys = decoder_alone(keys, weights)
     shared = Dense(keys.count("expert_shared_feed_forward_length", MAX_WIDTH))
     experts = [replace(each, shared=shared) for each in gguf_config.read_experts(keys)]
-    config = gguf_config.read_decoder(keys, weights, "qwen3_5_moe", _mixers(keys, weights), experts)
+    config = gguf_config.read_decoder(keys, weights, "qwen3_5_moe", read_mixers(keys, weights), experts)
     return take_decoder(config, weights, CONVENTION)
 
 
-def _decoder_alone(keys: Metadata, weights: Weights) -> Metadata:
+def decoder_alone(keys: Metadata, weights: Weights) -> Metadata:
     """Leave out the last blocks, which only draft further tokens (MTP), and the tower that Ollama's files hold."""
     blocks = keys.count("block_count", MAX_LAYERS)
     layers = blocks - keys.count("nextn_predict_layers", blocks - 1, 0, least=0)
@@ -43,7 +43,7 @@ def _decoder_alone(keys: Metadata, weights: Weights) -> Metadata:
     return keys.with_values(block_count=layers, **lists)
 
 
-def _mixers(keys: Metadata, weights: Weights) -> list[Mixer]:
+def read_mixers(keys: Metadata, weights: Weights) -> list[Mixer]:
     norm, layers = gguf_config.read_norm(keys), keys.count("block_count", MAX_LAYERS)
     if _RECURRENT in keys:
         recurrent = keys.flags(_RECURRENT, layers)
