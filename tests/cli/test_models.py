@@ -6,7 +6,7 @@ from relume.sources.resolve import resolve
 def test_what_runs_is_read_from_the_tables(hub, relume_command, monkeypatch):
     monkeypatch.setitem(HF_FAMILIES, "newest-family", None)
     words = set(relume_command("models").out.replace(",", " ").split())
-    assert {*HF_FAMILIES, *GGUF_FAMILIES, *TensorType.__members__, "gguf", "safetensors", "smolvlm"} <= words
+    assert {*HF_FAMILIES, *GGUF_FAMILIES, *TensorType.__members__, "gguf", "safetensors", "smolvlm", "FP8"} <= words
 
 
 def test_every_listed_name_runs_offline(hub, relume_command, tmp_path, tiny_llama, tiny_llama_gguf, monkeypatch):

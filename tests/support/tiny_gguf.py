@@ -82,9 +82,9 @@ class TinyGGUF:
             )
             type_name = "F32" if stays_float else matrix_type(name) if callable(matrix_type) else matrix_type
             stored_as = gguf.GGMLQuantizationType[type_name]
-            writer.add_tensor(
-                name, gguf.quantize(np.ascontiguousarray(values, np.float32), stored_as), raw_dtype=stored_as
-            )
+            if values.dtype != np.uint8:  # bytes are blocks already, of a type that the gguf package cannot encode
+                values = gguf.quantize(np.ascontiguousarray(values, np.float32), stored_as)
+            writer.add_tensor(name, np.ascontiguousarray(values), raw_dtype=stored_as)
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_tensors_to_file()

@@ -43,6 +43,7 @@ def models(
 
 def _supported() -> Iterator[tuple[str, Iterable[str]]]:
     """From the tables that loading itself goes by."""
+    from relume.formats import quantized
     from relume.formats.tensors import TensorType
     from relume.models import families, multimodal
     from relume.models.towers import families as towers
@@ -54,3 +55,4 @@ def _supported() -> Iterator[tuple[str, Iterable[str]]]:
     yield "GGUF (architecture)", sorted(families.GGUF_FAMILIES)
     yield "  mmproj (projector)", sorted(towers.GGUF_FAMILIES)
     yield "Tensor types", (each.name for each in TensorType)
+    yield "  quantised safetensors", (method.upper() for method in quantized.METHODS)
