@@ -95,13 +95,13 @@ def test_threads_graphs_and_speculation(alone, way, tmp_path):
         assert ask(core, [OPENING])[1].stats.drafted_tokens
 
 
-@pytest.mark.parametrize("family", ["qwen3_vl_moe", "gemma4", "gemma4_26b"])
+@pytest.mark.parametrize("family", ["qwen3_vl_moe", "gemma4", "gemma4_26b", "gemma4_unified"])
 def test_pictures_that_reach_past_the_embedding_or_see_ahead_in_some_layers(family, folders):
     expected = outputs(load_core(folders(family), device="CPU", scheduler_config=SchedulerConfig()), together=False)
     assert expected[0] != expected[1]
-    for budget in (7, 100):
+    for budget, properties in (7, {}), (100, {"threads": 2, "prompt_lookup": True}):
         config = SchedulerConfig(max_num_batched_tokens=budget, enable_prefix_caching=True, block_size=16)
-        core = load_core(folders(family), device="CPU", scheduler_config=config)
+        core = load_core(folders(family), device="CPU", scheduler_config=config, **properties)
         assert outputs(core, together=True) == outputs(core, together=True) == expected
         assert core.engine.totals.cached_tokens
 

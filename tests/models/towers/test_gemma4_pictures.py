@@ -68,12 +68,14 @@ def test_infinite_bounds_and_the_model_cache_change_nothing(tmp_path):
     assert all(np.array_equal(each, expected) for each in cached)
 
 
-def test_ollamas_single_file_is_the_same_model(tmp_path, caplog):
-    file = (vlm := tiny_vlm("gemma4")).decoder_as_gguf()
+@pytest.mark.parametrize("family", ["gemma4", "gemma4_26b"])
+def test_ollamas_single_file_is_the_same_model(family, tmp_path, caplog):
+    file = (vlm := tiny_vlm(family)).decoder_as_gguf()
     vision = {"block_count": LAYERS, "embedding_length": WIDTH, "attention.head_count": HEADS, "patch_size": PATCH}
     vision |= {"projector.scale_factor": 3, "attention.layer_norm_epsilon": 1e-6}
     file.keys |= {f"vision.{key}": value for key, value in vision.items()}
-    file.tensors |= dict(mmproj_tensors(vlm.tower, PATCH)) | AUDIO | {"v.clamp_data": np.zeros(116)}
+    tower = {name.replace("v.std_", "model.vision_tower.std_"): each for name, each in mmproj_tensors(vlm.tower, PATCH)}
+    file.tensors |= tower | AUDIO | ({"v.clamp_data": np.zeros(116)} if family == "gemma4" else {})
     ours = encoded(file.save(tmp_path / "model.gguf"), max_image_tokens=70)
     assert distance(ours, encoded(vlm.save(tmp_path / "folder"))) < 0.005
     assert caplog.text.count("audio") == 1

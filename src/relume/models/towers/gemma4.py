@@ -104,6 +104,7 @@ def from_hf(settings: Metadata, images: Metadata, weights: Weights) -> TowerConf
 def from_gguf(clip: Metadata, weights: Weights) -> TowerConfig:
     """Ollama's files have the same keys and tensors beside the decoder's."""
     keys = clip.under("vision.")
+    weights.rename("model.vision_tower.std_", "v.std_")  # some of them keep transformers' names for these two
     take = Taker(weights, _MMPROJ, keys.count("embedding_length", limits.MAX_WIDTH))
     heads = keys.count("attention.head_count", limits.MAX_HEADS)
     head_size = weights.height(take.layer(0).spell("attn_q_norm.weight"), limits.MAX_HEAD_SIZE)
