@@ -12,6 +12,7 @@ from relume.types.statuses import GenerationStatus as Status
 from relume.types.structured_output import StructuredOutputConfig
 from tests.support import families
 from tests.support.accelerators import DEVICE
+from tests.support.cases import build
 from tests.support.fake_engine import add, finish, free_drafts, generate
 from tests.support.tiny_models import tiny_model
 
@@ -44,7 +45,7 @@ MODELS = {
 @pytest.fixture(scope="module", params=MODELS.values(), ids=MODELS)
 def load(request, tmp_path_factory):
     family, own_options = request.param
-    folder = tiny_model(family).save(tmp_path_factory.mktemp("exact") / family)
+    folder = build(family).save(tmp_path_factory.mktemp("exact") / family)
     return lambda **options: load_model(folder, LoadOptions(**{**own_options, **options}))
 
 

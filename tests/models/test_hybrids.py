@@ -1,7 +1,6 @@
-"""What the tests of every family leave out for LFM, Granite 4 and Nemotron-H: traps, Ollama's files and real shapes."""
+"""What the tests of every family leave out for the hybrids and mixtures: wrappers, refusals and real shapes."""
 
 import re
-from functools import cache
 
 import numpy as np
 import pytest
@@ -13,126 +12,12 @@ from relume.formats.tensors import StoredTensor, TensorType
 from relume.models.families import plan_model
 from relume.types.errors import ModelError
 from tests.support import families
-from tests.support.logits import distance, load_transformers, relume_logits, transformers_logits
-from tests.support.tiny_gguf import to_gguf
-from tests.support.tiny_models import CONFIGS, tiny_model
-from tests.support.tiny_tokenizer import VOCAB_SIZE, write_hf_tokenizer
+from tests.support.cases import TOKENS, TOLERANCE, build, expected
+from tests.support.logits import distance, load_transformers, relume_logits
+from tests.support.tiny_models import CONFIGS
+from tests.support.tiny_tokenizer import write_hf_tokenizer
 
-TOKENS = np.random.default_rng(0).integers(3, VOCAB_SIZE, 80).tolist()
-TOLERANCE = 0.02
 GRANITE, NEMOTRON = "granitemoehybrid", "nemotron_h"
-
-
-def build(case):
-    model_type, config = (families.merged("VARIANTS") | families.merged("HF_ONLY")).get(case, (case, {}))
-    return tiny_model(model_type, **config)
-
-
-@pytest.fixture(scope="module")
-def expected(tmp_path_factory):
-    @cache
-    def of(case):
-        return transformers_logits(load_transformers(build(case).save(tmp_path_factory.mktemp("reference"))), TOKENS)
-
-    return of
-
-
-def gates_swapped(rows):
-    before, after, values = np.split(rows, 3)
-    return np.concatenate([after, before, values])
-
-
-def writes_and_reads_swapped(rows):
-    """Of the tiny Granite's convolution."""
-    return np.concatenate([rows[:-32], rows[-16:], rows[-32:-16]])
-
-
-@pytest.mark.parametrize(
-    ("case", "tensor", "mistake"),
-    [
-        ("lfm2", "0.conv.conv.weight", lambda taps: taps[..., ::-1]),
-        ("lfm2", "0.conv.in_proj.weight", gates_swapped),
-        ("lfm2-biases", "0.conv.conv.bias", np.zeros_like),
-        ("lfm2_moe", "1.feed_forward.expert_bias", np.zeros_like),
-        ("lfm3", "1.self_attn.gate_proj.weight", np.flipud),
-        ("lfm3", "0.post_operator_norm.weight", np.ones_like),
-        (GRANITE, "0.mamba.A_log", np.exp),
-        (GRANITE, "0.mamba.D", np.ones_like),
-        (GRANITE, "0.mamba.dt_bias", np.zeros_like),
-        (GRANITE, "0.mamba.conv1d.bias", np.zeros_like),
-        (GRANITE, "0.mamba.conv1d.weight", writes_and_reads_swapped),
-        (GRANITE, "0.shared_mlp.output_linear.weight", lambda rows: rows / 2),
-        (NEMOTRON, "0.mixer.norm.weight", lambda weight: np.tile(weight[:32], 3)),
-        (NEMOTRON, "1.mixer.gate.e_score_correction_bias", np.zeros_like),
-        ("nemotron-dense", "1.mixer.up_proj.weight", np.negative),
-        ("nemotron-options", "4.mixer.fc1_latent_proj.bias", np.zeros_like),
-    ],
-)
-def test_a_misread_tensor_is_far_outside_the_tolerance(case, tensor, mistake, expected, tmp_path):
-    model = build(case)
-    (name,) = (name for name in model.tensors if name.endswith(".layers." + tensor) and not name.startswith("mtp."))
-    model.tensors[name] = mistake(model.tensors[name])
-    assert distance(relume_logits(model.save(tmp_path), TOKENS), expected(case)) > 10 * TOLERANCE
-
-
-def rename(file, old, new):
-    file.tensors = {name.replace(old, new): values for name, values in file.tensors.items()}
-
-
-def add_unused(file, *names):
-    file.tensors |= {name + ".weight": np.ones((4, 4)) for name in names}
-
-
-def as_ollamas_lfm2(file):
-    rename(file, "token_embd_norm", "output_norm")
-    file.keys["feed_forward_length"] = 130
-    add_unused(file, "v.patch_embd", "mm.1")
-
-
-def as_ollamas_super(file):
-    rename(file, "ffn_latent_down", "ffn_latent_in")
-    rename(file, "ffn_latent_up", "ffn_latent_out")
-    del file.keys["moe_latent_size"]
-    add_unused(file, "mtp.layers.1.mixer.experts.0.up_proj")
-
-
-def as_ollamas_omni(file):
-    file.architecture = "nemotron_h_omni"
-    add_unused(file, "v.patch_embd", "a.conv1d.0", "mm.1")
-
-
-def with_a_drafting_block(file):
-    add_unused(file, "blk.6.nextn.eh_proj", "blk.6.attn_q")
-    file.keys |= {"block_count": 7, "nextn_predict_layers": 1}
-    file.keys["attention.head_count_kv"].append(2)
-    file.keys["feed_forward_length"].append(32)
-
-
-def with_a_rope_wider_than_a_head(file):
-    file.keys["rope.dimension_count"] = 45
-
-
-@pytest.mark.parametrize(
-    ("case", "change"),
-    [
-        ("lfm2", as_ollamas_lfm2),
-        ("nemotron-latent", as_ollamas_super),
-        (NEMOTRON, as_ollamas_omni),
-        (NEMOTRON, with_a_drafting_block),
-        (NEMOTRON, with_a_rope_wider_than_a_head),
-    ],
-)
-def test_other_writers_files(case, change, expected, tmp_path):
-    file = to_gguf(build(case))
-    change(file)
-    assert distance(relume_logits(file.save(tmp_path / "model.gguf"), TOKENS), expected(case)) < TOLERANCE
-
-
-def test_a_wrong_count_of_drafting_blocks_drops_no_layer_silently(tmp_path):
-    file = to_gguf(build(NEMOTRON))
-    file.keys["nextn_predict_layers"] = 1
-    with pytest.raises(ModelError, match=r"'blk\.5\..* no use for"):
-        relume_logits(file.save(tmp_path / "model.gguf"), TOKENS)
 
 
 @pytest.mark.parametrize("text", ["lfm2", "lfm3"])
@@ -181,8 +66,8 @@ def test_info_names_the_mixers(case, words, tmp_path, capsys):
     assert words in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("case", ["lfm2_moe", GRANITE, "nemotron-latent"])
-def test_quantised_at_load(case, expected, tmp_path):
+@pytest.mark.parametrize("case", ["lfm2_moe", GRANITE, "nemotron-latent", "gemma4-mixture", "gpt_oss"])
+def test_quantised_at_load(case, tmp_path):
     """Rounding may give a token other experts: so, the typical logit."""
     logits = relume_logits(build(case).save(tmp_path), TOKENS, quantize="q8_0")
     assert np.median(np.abs(logits - expected(case))) / expected(case).std() < 2 * TOLERANCE

@@ -10,7 +10,7 @@ and may have:
     VARIANTS, HF_ONLY        more cases, by name: a model_type and changes to its config
     NO_PEER                  the cases that llama.cpp cannot run, or runs otherwise than transformers
     MISTAKES                 a case, and a change to its config that must show in the logits
-    EXACT                    the model_types to try under every schedule
+    EXACT                    the cases to try under every schedule
     OPTIONAL                 a pattern for tensors that are unused, or that a file may lack
 """
 

@@ -58,7 +58,7 @@ MISTAKES = [
     ("gemma4_unified_text", {"hidden_activation": "silu"}),
     ("gemma4-mixture", {"top_k_experts": 2}),
 ]
-EXACT = ["gemma4_text"]
+EXACT = ["gemma4_text", "gemma4-mixture"]
 OPTIONAL = r"(layers|blk)\.[45]\.(self_attn\.[kv]_|attn_[kv])|rope_freqs"
 
 

@@ -29,7 +29,7 @@ def from_gguf(keys: Metadata, weights: Weights) -> DecoderConfig:
     # No key says whose pictures are causal: it is those of the models with per-layer embeddings.
     attention = read_attention(keys, weights, mutual_pictures=not size)
     attention = sharing_caches(attention, keys, "attention.shared_kv_layers", weights, convention)
-    config = gguf_config.read_decoder(keys, weights, "gemma4", attention, _feed_forwards(keys))
+    config = gguf_config.read_decoder(keys, weights, "gemma4", attention, _feed_forwards(keys, weights))
     embeddings = LayerEmbeddings(size, config.output_norm, "gelu_tanh") if size else None
     return take_decoder(as_gemma4(config, keys, embeddings), weights, convention)
 
@@ -55,10 +55,12 @@ def read_attention(keys: Metadata, weights: Weights, mutual_pictures: bool) -> l
     return [replace(each, scale=1.0, head_norm=norm, value_norm=replace(norm, weighted=False)) for each in blocks]
 
 
-def _feed_forwards(keys: Metadata) -> Sequence[FeedForward]:
+def _feed_forwards(keys: Metadata, weights: Weights) -> Sequence[FeedForward]:
     dense = [Dense(inner, "gelu_tanh") for inner in gguf_config.per_layer(keys, "feed_forward_length", MAX_WIDTH)]
     if not keys.get("expert_count"):
         return dense
+    inner = weights.height("blk.0.ffn_down_exps.weight", MAX_WIDTH, axis=-1)
+    keys = keys.with_defaults({"expert_feed_forward_length": inner})  # Ollama's converter may leave it out
     experts = [
         replace(each, router=Router(learned_scales=True)) for each in gguf_config.read_experts(keys, "gelu_tanh")
     ]

@@ -24,6 +24,8 @@ _HF_NAMES = {
     "ffn_down_exps.bias": "mlp.experts.down_proj_bias",
 }
 _GGUF = replace(GGUF, biases=frozenset({"qkv", "attention_output", "router"}), may_tie=False)
+_OTHER_NAMES = {"ffn_norm": "post_attention_norm", "attn_output": "attn_out"}  # llama.cpp's, and Ollama's
+_MERGED_EXPERTS = "blk.0.ffn_gate_up_exps.weight"
 
 
 def from_hf(settings: Metadata, weights: Weights) -> DecoderConfig:
@@ -40,33 +42,35 @@ def from_hf(settings: Metadata, weights: Weights) -> DecoderConfig:
 
 
 def from_gguf(keys: Metadata, weights: Weights) -> DecoderConfig:
-    _refuse_merged_experts(weights)
-    return _take_gguf(keys, weights, {"ffn_norm": "post_attention_norm"})
+    if _MERGED_EXPERTS in weights:
+        raise _unknown_order()
+    return _take_gguf(keys, weights)
 
 
 def from_ollama(keys: Metadata, weights: Weights) -> DecoderConfig:
-    _refuse_merged_experts(weights)
-    inner = weights.height("blk.0.ffn_gate_exps.weight", MAX_WIDTH, axis=-2)
-    keys = keys.with_defaults({"expert_feed_forward_length": inner, "rope.scaling.type": "yarn"})
-    return _take_gguf(keys, weights, {"attn_output": "attn_out", "attn_sinks.weight": "attn_sinks"})
+    """In its older files the rows of gate and up take turns, as they do in the published MXFP4 weights."""
+    if _MERGED_EXPERTS in weights and weights.type_of(_MERGED_EXPERTS).is_float:
+        raise _unknown_order()
+    inner = weights.height("blk.0.ffn_down_exps.weight", MAX_WIDTH, axis=-1)
+    return _take_gguf(keys.with_defaults({"expert_feed_forward_length": inner, "rope.scaling.type": "yarn"}), weights)
 
 
-def _take_gguf(keys: Metadata, weights: Weights, names: dict[str, str]) -> DecoderConfig:
+def _take_gguf(keys: Metadata, weights: Weights) -> DecoderConfig:
     attention = gguf_config.read_attention(keys, weights, whole_pairs=False)
     layers = zip(attention, all_but_every(2, len(attention)), strict=True)
     attention = [replace(each, window=each.window * slides, sinks=True) for each, slides in layers]
     keys.refuse("attention.sliding_window_pattern", unless=2)
     experts = _clamped(gguf_config.read_experts(keys), keys)
     config = gguf_config.read_decoder(keys, weights, "gpt_oss", attention, experts)
+    names = {name: other for name, other in _OTHER_NAMES.items() if f"blk.0.{other}.weight" in weights}
+    if "blk.0.attn_sinks" in weights:  # as Ollama writes it
+        names["attn_sinks.weight"] = "attn_sinks"
     return take_decoder(config, weights, _GGUF.with_names(names))
 
 
-def _refuse_merged_experts(weights: Weights) -> None:
+def _unknown_order() -> ModelError:
     """Writers differ in how they order the rows of gate and up, and no key tells."""
-    if "blk.0.ffn_gate_up_exps.weight" in weights:
-        raise ModelError(
-            "This gpt-oss file has its experts' gate and up merged; use a newer file, which has them apart."
-        )
+    return ModelError("This gpt-oss file has its experts' gate and up merged; use a newer file, which has them apart.")
 
 
 def _clamped(experts: list[Experts], settings: Metadata) -> list[ClampedExperts]:

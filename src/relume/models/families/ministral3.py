@@ -10,6 +10,7 @@ from relume.models.families import mistral
 from relume.models.metadata import MAX_CONTEXT, Metadata
 from relume.models.rope_config import yarn_scale
 from relume.models.weights import Weights
+from relume.types.errors import ModelError
 
 _YARN = {"type": "yarn", "rope_theta": 1e6, "factor": 16.0, "original_max_position_embeddings": 16384}
 _YARN |= {"mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.1}
@@ -36,6 +37,9 @@ def from_hf(settings: Metadata, weights: Weights) -> DecoderConfig:
 
 def from_gguf(keys: Metadata, weights: Weights) -> DecoderConfig:
     weights.discard_under("v.", "mm.")  # Ollama's files hold the tower too
+    if keys.get("rope.scaling_beta") and "rope.scaling.type" not in keys:  # as Ollama's converter first wrote it
+        raise ModelError("This Ministral 3 file lacks its YaRN settings; download the model again, for a newer file.")
+    keys.refuse("rope.scaling.mscale", unless=1)
     keys = keys.with_defaults({key: keys.get(alias) for key, alias in _OLLAMA_KEYS.items()})
     growth = _growth(keys, "attention.temperature_scale", "rope.scaling.original_context_length")
     read = {"attention.temperature_scale": None, "rope.scaling.yarn_log_multiplier": None}
