@@ -95,7 +95,7 @@ def test_threads_graphs_and_speculation(alone, way, tmp_path):
         assert ask(core, [OPENING])[1].stats.drafted_tokens
 
 
-@pytest.mark.parametrize("family", ["qwen3_vl_moe", "gemma4", "gemma4_26b", "gemma4_unified"])
+@pytest.mark.parametrize("family", ["qwen3_vl_moe", "qwen4_moe", "gemma4", "gemma4_26b", "gemma4_unified"])
 def test_pictures_that_reach_past_the_embedding_or_see_ahead_in_some_layers(family, folders):
     expected = outputs(load_core(folders(family), device="CPU", scheduler_config=SchedulerConfig()), together=False)
     assert expected[0] != expected[1]

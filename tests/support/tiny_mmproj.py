@@ -9,7 +9,7 @@ from tests.support.tiny_gemma4_tower import mmproj_tensors
 from tests.support.tiny_vlms import GEMMA4S, HEADS, INNER, LAYERS, PATCH, TEXT_WIDTH, TILE, WIDTH
 
 _PROJECTORS = {"llava": "mlp", "qwen2_vl": "qwen2vl_merger", "qwen2_5_vl": "qwen2.5vl_merger"}
-_PROJECTORS |= dict.fromkeys(("qwen3_5", "qwen3_5_moe", "qwen3_vl", "qwen3_vl_moe"), "qwen3vl_merger")
+_PROJECTORS |= dict.fromkeys(("qwen3_5", "qwen3_5_moe", "qwen3_vl", "qwen3_vl_moe", "qwen4_moe"), "qwen3vl_merger")
 _OWN_NAMES = {
     "visual.merger.norm": "v.post_ln",
     "visual.merger.linear_fc1": "mm.0",
@@ -48,7 +48,7 @@ def save_mmproj(model, path, older=False, projector=None, more_tensors=None):
         writer.add_vision_preproc_image_size(model.images["size"]["longest_edge"])
     if family in GEMMA4S:
         writer.add_vision_use_gelu(True)
-    if family.startswith("qwen3"):
+    if family.startswith(("qwen3", "qwen4")):
         writer.add_vision_use_gelu(True)
         writer.add_vision_spatial_merge_size(2)
         deepstack = model.config["vision_config"]["deepstack_visual_indexes"]

@@ -18,14 +18,15 @@ from tests.support.tiny_models import TinyModel, tiny_model
 from tests.support.tiny_tokenizer import EOS_ID, VOCAB_SIZE
 
 GEMMA4S = ("gemma4", "gemma4_26b", "gemma4_unified")  # the first is as E2B is
+QWEN4S = ("qwen4_moe", "qwen4", "qwen4_exp")  # only the first has a GGUF writer, and is in FAMILIES
 FAMILIES = ("idefics3", "qwen2_vl", "qwen2_5_vl", "qwen3_5", "qwen3_5_moe", "llava", "gemma3")
-FAMILIES += ("qwen3_vl", "qwen3_vl_moe", *GEMMA4S)
+FAMILIES += ("qwen3_vl", "qwen3_vl_moe", "qwen4_moe", *GEMMA4S)
 WIDTH, INNER, LAYERS, HEADS, PATCH, TILE, TEXT_WIDTH = 32, 96, 4, 2, 4, 32, 64
 
 _PLACES = [f"<row_{row}_col_{column}>" for row in (1, 2, 3) for column in (1, 2, 3)]
 # A placeholder first. Their ids follow the tiny tokenizer's.
 _QWEN_TOKENS = ["<|image_pad|>", "<|vision_start|>", "<|vision_end|>", "<|video_pad|>"]
-_QWENS = [family for family in FAMILIES if family.startswith("qwen")]
+_QWENS = [family for family in (*FAMILIES, *QWEN4S) if family.startswith("qwen")]
 TOKENS = {
     "idefics3": ["<image>", "<fake_token_around_image>", "<global-img>", *_PLACES],
     **dict.fromkeys(_QWENS, _QWEN_TOKENS),
@@ -92,7 +93,7 @@ class TinyVLM:
             text.keys["rope.dimension_sections"] = [*self.config["rope_scaling"]["mrope_section"], 0]
         elif self.family.startswith("qwen3_vl"):
             tiny_qwen3_vl.amend_gguf(text, self.config)
-        if self.family.startswith(("qwen3", "gemma4")):
+        if self.family.startswith(("qwen3", "qwen4", "gemma4")):
             tokens = TOKENS[self.family]
             text.more_tokens = tokens + [f"[PAD{index}]" for index in range(len(tokens), 16)]
             text.chat_template = chat_template(self.family)
@@ -101,7 +102,7 @@ class TinyVLM:
     def _decoder_name(self, name):
         if self.family == "idefics3":
             return name.replace("model.", "model.text_model.")
-        if self.family.startswith(("qwen3", "gemma4")):
+        if self.family.startswith(("qwen3", "qwen4", "gemma4")):
             return name.replace("model.", "model.language_model.", 1)
         return name if self.family.startswith("qwen") else "language_model." + name
 
@@ -238,4 +239,4 @@ def qwen3_5_tower_shapes(vision):
 
 _BUILDERS = {"idefics3": _idefics3, "llava": _llava, "gemma3": _gemma3, "qwen2_vl": _qwen, "qwen2_5_vl": _qwen}
 _BUILDERS |= {"qwen3_5": _qwen3_5, "qwen3_5_moe": _qwen3_5, "qwen3_vl": _qwen3_vl, "qwen3_vl_moe": _qwen3_vl}
-_BUILDERS |= dict.fromkeys(GEMMA4S, _gemma4)
+_BUILDERS |= dict.fromkeys(GEMMA4S, _gemma4) | dict.fromkeys(QWEN4S, _qwen3_5)

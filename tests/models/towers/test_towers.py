@@ -4,6 +4,7 @@ import json
 import re
 from dataclasses import replace
 from functools import cache
+from itertools import product
 
 import numpy as np
 import pytest
@@ -14,7 +15,7 @@ from relume.models.blocks.clipped import Clip
 from relume.models.stack import Stack
 from tests.support.logits import BLOCK_SIZE, distance
 from tests.support.tiny_tokenizer import VOCAB_SIZE
-from tests.support.tiny_vlms import FAMILIES, GEMMA4S, TILE, picture, tiny_vlm
+from tests.support.tiny_vlms import FAMILIES, GEMMA4S, QWEN4S, TILE, picture, tiny_vlm
 from tests.support.vlm_reference import Reference, ask, embeddings, load_core, question, reply
 
 TOLERANCE = 0.02  # keys and values are F16
@@ -50,8 +51,9 @@ def check(core, reference, messages):
     return request
 
 
-@pytest.mark.parametrize("kind", ["safetensors", "gguf"])
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(
+    ("family", "kind"), [*product(FAMILIES, ["safetensors", "gguf"]), *product(QWEN4S[1:], ["safetensors"])]
+)
 def test_two_turns_agree_with_transformers(family, kind, saved, tmp_path):
     folder, reference = saved(family)
     if kind == "gguf":
@@ -63,7 +65,7 @@ def test_two_turns_agree_with_transformers(family, kind, saved, tmp_path):
     chat = [question("What is this?", PICTURES[0])]
     first = check(core, reference, chat)
     second = check(core, reference, [*chat, reply("A small fox."), question("And these?", *PICTURES[1:])])
-    step = BLOCK_SIZE if family.startswith("qwen3_5") else 1  # a recurrent state is kept only where a block ends
+    step = BLOCK_SIZE if family.startswith(("qwen3_5", "qwen4")) else 1  # a state is kept only where a block ends
     assert second.stats.cached_tokens >= first.stats.prompt_tokens // step * step > 0
 
 
@@ -92,6 +94,7 @@ def swapping(one, other):
         ("qwen2_5_vl", "config", lambda config: with_blocks(config, "mixer", window=config.window)),
         ("qwen3_5", "grid_positions", lambda _: False),
         ("qwen3_5", "_side", lambda side: side - 1),  # of the learned positions
+        ("qwen4_moe", "grid_positions", lambda _: False),
         ("qwen3_vl", "grid_positions", lambda _: False),
         ("qwen3_vl", "_weights", swapping("taps.0", "taps.2")),
         ("gemma3", "mutual", lambda _: False),
