@@ -20,7 +20,13 @@ from tests.support.loading import PlainBackend, entry_folders
 from tests.support.tiny_models import tiny_model
 
 # Add lines for a new version. Change a line only if this test's own inputs have changed.
-ENTRIES = {1: "683ad697b01a6ec4", 2: "f5b6fb95c56d6d48", 3: "f5b6fb95c56d6d48", 4: "b0df4f45a02c2886"}
+ENTRIES = {
+    1: "683ad697b01a6ec4",
+    2: "f5b6fb95c56d6d48",
+    3: "f5b6fb95c56d6d48",
+    4: "b0df4f45a02c2886",
+    5: "334addc85732c5d1",
+}
 TOKENIZERS = {1: "711d66bf848841ff", 2: "67212aead481f80d"}
 PACKINGS = {"cpu-1": "fa873dfbde31ea70", "cpu-2": "78d296831b24ce74"}
 CODEBOOK_PACKINGS = {"cpu-2": "849dc37313551571"}

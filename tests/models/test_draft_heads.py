@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from relume import SchedulerConfig, draft_model
-from tests.support.draft_heads import head_costs, poison, tiny_assistant, watching_guesses
+from tests.support.draft_heads import head_alone, head_costs, poison, tiny_assistant, watching_guesses, without_head
 from tests.support.fake_engine import generate
 from tests.support.families.gemma4 import MIXTURE, ROPES
 from tests.support.head_references import assistant_in_transformers, head_in_llama_cpp, mtp_in_transformers
@@ -50,13 +50,6 @@ def error(seen, reference):
     return distance(np.array([each.logits for each in seen]), np.array([reference(each) for each in seen]))
 
 
-def head_alone(model, path):
-    """As llama.cpp's converter writes it with --mtp."""
-    file = to_gguf(model)
-    file.tensors = {name: values for name, values in file.tensors.items() if not re.match(r"blk\.[0-4]\.", name)}
-    return file.save(path)
-
-
 def as_older_ollama(model, path):
     """The head has names close to transformers', its experts apart, and its norms less one."""
     file = to_gguf(model)
@@ -77,8 +70,7 @@ def test_an_mtp_head_in_every_kind_of_file(family, tmp_path):
     folder = model.save(tmp_path / "folder")
     seen = guesses(folder, mtp=True)
     assert error(seen, mtp_in_transformers(folder, model.tensors)) < TOLERANCE
-    headless = tiny_model(family, mtp_num_hidden_layers=0)
-    headless.tensors = {name: model.tensors[name] for name in headless.tensors}
+    headless = without_head(model)
     apart = draft_model(head_alone(model, tmp_path / "mtp-model.gguf"))
     for others in (
         guesses(model.save_gguf(tmp_path / "model.gguf"), mtp=True),

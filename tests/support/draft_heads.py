@@ -13,6 +13,7 @@ from relume import draft_model
 from relume.engine.engine import Engine
 from relume.engine.jobs.sampling import SamplingJob
 from tests.support.families import gemma4
+from tests.support.tiny_gguf import to_gguf
 from tests.support.tiny_models import TinyModel, tiny_model
 from tests.support.tiny_sizes import FULL, SLIDING
 
@@ -46,12 +47,27 @@ def tiny_assistant(model, width=32, **config):
     )
 
 
-def with_right_head(family, folder, slips=0.03):
+def without_head(model):
+    """A tiny Qwen3.5 with the same decoder."""
+    headless = tiny_model(model.config["model_type"], mtp_num_hidden_layers=0)
+    headless.tensors = {name: model.tensors[name] for name in headless.tensors}
+    return headless
+
+
+def head_alone(model, path):
+    """Of a tiny Qwen3.5, as llama.cpp's converter writes it with --mtp."""
+    file = to_gguf(model)
+    file.tensors = {name: values for name, values in file.tensors.items() if not re.match(r"blk\.[0-4]\.", name)}
+    return file.save(path)
+
+
+def with_right_head(family, folder, slips=0.01):
     """A folder, and the properties that draft for it.
 
     The layers of model and head add only `slips` times their usual share. So both mostly look up what follows a token.
     """
-    model = tiny_model(family, tie_word_embeddings=False)
+    uncapped = {} if family.startswith("qwen") else {"final_logit_softcapping": None}  # as an assistant's logits are
+    model = tiny_model(family, tie_word_embeddings=False, **uncapped)
     width, vocab_size = model.config["hidden_size"], model.config["vocab_size"]
     rng = np.random.default_rng(3)
     model.tensors["lm_head.weight"] = 2 * rng.standard_normal((vocab_size, width), np.float32) / width**0.5

@@ -2,6 +2,7 @@
 
 import ctypes
 from copy import deepcopy
+from functools import cache
 
 import numpy as np
 
@@ -29,9 +30,12 @@ def mtp_in_transformers(folder, tensors):
         norm.weight.copy_(weights.pop(f"pre_fc_norm_{name}.weight"))
     head.load_state_dict(weights | {"embed_tokens.weight": model.model.embed_tokens.weight})
 
+    @cache
+    def hidden_rows(*tokens):
+        return model.model(torch.tensor([tokens]), use_cache=False).last_hidden_state
+
     def logits(guess):
-        tokens = torch.tensor([guess.tokens + guess.drafts])
-        hidden = model.model(tokens[:, : len(guess.tokens) - 1], use_cache=False).last_hidden_state
+        tokens, hidden = torch.tensor([guess.tokens + guess.drafts]), hidden_rows(*guess.tokens[:-1])
         hidden = torch.cat([torch.zeros_like(hidden[:, :1]), hidden], 1)
         while hidden.shape[1] <= tokens.shape[1]:
             joined = torch.cat([norms[0](head.embed_tokens(tokens[:, : hidden.shape[1]])), norms[1](hidden)], 2)

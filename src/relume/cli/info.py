@@ -69,6 +69,7 @@ def _facts(model: str, options: LoadOptions) -> Iterator[tuple[str, str]]:
         yield "N-gram table", f"{size}, read from the model's files and not held in memory"
     yield "Tokenizer", _tokenizer(source, checkpoint)
     yield from _tower_facts(source, checkpoint, backend, options)
+    yield from _head_facts(checkpoint, plan, backend, options)
 
 
 def _files(source: "Source") -> str:
@@ -154,6 +155,21 @@ def _tower_facts(
             yield "Vision tower", own if holder is source else _files(holder)
     if has_audio(checkpoint):
         yield "Audio", "its weights are left unused"
+
+
+def _head_facts(
+    checkpoint: "Checkpoint", plan: "ModelPlan", backend: "Backend", options: LoadOptions
+) -> Iterator[tuple[str, str]]:
+    from relume.loading.placement import place
+    from relume.models.families import holds_head, plan_head
+
+    if holds_head(checkpoint):
+        try:
+            size = format_size(place(plan_head(checkpoint, plan.config), backend, options.quantize).size)
+        except ModelError as error:
+            yield "Draft head", f"not usable: {error}"
+        else:
+            yield "Draft head", f"{size} more, unless it is turned off with --no-mtp"
 
 
 def _shape(stack: "Stack", width: int) -> str:

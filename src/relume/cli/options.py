@@ -107,7 +107,7 @@ class ModelOptions:
     ] = None
     mtp: Annotated[
         bool | None,
-        _option(_MODEL, "Speculate with the model's MTP head. Default: on the CPU, if it has one.", "--mtp/--no-mtp"),
+        _option(_MODEL, "Speculate with the model's draft head. Default: on the CPU, if it has one.", "--mtp/--no-mtp"),
     ] = None
     prompt_lookup: Annotated[
         bool,

@@ -59,13 +59,7 @@ class Loader:
         settings: Mapping[str, Any] | None = None,
     ) -> LoadedPart:
         """`read_recipe` runs only on a miss. All it depends on, beside the source's files, belongs in `settings`."""
-        own = {
-            "part": part,
-            "converter": CONVERTER_VERSION,
-            "layout": backend.layout,
-            "quantize": self.options.quantize,
-        }
-        settings = {**(settings or {}), **own}
+        settings = self._all_settings(part, backend, settings or {})
         with self.stages.timing("read"):
             entry = self._cache.entry_for(source.files, settings) if self._cache else None
         if entry and (converted := entry.open(self.stages)):
@@ -81,6 +75,12 @@ class Loader:
             weights = contents.placement.weights(data, backend)
         return LoadedPart(weights, contents.details, contents.tokenizer, contents.placement.size)
 
+    def has_converted(self, source: Source, part: str, backend: Backend, settings: Mapping[str, Any]) -> bool:
+        """Whether the cache has what `load` would give."""
+        settings = self._all_settings(part, backend, settings)
+        with self.stages.timing("read"):
+            return bool(self._cache and self._cache.entry_for(source.files, settings).manifest())
+
     def tune(self, backend: Backend, weights: Mapping[str, Matrix | Vector]) -> None:
         """Give the native kernels their fastest settings, if there is a cache to remember those in."""
         if self._cache and (processor := getattr(backend, "processor", None)):
@@ -95,6 +95,10 @@ class Loader:
         stages = ", ".join(f"{stage} {time:.0f}" for stage, time in report.stages.items())
         log.info("Loaded %s in %.0f ms (cache %s; %s)", name, report.total, cache, stages)
         return report
+
+    def _all_settings(self, part: str, backend: Backend, settings: Mapping[str, Any]) -> dict[str, Any]:
+        own = {"part": part, "converter": CONVERTER_VERSION, "layout": backend.layout}
+        return {**settings, **own, "quantize": self.options.quantize}
 
     def _convert(self, conversion: "Conversion", entry: Entry | None, settings: Mapping[str, Any]) -> Converted:
         if self._cache and entry:

@@ -1,7 +1,7 @@
 """From whatever names a model to a decoder that is ready to run."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from relume.backends.backend import Backend
@@ -20,8 +20,6 @@ from relume.text.spec import SPEC_VERSION, read_tokenizer_spec
 from relume.text.tokenizer import Tokenizer
 from relume.types.metrics import LoadReport
 
-_UNKNOWN = StepBytes(1, 0, 0)
-
 
 @dataclass(frozen=True)
 class LoadedModel:
@@ -32,9 +30,10 @@ class LoadedModel:
     generation_defaults: dict[str, Any]  # spelt as in generation_config.json; `eos_token_id` is a list, or absent
     report: LoadReport
     weight_bytes: int  # as converted
+    step_bytes: StepBytes = field(default_factory=StepBytes)  # from which a draft head's worth is judged
     source: Source | None = None  # where a vision tower may be found; None for a model in memory
+    takes_head: bool = False  # whether Relume runs draft heads for its family
     head_source: Source | None = None  # the model's files, if they hold a draft head
-    step_bytes: StepBytes = _UNKNOWN
 
 
 def load_model(
@@ -60,7 +59,7 @@ def load_decoder(
 ) -> LoadedModel:
 
     def read_recipe(checkpoint: Checkpoint) -> Recipe:
-        from relume.models.families import holds_head, plan_model
+        from relume.models.families import holds_head, plan_model, takes_head
 
         plan = plan_model(checkpoint)
         context_length(plan.config, loader.options.max_context)  # refused before converting, not after
@@ -68,6 +67,7 @@ def load_decoder(
         details = {
             "config": to_json(plan.config),
             "generation": read_generation_defaults(source, checkpoint.metadata),
+            "takes_head": takes_head(plan.config),
             "holds_head": holds_head(checkpoint),
             "step_bytes": step_bytes(plan, plan.config.stack.mixture, None if keep_types else loader.options.quantize),
         }
@@ -90,11 +90,18 @@ def load_decoder(
         assert part.tokenizer is not None
         tokenizer = Tokenizer.from_spec(part.tokenizer)
     defaults = with_stop_tokens(part.details["generation"], tokenizer.stop_token_ids, config.vocab_size)
-    on_disk = None if isinstance(source.files["weights.0"], bytes) else source
-    head_source = source if part.details.get("holds_head") else None
-    report, read = loader.report(source.name), StepBytes(*part.details.get("step_bytes", _UNKNOWN))
     return LoadedModel(
-        source.name, decoder, backend, tokenizer, defaults, report, part.weight_bytes, on_disk, head_source, read
+        source.name,
+        decoder,
+        backend,
+        tokenizer,
+        defaults,
+        loader.report(source.name),
+        part.weight_bytes,
+        StepBytes(*part.details["step_bytes"]),
+        source=None if isinstance(source.files["weights.0"], bytes) else source,
+        takes_head=part.details["takes_head"],
+        head_source=source if part.details["holds_head"] else None,
     )
 
 

@@ -10,9 +10,9 @@ if TYPE_CHECKING:
 
 
 class StepBytes(NamedTuple):
-    layers: int  # what all of a step's tokens share
-    experts: int  # of those that one token is routed to
-    output: int  # the matrix that gives the logits
+    layers: int = 0  # what all of a step's tokens share
+    experts: int = 0  # of those that one token is routed to
+    output: int = 0  # the matrix that gives the logits
 
 
 def step_bytes(plan: PlannedWeights, mixture: "Experts | None", quantize: str | None) -> StepBytes:

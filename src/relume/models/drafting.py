@@ -16,6 +16,7 @@ from relume.models.assistant_head import AssistantHead
 from relume.models.blocks.block import Scope
 from relume.models.decoder import Decoder
 from relume.models.mtp_head import MTPHead
+from relume.types.errors import ModelError
 
 if TYPE_CHECKING:
     from relume.models.conventions import Taker
@@ -23,6 +24,10 @@ if TYPE_CHECKING:
 # A head is a frozen dataclass, like a block. Its `guess` takes a token's embedding and the hidden row of the token
 # before, and gives the row for the logits and the hidden row for the next draft.
 DraftHead: TypeAlias = MTPHead | AssistantHead
+
+
+class OnlyAHeadError(ModelError):
+    """A draft head was given in place of a model."""
 
 
 def take_head(head: DraftHead, take: "Taker", decoder_width: int) -> None:

@@ -33,6 +33,7 @@ class HeadPlan:
 class HeadFamily(NamedTuple):
     """How to find and take the draft head in files of one architecture."""
 
+    decoders: tuple[str, ...]  # the architectures that it drafts for
     is_present: Callable[[Metadata, Weights], bool]
     is_alone: Callable[[Metadata, Weights], bool]  # with no decoder beside it
     take: Callable[[Metadata, Weights, DecoderConfig], DraftHead]  # for this decoder

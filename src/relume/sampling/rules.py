@@ -24,7 +24,7 @@ class Rules:
         trim: bool = True,
         suppressed: Sequence[int] = (),
     ) -> None:
-        """`suppressed` are the tokens that the model's makers forbid, whatever the config says."""
+        """`suppressed` are the tokens that the model's makers forbid. A logit_bias for one takes its place."""
         _check(config, len(prompt), vocab_size)
         self.config, self.prompt = config, prompt
         asked = config.max_length - len(prompt) if config.max_new_tokens == MAX else config.max_new_tokens
@@ -32,7 +32,7 @@ class Rules:
         self.stop_ids = [] if config.ignore_eos else sorted(config.stop_token_ids)
         strings = tuple(config.stop_strings)
         self.stop_strings = StopStrings(strings, config.include_stop_str_in_output, trim) if strings else None
-        bias = {**config.logit_bias, **dict.fromkeys(suppressed, -np.inf)}
+        bias = dict.fromkeys(suppressed, -np.inf) | config.logit_bias
         self.biased_ids = np.array(list(bias), np.intp)
         # A bias may be minus infinity, but must not overflow to plus infinity.
         self.biases = np.array([min(b, 1e30) if b > -1e30 else -np.inf for b in bias.values()], np.float32)

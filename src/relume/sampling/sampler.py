@@ -35,7 +35,8 @@ class Sampler:
 
         It draws with the number that the real choice will use, so a draft that knows the odds also knows the token.
         """
-        config = self._config
+        config, rules = self._config, self.answer.rules
+        row[rules.biased_ids] += rules.biases
         self._penalise(row)
         if not math.isfinite(row[best := int(row.argmax())]):
             return None

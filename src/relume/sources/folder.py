@@ -100,6 +100,13 @@ def choose_tower(folder: Folder, model: str) -> Choice:
     return gguf_choice(folder, best)
 
 
+def choose_head(folder: Folder, model: str) -> Choice:
+    """The file with the draft head of the GGUF that is called `model`."""
+    if not (best := gguf_names.head_for(model, first_shards(folder.names), folder.held)):
+        raise ModelError(f"{folder.label} has no mtp-*.gguf that is named after {quoted(model)}")
+    return gguf_choice(folder, best)
+
+
 def _choose_by_place(folder: Folder, path: str, weights: bool) -> Choice:
     """The model in a subfolder, or the one that a safetensors file is part of."""
     file = path.rpartition("/")[2]

@@ -16,6 +16,7 @@ _DRAFTERS = "mtp|dflash|dspark|eagle3"
 _DRAFTER_WORD = re.compile(rf"(?<![a-z0-9])({_DRAFTERS}|draft|drafter)(?![a-z])", re.IGNORECASE)
 _DRAFTER_PREFIX = re.compile(rf"(^|/)({_DRAFTERS})[-_.][^/]*$", re.IGNORECASE)
 _DRAFTER_FOLDER = re.compile(rf"(^|/)({_DRAFTERS}|drafts?|drafters?)/", re.IGNORECASE)
+_HEAD = re.compile(r"(^|/)mtp([-_.][^/]*$|/)", re.IGNORECASE)  # "MTP" elsewhere in a name may be a whole model's
 _FILLERS = frozenset(("", "gguf", "split", "model", "ggml", "mmproj"))
 # The best first. F16 is as small as BF16 and rounds less, and a tower is too small for quantising to be worth its loss.
 _TOWER_TYPES = ("F16", "FP16", "BF16", "F32", "FP32", "Q8_0")
@@ -94,6 +95,21 @@ def towers_for(model: str, towers: Iterable[str], models: Iterable[str]) -> list
     if fullest := max((len(words) for words in subjects.values() if words <= own), default=0):
         return [tower for tower, words in subjects.items() if words <= own and len(words) == fullest]
     return [tower for tower, words in subjects.items() if not (words and any(words <= other for other in others))]
+
+
+def head_for(model: str, files: list[str], held: Collection[str]) -> str | None:
+    """The file with a draft head that is named most fully after `model`, and by no word that `model` lacks."""
+    own, models = subject(model), models_among(files)
+    subjects = {name: subject(name) - {"mtp"} for name in files if _HEAD.search(name) and name not in models}
+    others = {subject(name) for name in models} - {own}
+
+    def rank(name: str) -> tuple[int, bool, bool, bool, str]:
+        """Floats make a draft slower, and hardly better."""
+        stored_as = (quantization(name) or "").upper()
+        return -len(subjects[name]), name not in held, stored_as != "Q8_0", stored_as in _TOWER_TYPES, name
+
+    named = (name for name, words in subjects.items() if words <= own and (words or not others))
+    return min((name for name in named if name != model and not is_tower(name)), key=rank, default=None)
 
 
 def subject(name: str) -> Words:

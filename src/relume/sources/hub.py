@@ -8,7 +8,7 @@ from posixpath import basename
 from typing import TYPE_CHECKING
 
 from relume.sources import gguf_names
-from relume.sources.folder import Choice, Folder, choose_model, choose_tower, has_tokenizer
+from relume.sources.folder import Choice, Folder, choose_head, choose_model, choose_tower, has_tokenizer
 from relume.sources.hub_cache import CachedRepository, Snapshot
 from relume.sources.hub_errors import UnreachableError
 from relume.sources.hub_name import MAIN, HubName
@@ -39,6 +39,15 @@ def resolve_hub_tower(model: Origin, fetching: Fetching) -> Source:
     """The mmproj file that is published with a GGUF."""
     name = replace(model.name, tag="mmproj")
     return _resolve(_Wanted(name, lambda folder: choose_tower(folder, model.first_file)), fetching)
+
+
+def resolve_hub_head(model: Origin, fetching: Fetching) -> Source:
+    """The file with a draft head that is published with a GGUF."""
+    return _resolve(_Wanted.head(model), fetching)
+
+
+def find_downloaded_head(model: Origin) -> Source | None:
+    return _Wanted.head(model).find_cached(surely=False)
 
 
 def find_downloaded(name: HubName) -> Source | None:
@@ -74,6 +83,10 @@ class _Wanted:
     @classmethod
     def model(cls, name: HubName, weights: bool) -> "_Wanted":
         return cls(name, lambda folder: choose_model(folder, name.tag, weights))
+
+    @classmethod
+    def head(cls, model: Origin) -> "_Wanted":
+        return cls(replace(model.name, tag="mtp"), lambda folder: choose_head(folder, model.first_file))
 
     def source(self, folder: Folder, choice: Choice) -> Source:
         origin = Origin(self.name, choice.names.get("weights.0", ""))

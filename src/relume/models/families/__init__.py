@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 
 from relume.formats.checkpoint import Checkpoint, Kind
 from relume.models.decoder import DecoderConfig
+from relume.models.drafting import OnlyAHeadError
 from relume.models.metadata import Metadata
 from relume.models.multimodal import decoder_part, wraps_decoder
 from relume.models.plan import HeadFamily, HeadPlan, ModelPlan
@@ -33,10 +34,14 @@ HEAD_FAMILIES: dict[str, HeadFamily] = _gather("HEADS")  # by either
 def plan_model(checkpoint: Checkpoint) -> ModelPlan:
     """Check the whole config and every tensor's shape. No matrix is read."""
     if is_head_alone(checkpoint):
-        raise ModelError(_ONLY_A_HEAD)
+        raise OnlyAHeadError(_ONLY_A_HEAD)
     config, weights = PLANNERS[checkpoint.kind](checkpoint)
     weights.finish()
     return ModelPlan(config, weights.matrices, weights.vectors)
+
+
+def takes_head(decoder: DecoderConfig) -> bool:
+    return any(decoder.architecture in family.decoders for family in HEAD_FAMILIES.values())
 
 
 def holds_head(checkpoint: Checkpoint) -> bool:
@@ -50,9 +55,11 @@ def is_head_alone(checkpoint: Checkpoint) -> bool:
 
 
 def plan_head(checkpoint: Checkpoint, decoder: DecoderConfig) -> HeadPlan:
-    """Of a checkpoint that holds one."""
     family, settings, weights = _head_family(checkpoint)
-    assert family
+    if not (family and family.is_present(settings, weights)):
+        raise ModelError("It holds no draft head that Relume runs.")
+    if decoder.architecture not in family.decoders:
+        raise ModelError(f"Its head is for {' or '.join(family.decoders)}, and the model is a {decoder.architecture}.")
     head = family.take(settings, weights, decoder)
     weights.finish()
     return HeadPlan(head, weights.matrices, weights.vectors)
@@ -88,7 +95,9 @@ PLANNERS: dict[Kind, Callable[[Checkpoint], tuple[DecoderConfig, Weights]]] = {
 
 def check_architecture(config: dict[str, Any]) -> None:
     """Refuse a config.json of no known family."""
-    if not wraps_decoder(config) and str(config.get("model_type")) not in HEAD_FAMILIES:
+    if str(config.get("model_type")) in HEAD_FAMILIES.keys() - HF_FAMILIES.keys():
+        raise OnlyAHeadError(_ONLY_A_HEAD)
+    if not wraps_decoder(config):
         _find(HF_FAMILIES, Metadata(config), "model_type")
 
 

@@ -18,6 +18,7 @@ from relume.models.weights import Weights
 from relume.types.errors import ModelError
 
 _NAMES = gemma4.NAMES | {f"nextn.{place}_projection.weight": f"{place}_projection.weight" for place in ("pre", "post")}
+_FOR = ("gemma4",)
 _ADVICE = "take the assistant that was published for this model"
 
 
@@ -46,9 +47,8 @@ def _from_gguf(keys: Metadata, weights: Weights, decoder: DecoderConfig) -> Draf
 
 
 def _check_decoder(decoder: DecoderConfig, width: int) -> None:
-    if (decoder.architecture, decoder.width) != ("gemma4", width):
-        found = f"{decoder.architecture} of width {decoder.width}"
-        raise ModelError(f"The assistant is for a gemma4 of width {width}, not a {found}; {_ADVICE}.")
+    if decoder.width != width:
+        raise ModelError(f"The assistant is for a model of width {width}, not {decoder.width}; {_ADVICE}.")
 
 
 def _head(
@@ -75,5 +75,5 @@ def _always(settings: Metadata, weights: Weights) -> bool:
     return True
 
 
-HEADS = dict.fromkeys(("gemma4_assistant", "gemma4_unified_assistant"), HeadFamily(_always, _always, _from_hf))
-HEADS["gemma4-assistant"] = HeadFamily(_always, _always, _from_gguf)
+HEADS = dict.fromkeys(("gemma4_assistant", "gemma4_unified_assistant"), HeadFamily(_FOR, _always, _always, _from_hf))
+HEADS["gemma4-assistant"] = HeadFamily(_FOR, _always, _always, _from_gguf)

@@ -13,6 +13,7 @@ from relume.models.plan import HeadFamily
 from relume.models.weights import Weights
 from relume.types.errors import ModelError
 
+_FOR = ("qwen3_5", "qwen3_5_moe")
 _LAYER = "mtp.layers.0."
 # What lies beside the layer in safetensors, by its name in a GGUF.
 _BESIDE = {
@@ -76,14 +77,13 @@ def _take_under_mtp(weights: Weights, decoder: DecoderConfig, convention: Conven
 
 def _take(weights: Weights, decoder: DecoderConfig, convention: Convention, prefix: str) -> DraftHead:
     """The head's layer is shaped like the model's attention layers."""
-    if decoder.architecture in ("qwen3_5", "qwen3_5_moe"):
-        for layer in reversed(decoder.stack.layers):
-            if isinstance(layer.mixer, SelfAttention):
-                head = MTPHead(layer.mixer, layer.feed_forward, layer.norm, decoder.vocab_size)
-                take_head(head, Taker(weights, convention, decoder.width, source=prefix), decoder.width)
-                return head
-    raise ModelError(f"The head is for a Qwen3.5 with attention layers, which this {decoder.architecture} is not.")
+    for layer in reversed(decoder.stack.layers):
+        if isinstance(layer.mixer, SelfAttention):
+            head = MTPHead(layer.mixer, layer.feed_forward, layer.norm, decoder.vocab_size)
+            take_head(head, Taker(weights, convention, decoder.width, source=prefix), decoder.width)
+            return head
+    raise ModelError("The head is for a Qwen3.5 with attention layers, and this one has none.")
 
 
-HEADS = dict.fromkeys(qwen3_5.MODEL_TYPES, HeadFamily(_in_hf, _alone_in_hf, _from_hf))
-HEADS |= dict.fromkeys(qwen3_5_gguf.ARCHITECTURES, HeadFamily(_in_gguf, _alone_in_gguf, _from_gguf))
+HEADS = dict.fromkeys(qwen3_5.MODEL_TYPES, HeadFamily(_FOR, _in_hf, _alone_in_hf, _from_hf))
+HEADS |= dict.fromkeys(qwen3_5_gguf.ARCHITECTURES, HeadFamily(_FOR, _in_gguf, _alone_in_gguf, _from_gguf))
