@@ -16,7 +16,15 @@ struct StateSpace {
     int64_t state_size;
     double least_step;
 
-    static constexpr int kStripVectors = least(4, kFloatAccumulators / 2), kStrip = kStripVectors * kWidth;
+    // A sweep over a strip serves several tokens if no state between them is kept. Each takes the same float steps as
+    // it would alone, and holds its inputs and its sums in registers.
+    static constexpr int kStripVectors = kFloatAccumulators >= 16 ? 2 : 1, kStrip = kStripVectors * kWidth;
+    static constexpr int kSweepTokens = least(4, kFloatAccumulators / (2 * kStripVectors));
+
+    // `count` columns from `done` on, of the strip of `width` that starts at column `first` of a head.
+    struct Columns {
+        int head, first, width, done, count;
+    };
 
     int head_size() const { return int(x.width / dt.width); }
 
@@ -26,47 +34,87 @@ struct StateSpace {
         parallel(pool, states.find_chains(chains) * heads * strips, [&](int task, int) {
             const Range chain = chains[task / (heads * strips)];
             const int head = task / strips % heads, first = task % strips * kStrip;
-            const int columns = least(kStrip, head_size() - first);
-            for (int row = chain.begin; row < chain.end; ++row) {
-                if (columns == kStrip)
-                    step<kStripVectors>(row, head, first, kStrip, kStrip);
-                else
-                    for (int done = 0; done < columns; done += kWidth)
-                        step<1>(row, head, first, columns, least(kWidth, columns - done), done);
-            }
+            const int width = least(kStrip, head_size() - first);
+            if (width == kStrip) return through<kStripVectors>(chain, {head, first, kStrip, 0, kStrip});
+            for (int done = 0; done < width; done += kWidth)
+                through<1>(chain, {head, first, width, done, least(kWidth, width - done)});
         });
     }
 
-    // One token, for `count` columns from `done` on, of the strip of `columns` that starts at column `first`.
     template <int Vectors>
-    INLINE void step(int row, int head, int first, int columns, int count, int done = 0) const {
-        const float size = max(float(least_step), softplus(Floats(dt[row][head] + dt_bias[head]))).part[0][0];
-        const Floats decay = exp(Floats(size * rates[head]));
-        const int64_t column = int64_t(head) * head_size() + first, offset = column * state_size + done;
-        const int64_t group = head / (dt.width * state_size / b.width) * state_size;
-        const float *const writes = b[row] + group, *const reads = c[row] + group;
-        const float* const source = states.source(row);
-        float* const target = states.target(row) + offset;
-
-        Floats inputs[Vectors], sums[Vectors];
-        UNROLL
-        for (int v = 0; v < Vectors; ++v) {
-            const Floats values = load(x[row] + column + done + v * kWidth, count - v * kWidth);
-            inputs[v] = values * size;
-            sums[v] = values * skip[head];
-        }
-        for (int64_t index = 0; index < state_size; ++index) {
-            UNROLL
-            for (int v = 0; v < Vectors; ++v) {
-                const int64_t at = index * columns + v * kWidth;
-                const Floats before = source ? load(source + offset + at, count - v * kWidth) : Floats(0.0f);
-                const Floats after = fma(inputs[v], writes[index], before * decay);
-                store(target + at, after, count - v * kWidth);
-                sums[v] = fma(after, reads[index], sums[v]);
+    INLINE void through(Range chain, Columns columns) const {
+        for (int row = chain.begin; row < chain.end;) {
+            if (row + kSweepTokens <= chain.end && write_one_slot(row, kSweepTokens)) {
+                sweep<Vectors, kSweepTokens>(row, columns);
+                row += kSweepTokens;
+            } else {
+                sweep<Vectors, 1>(row++, columns);
             }
         }
+    }
+
+    bool write_one_slot(int row, int rows) const {
+        for (int later = row + 1; later < row + rows; ++later)
+            if (states.target(later) != states.target(row)) return false;
+        return true;
+    }
+
+    // Rows lie too far apart for the processor to foresee the next. This one may be past the last.
+    static INLINE void prefetch_row(const Rows& rows, int row, int64_t column) {
+        prefetch(uintptr_t(rows.data + column) + row * rows.stride * sizeof(float));
+    }
+
+    template <int Vectors, int Tokens>
+    INLINE void sweep(int row, Columns columns) const {
+        const int head = columns.head, count = columns.count;
+        float steps[kWidth] = {}, decays[kWidth];  // a lane for each token
+        for (int t = 0; t < Tokens; ++t) steps[t] = dt[row + t][head] + dt_bias[head];
+        store(steps, max(float(least_step), softplus(load(steps))));
+        store(decays, exp(load(steps) * rates[head]));
+
+        const int64_t size = state_size, strip = int64_t(head) * head_size() + columns.first;
+        const int64_t column = strip + columns.done, offset = strip * size + columns.done;
+        const int64_t group = head / (dt.width * size / b.width) * size;
+        const float *writes[Tokens], *reads[Tokens];
+        Floats inputs[Tokens][Vectors], sums[Tokens][Vectors];
         UNROLL
-        for (int v = 0; v < Vectors; ++v) store(out[row] + column + done + v * kWidth, sums[v], count - v * kWidth);
+        for (int t = 0; t < Tokens; ++t) {
+            writes[t] = b[row + t] + group;
+            reads[t] = c[row + t] + group;
+            UNROLL
+            for (int v = 0; v < Vectors; ++v) {
+                const Floats values = load(x[row + t] + column + v * kWidth, count - v * kWidth);
+                inputs[t][v] = values * steps[t];
+                sums[t][v] = values * skip[head];
+                prefetch_row(x, row + t + Tokens, column + v * kWidth);
+                prefetch_row(out, row + t + Tokens, column + v * kWidth);
+            }
+        }
+
+        const float* const source = states.source(row);
+        float* const target = states.target(row);
+        for (int64_t index = 0, at = offset; index < size; ++index, at += columns.width) {
+            Floats state[Vectors];
+            UNROLL
+            for (int v = 0; v < Vectors; ++v)
+                state[v] = source ? load(source + at + v * kWidth, count - v * kWidth) : Floats(0.0f);
+            UNROLL
+            for (int t = 0; t < Tokens; ++t) {
+                UNROLL
+                for (int v = 0; v < Vectors; ++v) {
+                    state[v] = fma(inputs[t][v], writes[t][index], state[v] * decays[t]);
+                    sums[t][v] = fma(state[v], reads[t][index], sums[t][v]);
+                }
+            }
+            UNROLL
+            for (int v = 0; v < Vectors; ++v) store(target + at + v * kWidth, state[v], count - v * kWidth);
+        }
+
+        UNROLL
+        for (int t = 0; t < Tokens; ++t) {
+            UNROLL
+            for (int v = 0; v < Vectors; ++v) store(out[row + t] + column + v * kWidth, sums[t][v], count - v * kWidth);
+        }
     }
 };
 
