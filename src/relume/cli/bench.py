@@ -128,12 +128,12 @@ def _bytes_a_token(model: "LoadedModel") -> float:
 
 
 def _multiply_adds_a_token(model: "LoadedModel") -> float:
-    """Of a prompt's matrix products. Few of its tokens go through the last layer, so that is not counted."""
-    last = f"layers.{len(model.decoder.config.stack.layers) - 1}."
+    """Of a prompt's matrix products. Few of its tokens go through the last layers, so those are not counted."""
+    counted = tuple(f"layers.{index}." for index in range(model.decoder.config.stack.last_storing))
     return sum(
         matrix.rows * matrix.columns * share
         for name, matrix, share in _used_matrices(model)
-        if name.startswith("layers.") and not name.startswith(last)
+        if name.startswith(counted)
     )
 
 

@@ -50,6 +50,11 @@ class Stack:
         return [layer.ngrams for layer in self.layers if layer.ngrams]
 
     @property
+    def last_storing(self) -> int:
+        """The index of the last layer with a cache of its own."""
+        return max(index for index, layer in enumerate(self.layers) if layer.mixer.cache_source is None)
+
+    @property
     def cache_groups(self) -> list[CacheGroup]:
         """Layers that remember alike form a group. The groups are in the order of their first layers."""
         kinds = Counter(layer.mixer.cache_group for layer in self.layers if layer.mixer.cache_source is None)
@@ -80,12 +85,10 @@ class Stack:
         `own_inputs` has one for each layer, if any. `picture_additions` join the pictures after the first layers.
         """
         ops, tables = scope.ops, self._rope_tables(scope, batch.positions)
-        last_storing = max(index for index, layer in enumerate(self.layers) if layer.mixer.cache_source is None)
+        last = None if every_row else self.last_storing
         inputs: Sequence[Rows | None] = own_inputs or [None] * len(self.layers)
         for index, (layer, cache) in enumerate(zip(self.layers, self.layer_caches(batch, caches), strict=True)):
-            context = Context(
-                tables, batch, cache, last=index == last_storing and not every_row, own_input=inputs[index]
-            )
+            context = Context(tables, batch, cache, last=index == last, own_input=inputs[index])
             x = layer.forward(scope.under(f"layers.{index}."), x, context)
             if index < len(picture_additions):
                 pictures = ops.add(ops.take_rows(x, batch.picture_rows), picture_additions[index])
