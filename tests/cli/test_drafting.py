@@ -1,5 +1,6 @@
 """Which head the commands draft with: the model's own, one beside it, one from the hub, or none."""
 
+import re
 import subprocess
 import sys
 
@@ -7,7 +8,8 @@ import pytest
 
 from relume import LLMPipeline, draft_model
 from relume.types.errors import ConfigError, ModelError
-from tests.support.draft_heads import head_alone, tiny_assistant, watching_guesses, without_head
+from tests.support.draft_heads import head_alone, tiny_assistant, watching_guesses, with_right_head, without_head
+from tests.support.server import serving
 from tests.support.tiny_models import tiny_model
 
 MODEL, HEAD = "Tiny-9B-Q8_0.gguf", "mtp-Tiny-9B-Q8_0.gguf"
@@ -65,6 +67,31 @@ def test_chat_drafts_too_and_a_pipeline_only_when_told(relume_command, files):
         assert seen
 
 
+def test_the_summary_counts_the_drafts(relume_command, tmp_path):
+    folder, options = with_right_head("qwen3_5_text", tmp_path)[0], ["--no-prompt-lookup", "--max-new-tokens", 30]
+    for command in (["generate", folder, "Hello"], ["chat", folder]):
+        drafted, plain = (relume_command(*command, *options, *off, stdin=b"Hello\n") for off in ([], ["--no-mtp"]))
+        accepted, drafts = map(int, re.search(r"(\d+) of (\d+) drafts accepted", drafted.err).groups())
+        assert 10 < accepted <= drafts and "drafts" not in plain.err and drafted.out == plain.out
+
+
+def test_a_batch_drafts_and_writes_the_same_file(relume_command, files, tmp_path):
+    (rows := tmp_path / "rows.txt").write_text("The dog\n", encoding="utf-8")
+    for name, options in (("drafted", []), ("plain", ["--no-mtp"])):
+        with watching_guesses() as seen:
+            run = relume_command("batch", files["whole"], rows, "-o", tmp_path / name, "--max-new-tokens", 8, *options)
+        assert (run.status, bool(seen)) == (0, not options)
+    assert (tmp_path / "drafted").read_bytes() == (tmp_path / "plain").read_bytes()
+
+
+def test_a_server_drafts_and_gives_the_same_answer(tmp_path):
+    folder = with_right_head("qwen3_5_text", tmp_path)[0]
+    with serving(folder, "--no-prompt-lookup") as server:
+        text = server.chat(max_tokens=30, temperature=0).choices[0].message.content
+        steps = server.metric("time_between_tokens_seconds_count")
+    assert text == LLMPipeline(folder).generate("Hello there", max_new_tokens=30) and 0 < steps < 22
+
+
 @pytest.mark.parametrize(
     ("names", "drafts"),
     [
@@ -99,6 +126,13 @@ def test_a_head_on_the_hub_is_downloaded_when_asked_for_and_drafts_from_then_on(
     for options in ([], ["--mtp"], ["--draft-model", f"owner/tiny:{HEAD}"]):
         run = ask("owner/tiny:Q8_0", *options)
         assert (run.drafted, run.out, hub.requests) == (True, plain.out, [])
+
+
+def test_a_repository_without_a_head_is_an_error_only_if_one_was_asked_for(ask, hub, files):
+    hub.push("owner/tiny", {MODEL: files["qwen"], "mtp-Tiny-27B-Q8_0.gguf": files["head"]})
+    run, asked = ask("owner/tiny"), ask("owner/tiny", "--mtp")
+    assert (run.status, run.drafted, "draft head" in run.err) == (0, False, False)
+    assert asked.status == 1 and "has no mtp-*.gguf that is named after" in asked.err
 
 
 def test_a_head_on_the_hub_that_does_not_fit_is_not_downloaded(ask, hub, files):
@@ -138,8 +172,17 @@ def test_what_cannot_work_is_refused_with_its_cause(files):
         LLMPipeline(files["whole"], mtp="yes")
 
 
-def test_info_shows_a_head(relume_command, files):
-    assert ["Draft head:" in relume_command("info", files[kind]).out for kind in ("whole", "qwen")] == [True, False]
+def test_info_shows_a_head_wherever_it_is(relume_command, files, beside, hub):
+    def shown(model):
+        return relume_command("info", model).out.partition("Draft head:")[2].strip()
+
+    assert shown(files["whole"]).startswith("in the model; ") and not shown(files["qwen"])
+    assert re.fullmatch(f"{HEAD}; .* --no-mtp", shown(beside({MODEL: "qwen", HEAD: "head"})))
+    assert shown(beside({MODEL: "qwen", HEAD: "assistant"})).startswith("not usable: Its head is for gemma4")
+    hub.push("owner/tiny", {MODEL: files["gemma"], HEAD: files["assistant"]})
+    hub.push("owner/plain", {MODEL: files["gemma"]})
+    assert re.fullmatch(f"{HEAD}; .* downloaded with --mtp", shown("owner/tiny"))
+    assert not shown("owner/plain") and not hub.weights_downloaded()
 
 
 def test_a_warm_start_with_any_drafter_parses_no_header(ask, files, beside):

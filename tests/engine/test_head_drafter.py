@@ -5,11 +5,11 @@ from functools import cache
 import numpy as np
 import pytest
 
-from relume import GenerationStatus, SchedulerConfig
+from relume import GenerationStatus, SchedulerConfig, draft_model
 from tests.engine.test_exactness import CASES, COMMON, run_together
 from tests.engine.test_pictures import outputs
 from tests.support.accelerators import DEVICE
-from tests.support.draft_heads import head_costs, poison, watching_guesses, with_right_head
+from tests.support.draft_heads import head_costs, poison, tiny_assistant, watching_guesses, with_right_head
 from tests.support.fake_engine import add, finish, free_drafts, generate
 from tests.support.tiny_models import tiny_model
 from tests.support.tiny_vlms import tiny_vlm
@@ -84,12 +84,16 @@ def test_the_same_bits_beside_prompt_lookup_and_in_bytes(right, alone):
     assert 0 < len(seen) < sum(stats.drafted_tokens for stats in all_stats)
 
 
-def test_the_same_bits_with_pictures(tmp_path):
-    folder = tiny_vlm("qwen3_5").save(tmp_path)
+@pytest.mark.parametrize("family", ["qwen3_5", "gemma4", "gemma4_unified"])
+def test_the_same_bits_with_pictures(family, tmp_path):
+    model = tiny_vlm(family)
+    folder, drafting = model.save(tmp_path / "model"), {"mtp": True}
+    if family != "qwen3_5":
+        drafting = {"draft_model": draft_model(tiny_assistant(model.text).save(tmp_path / "assistant"))}
     expected = outputs(load_core(folder, device="CPU"), together=False)
     config = SchedulerConfig(max_num_batched_tokens=23, enable_prefix_caching=True)
     with head_costs():
-        core = load_core(folder, device="CPU", mtp=True, scheduler_config=config)
+        core = load_core(folder, device="CPU", scheduler_config=config, **drafting)
     with watching_guesses() as seen:
         assert outputs(core, together=True) == outputs(core, together=True) == expected
     assert seen and all(np.isfinite(each.logits).all() for each in seen)
@@ -105,6 +109,14 @@ def test_a_right_head_saves_steps(right, family, fields, device):
     request = generate(engine, PROMPT, max_new_tokens=60, **fields)
     assert request.results()[0].generated_ids == expected.results()[0].generated_ids
     assert engine.totals.steps < 45
+
+
+@pytest.mark.parametrize("family", ["qwen3_5_text", "qwen3_5_moe_text"])
+def test_at_its_own_costs_a_random_head_seldom_runs(family, tmp_path):
+    engine = engine_for(tiny_model(family).save(tmp_path), {"mtp": True})
+    with watching_guesses() as seen:
+        stats = generate(engine, PROMPT, max_new_tokens=200, ignore_eos=True).stats
+    assert stats.generated_tokens == 200 and 0 < len(seen) < 20 and stats.drafted_tokens < 8
 
 
 def test_a_useless_head_is_soon_left_alone_and_a_mended_one_taken_up_again(right):

@@ -9,12 +9,18 @@ from relume import SchedulerConfig, draft_model
 from tests.support.draft_heads import head_alone, head_costs, poison, tiny_assistant, watching_guesses, without_head
 from tests.support.fake_engine import generate
 from tests.support.families.gemma4 import MIXTURE, ROPES
-from tests.support.head_references import assistant_in_transformers, head_in_llama_cpp, mtp_in_transformers
+from tests.support.head_references import (
+    assistant_in_transformers,
+    head_in_llama_cpp,
+    mtp_after_pictures,
+    mtp_in_transformers,
+)
 from tests.support.logits import distance
 from tests.support.tiny_gguf import to_gguf
 from tests.support.tiny_models import tiny_model
 from tests.support.tiny_sizes import FULL, SLIDING
-from tests.support.vlm_reference import load_core
+from tests.support.tiny_vlms import picture, tiny_vlm
+from tests.support.vlm_reference import Reference, ask, load_core, question
 
 TOLERANCE = 0.02  # of the logits' spread; keys and values are F16 here, and float32 in the references
 PROMPT = np.random.default_rng(0).integers(3, 384, 45).tolist()
@@ -79,6 +85,18 @@ def test_an_mtp_head_in_every_kind_of_file(family, tmp_path):
         guesses(headless.save(tmp_path / "headless"), draft_model=apart),
     ):
         assert distance(*(np.array([each.logits for each in run]) for run in (others, seen))) < TOLERANCE
+
+
+def test_an_mtp_head_after_a_picture(tmp_path):
+    model, messages = tiny_vlm("qwen3_5"), [question("What is this?", picture())]
+    model.text.tensors["mtp.layers.0.self_attn.o_proj.weight"] *= 8
+    folder = model.save(tmp_path)
+    with head_costs():
+        core = load_core(folder, mtp=True)
+    with watching_guesses() as seen:
+        ask(core, messages, **FIELDS | {"max_new_tokens": 5})
+    assert {len(each.drafts) for each in seen} == {0, 1, 2}
+    assert error(seen, mtp_after_pictures(Reference(folder), messages, model.text.tensors)) < TOLERANCE
 
 
 def test_an_mtp_head_with_its_own_embedding_and_output(tmp_path):

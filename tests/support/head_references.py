@@ -9,14 +9,13 @@ import numpy as np
 from tests.support.logits import load_transformers
 
 
-def mtp_in_transformers(folder, tensors):
+def _mtp_layer(decoder, tensors):
     """transformers drops the head, so its layer is loaded into a model of one layer."""
     import torch
 
-    model = load_transformers(folder)
-    config = deepcopy(model.config)
+    config = deepcopy(decoder.config)
     config.num_hidden_layers, config.layer_types = 1, ["full_attention"]
-    head = type(model.model)(config).eval().requires_grad_(False)
+    head = type(decoder)(config).eval().requires_grad_(False)
     weights = {name[4:]: torch.tensor(values) for name, values in tensors.items() if name.startswith("mtp.")}
     if experts := range(getattr(config, "num_experts", 0)):
         gate, up, down = (
@@ -28,7 +27,21 @@ def mtp_in_transformers(folder, tensors):
     norms, fc = [deepcopy(head.norm) for _ in range(2)], weights.pop("fc.weight")
     for norm, name in zip(norms, ("embedding", "hidden"), strict=True):
         norm.weight.copy_(weights.pop(f"pre_fc_norm_{name}.weight"))
-    head.load_state_dict(weights | {"embed_tokens.weight": model.model.embed_tokens.weight})
+    head.load_state_dict(weights | {"embed_tokens.weight": decoder.embed_tokens.weight})
+
+    def run(embedded, hidden, positions=None):
+        """Returns the last row."""
+        joined = torch.cat([norms[0](embedded), norms[1](hidden)], 2)
+        return head(inputs_embeds=joined @ fc.T, position_ids=positions, use_cache=False).last_hidden_state[:, -1:]
+
+    return run
+
+
+def mtp_in_transformers(folder, tensors):
+    import torch
+
+    model = load_transformers(folder)
+    head = _mtp_layer(model.model, tensors)
 
     @cache
     def hidden_rows(*tokens):
@@ -38,10 +51,31 @@ def mtp_in_transformers(folder, tensors):
         tokens, hidden = torch.tensor([guess.tokens + guess.drafts]), hidden_rows(*guess.tokens[:-1])
         hidden = torch.cat([torch.zeros_like(hidden[:, :1]), hidden], 1)
         while hidden.shape[1] <= tokens.shape[1]:
-            joined = torch.cat([norms[0](head.embed_tokens(tokens[:, : hidden.shape[1]])), norms[1](hidden)], 2)
-            last = head(inputs_embeds=joined @ fc.T, use_cache=False).last_hidden_state[:, -1:]
-            hidden = torch.cat([hidden, last], 1)
+            hidden = torch.cat([hidden, head(model.model.embed_tokens(tokens[:, : hidden.shape[1]]), hidden)], 1)
         return model.lm_head(hidden[0, -1]).numpy()
+
+    return logits
+
+
+def mtp_after_pictures(reference, messages, tensors):
+    """The head is given the embeddings and the three positions that the decoder of a `Reference` is given."""
+    import torch
+
+    inputs, decoder, given = reference.inputs(messages), reference.model.model.language_model, {}
+    head = _mtp_layer(decoder, tensors)
+
+    def note(module, arguments, keywords, output):
+        given.update(keywords, hidden=output.last_hidden_state)
+
+    decoder.register_forward_hook(note, with_kwargs=True)
+
+    def logits(guess):
+        reference.log_probs(inputs, [*guess.tokens[inputs["input_ids"].shape[1] :], *guess.drafts, 0])
+        embedded, positions = given["inputs_embeds"], given["position_ids"]
+        hidden = torch.cat([torch.zeros_like(embedded[:, :1]), given["hidden"][:, : len(guess.tokens) - 1]], 1)
+        while (rows := hidden.shape[1]) <= embedded.shape[1]:
+            hidden = torch.cat([hidden, head(embedded[:, :rows], hidden, positions[..., :rows])], 1)
+        return reference.model.lm_head(hidden[0, -1]).numpy()
 
     return logits
 

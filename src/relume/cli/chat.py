@@ -44,7 +44,7 @@ def chat(
     from relume.runtime.properties import read_properties
 
     fields = generation.fields(default_seed=int.from_bytes(os.urandom(4)))
-    properties = options.properties(speculate=True) | template_property(chat_options.chat_template)
+    properties = options.properties(lookup_by_default=True) | template_property(chat_options.chat_template)
     core = Core.load(model, read_properties((), (), properties))
     options.report(core.load_report)
     if not core.tokenizer.chat_template:
@@ -150,7 +150,7 @@ class _Chat:
             call.run(show)
             call.raise_if_ignored()
             cut = call.requests[0].results()[0].finish_reason == GenerationFinishReason.LENGTH
-            summary = timings(call.metrics()[0]) + (" (cut off at the length limit)" if cut else "")
+            summary = timings(*call.metrics()) + (" (cut off at the length limit)" if cut else "")
         except KeyboardInterrupt:
             if not (pieces and self._interactive):
                 raise

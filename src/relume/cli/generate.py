@@ -41,7 +41,7 @@ def generate(
 
     chat.refuse_with(raw)
     fields = generation.fields(default_seed=int.from_bytes(os.urandom(4)))
-    properties = options.properties(speculate=True) | template_property(chat.chat_template)
+    properties = options.properties(lookup_by_default=True) | template_property(chat.chat_template)
     text = _read_prompt() if prompt is None else prompt
     if not text:
         raise InputError("the prompt is empty; give one as an argument or on standard input")
@@ -58,7 +58,8 @@ def generate(
     result = pipeline.generate(given, streamer=show_answer, apply_chat_template=not raw, **fields)
     show_answer("\n")
     cut = " (cut off at the length limit)" if result.finish_reasons[0] == GenerationFinishReason.LENGTH else ""
-    note(f"load: {result.perf_metrics.get_load_time() / 1000:.2f} s | {timings(result.perf_metrics)}{cut}")
+    summary = timings(result.perf_metrics, result.extended_perf_metrics)
+    note(f"load: {result.perf_metrics.get_load_time() / 1000:.2f} s | {summary}{cut}")
 
 
 def _read_prompt() -> str:

@@ -69,7 +69,7 @@ def _facts(model: str, options: LoadOptions) -> Iterator[tuple[str, str]]:
         yield "N-gram table", f"{size}, read from the model's files and not held in memory"
     yield "Tokenizer", _tokenizer(source, checkpoint)
     yield from _tower_facts(source, checkpoint, backend, options)
-    yield from _head_facts(checkpoint, plan, backend, options)
+    yield from _head_facts(source, checkpoint, plan, backend, options)
 
 
 def _files(source: "Source") -> str:
@@ -158,18 +158,29 @@ def _tower_facts(
 
 
 def _head_facts(
-    checkpoint: "Checkpoint", plan: "ModelPlan", backend: "Backend", options: LoadOptions
+    source: "Source", checkpoint: "Checkpoint", plan: "ModelPlan", backend: "Backend", options: LoadOptions
 ) -> Iterator[tuple[str, str]]:
-    from relume.loading.placement import place
-    from relume.models.families import holds_head, plan_head
+    """A model whose head is of no use still runs without it, so that is no error here."""
+    from relume.loading.placement import is_quantized, place
+    from relume.loading.vetting import plan_from_headers
+    from relume.models.families import holds_head, plan_head, takes_head
+    from relume.sources.heads import preview_head_beside
+    from relume.sources.preview import Preview
 
-    if holds_head(checkpoint):
-        try:
-            size = format_size(place(plan_head(checkpoint, plan.config), backend, options.quantize).size)
-        except ModelError as error:
-            yield "Draft head", f"not usable: {error}"
-        else:
-            yield "Draft head", f"{size} more, unless it is turned off with --no-mtp"
+    if not takes_head(plan.config):
+        return
+    try:
+        if not (holder := source if holds_head(checkpoint) else preview_head_beside(source)):
+            return
+        head = plan_from_headers(holder, lambda file: plan_head(file, plan.config))[1]
+        size = format_size(place(head, backend, None if is_quantized(head) else options.quantize).size)
+    except ModelError as error:
+        yield "Draft head", f"not usable: {error}"
+        return
+    file = holder.origin.first_file if holder.origin else holder.name
+    is_missing = holder is not source and isinstance(holder, Preview)
+    when = "if it is downloaded with --mtp" if is_missing else "unless it is turned off with --no-mtp"
+    yield "Draft head", f"{'in the model' if holder is source else file}; {size} more, {when}"
 
 
 def _shape(stack: "Stack", width: int) -> str:

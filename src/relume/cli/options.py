@@ -129,11 +129,11 @@ class ModelOptions:
             not (self.prompt_lookup and self.no_prompt_lookup), "give --prompt-lookup or --no-prompt-lookup, not both"
         )
 
-    def properties(self, speculate: bool = False) -> dict[str, Any]:
-        """The keywords for a pipeline. With `speculate`, it uses the drafters that suit unless told otherwise."""
+    def properties(self, lookup_by_default: bool = False) -> dict[str, Any]:
+        """The keywords for a pipeline."""
         from relume.runtime.properties import default_scheduler_config, draft_model
 
-        by_default = speculate and self._suits_drafts()
+        suits_drafts = self._suits_drafts()
         scheduler = default_scheduler_config()
         scheduler.cache_size = self.kv_cache_size or 0
         return {
@@ -144,8 +144,8 @@ class ModelOptions:
             "refresh": self.refresh,
             "cache_dir": None if self.no_cache else cache_folder(self.cache_dir),
             "draft_model": None if self.draft_model is None else draft_model(self.draft_model),
-            "prompt_lookup": self.prompt_lookup or (by_default and not self.no_prompt_lookup),
-            "mtp": self.mtp if self.mtp is not None else "auto" if by_default else False,
+            "prompt_lookup": self.prompt_lookup or (lookup_by_default and suits_drafts and not self.no_prompt_lookup),
+            "mtp": self.mtp if self.mtp is not None else "auto" if suits_drafts else False,
             "mmproj": self.mmproj,
             "max_image_tokens": self.max_image_tokens,
             "vision_encoder_properties": {} if self.vision_device is None else {"device": self.vision_device},

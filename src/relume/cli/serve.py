@@ -67,7 +67,7 @@ def serve(
     from relume.server.app import Service
 
     scheduler = engine.scheduler_config(options.kv_cache_size)
-    keywords = options.properties(speculate=True) | template_property(chat_template)
+    keywords = options.properties(lookup_by_default=True) | template_property(chat_template)
     properties = read_properties((), (), keywords | {"scheduler_config": scheduler})
     with process.listen(host, port) as listener, ExitStack() as stack:
         if ray.replicas:

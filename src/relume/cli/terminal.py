@@ -4,7 +4,7 @@ import logging
 import sys
 from typing import Literal
 
-from relume.types.metrics import PerfMetrics
+from relume.types.metrics import PerfMetrics, SDPerModelsPerfMetrics
 
 # A terminal would obey these. They are shown as Unicode's pictures of them, or else as U+FFFD.
 _CONTROLS = {code: 0x2400 + code for code in range(0x20) if chr(code) not in "\n\t"}
@@ -40,13 +40,16 @@ def show_log(verbose: bool) -> None:
     logger.setLevel(logging.INFO if verbose else logging.WARNING)
 
 
-def timings(metrics: PerfMetrics) -> str:
+def timings(metrics: PerfMetrics, drafts: SDPerModelsPerfMetrics | None = None) -> str:
     cached, speed = metrics.get_num_cached_tokens(), _tokens_a_second(metrics)
-    return (
+    summary = (
         f"prompt: {metrics.get_num_input_tokens()} tokens{f' ({cached} cached)' if cached else ''}"
         f" in {metrics.get_ttft().mean / 1000:.2f} s | "
         f"answer: {metrics.get_num_generated_tokens()} tokens{f' at {speed:.1f} tokens/s' if speed > 0 else ''}"
     )
+    if drafts and drafts.get_num_draft_tokens():
+        summary += f", {drafts.get_num_accepted_tokens()} of {drafts.get_num_draft_tokens()} drafts accepted"
+    return summary
 
 
 def _tokens_a_second(metrics: PerfMetrics) -> float:
