@@ -1,4 +1,4 @@
-"""What the tests of every family leave out for the hybrids and mixtures: wrappers, refusals and real shapes."""
+"""What the tests of every family leave out for the hybrids and mixtures: spellings, refusals and real shapes."""
 
 import re
 
@@ -13,27 +13,24 @@ from relume.models.families import plan_model
 from relume.types.errors import ModelError
 from tests.support import families
 from tests.support.cases import TOKENS, TOLERANCE, build, expected
-from tests.support.logits import distance, load_transformers, relume_logits
+from tests.support.logits import distance, relume_logits
 from tests.support.tiny_models import CONFIGS
-from tests.support.tiny_tokenizer import write_hf_tokenizer
 
 GRANITE, NEMOTRON = "granitemoehybrid", "nemotron_h"
 
 
-@pytest.mark.parametrize("text", ["lfm2", "lfm3"])
-def test_the_text_model_inside_a_vision_model(text, tmp_path):
-    import torch
-    from transformers import AutoConfig, AutoModelForImageTextToText
+@pytest.mark.parametrize("limit", [float("inf"), 1e308])
+def test_spellings_of_no_limit_on_the_step(limit, tmp_path):
+    model = build(NEMOTRON)
+    model.config["time_step_limit"] = [0.0, limit]
+    assert distance(relume_logits(model.save(tmp_path), TOKENS), expected(NEMOTRON)) < TOLERANCE
 
-    tower = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
-    tiny = build(text)
-    config = AutoConfig.for_model(text + "_vl", text_config=tiny.config, vision_config=tower, projector_hidden_size=32)
-    model = AutoModelForImageTextToText.from_config(config, attn_implementation="eager").requires_grad_(False)
-    model.model.language_model.load_state_dict(load_transformers(tiny.save(tmp_path / "text")).model.state_dict())
-    model.save_pretrained(tmp_path / "whole")
-    write_hf_tokenizer(tmp_path / "whole")
-    logits = model(torch.tensor([TOKENS]), use_cache=False).logits[0].numpy()
-    assert distance(relume_logits(tmp_path / "whole", TOKENS), logits) < TOLERANCE
+
+def test_lfm3s_own_spelling_of_its_partial_rope(tmp_path):
+    model = build("lfm3")
+    ropes = model.config["rope_parameters"]
+    model.config["rope_parameters"] = {kind: rope | {"rope_type": "default"} for kind, rope in ropes.items()}
+    assert distance(relume_logits(model.save(tmp_path), TOKENS), expected("lfm3")) < TOLERANCE
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,11 @@ def gates_swapped(rows):
     return np.concatenate([after, before, values])
 
 
+def pairs_interleaved(rows):
+    """As a GGUF has the tiny Ministral's."""
+    return rows.reshape(-1, 2, 16, rows.shape[1]).swapaxes(1, 2).reshape(rows.shape)
+
+
 def writes_and_reads_swapped(rows):
     """Of the tiny Granite's convolution."""
     return np.concatenate([rows[:-32], rows[-16:], rows[-32:-16]])
@@ -37,6 +42,8 @@ def writes_and_reads_swapped(rows):
         ("gpt_oss", "0.mlp.router.bias", np.zeros_like),
         ("gpt_oss", "0.mlp.experts.gate_up_proj_bias", lambda biases: biases - np.resize([0, 1], biases.shape)),
         ("gpt_oss", "0.mlp.experts.down_proj_bias", np.flipud),
+        ("ministral3", "0.self_attn.k_proj.weight", pairs_interleaved),
+        ("ministral3", "1.post_attention_layernorm.weight", np.ones_like),
         (GLM, "0.self_attn.q_a_layernorm.weight", np.ones_like),
         (GLM, "0.self_attn.kv_a_layernorm.weight", np.ones_like),
         (GLM, "0.self_attn.kv_b_proj.weight", lambda rows: np.roll(rows, 16, axis=0)),

@@ -1,4 +1,4 @@
-"""GGUFs that differ from what llama.cpp's converter writes today: Ollama's, above all."""
+"""GGUFs that differ from the tests' usual ones: Ollama's, and what llama.cpp's converter writes in other set-ups."""
 
 import numpy as np
 import pytest
@@ -36,6 +36,12 @@ def with_gate_and_up_apart(file):
         file.tensors |= {name.replace("gate_up", role): half for role, half in zip(("gate", "up"), halves, strict=True)}
 
 
+def with_q_k_and_v_fused(file):
+    for name in [name for name in file.tensors if ".attn_q." in name]:
+        parts = [file.tensors.pop(name.replace("attn_q", "attn_" + role)) for role in "qkv"]
+        file.tensors[name.replace("attn_q", "attn_qkv")] = np.concatenate(parts)
+
+
 def as_ollamas_gpt_oss(file):
     file.architecture = "gptoss"
     del file.keys["expert_feed_forward_length"], file.keys["rope.scaling.type"]
@@ -49,11 +55,9 @@ def with_only_ollamas_name_for_gpt_oss(file):
 
 
 def as_ollamas_older_gpt_oss(file):
-    """Q, K and V are one matrix, and the rows of gate and up take turns."""
+    """The rows of gate and up take turns."""
     as_ollamas_gpt_oss(file)
-    for name in [name for name in file.tensors if ".attn_q." in name]:
-        parts = [file.tensors.pop(name.replace("attn_q", "attn_" + role)) for role in "qkv"]
-        file.tensors[name.replace("attn_q", "attn_qkv")] = np.concatenate(parts)
+    with_q_k_and_v_fused(file)
     for name in [name for name in file.tensors if "gate_exps" in name]:
         both = np.stack([file.tensors.pop(name), file.tensors.pop(name.replace("gate", "up"))], axis=2)
         file.tensors[name.replace("gate", "gate_up")] = both.reshape(len(both), -1, *both.shape[3:])
@@ -103,10 +107,20 @@ def with_a_rope_wider_than_a_head(file):
     file.keys["rope.dimension_count"] = 45
 
 
+def with_a_mixtures_keys(file):
+    file.architecture = "nemotron_h_moe"
+    file.keys |= {"feed_forward_length": [0] * 6, "expert_count": 8, "expert_used_count": 2}
+
+
+def without_group_sizes(file):
+    file.keys["attention.compress_ratios"] = [0, 0, 0]
+
+
 @pytest.mark.parametrize(
     ("case", "change"),
     [
         ("gemma4_text", as_ollamas_gemma4),
+        ("gemma4_text", with_q_k_and_v_fused),
         ("gemma4-mixture", as_ollamas_gemma4_mixture),
         ("gemma4-mixture", with_gate_and_up_apart),
         ("gpt-oss-ramp", as_ollamas_gpt_oss),
@@ -118,6 +132,8 @@ def with_a_rope_wider_than_a_head(file):
         (NEMOTRON, as_ollamas_omni),
         (NEMOTRON, with_a_drafting_block),
         (NEMOTRON, with_a_rope_wider_than_a_head),
+        ("nemotron-dense", with_a_mixtures_keys),
+        ("qwen4_moe_text", without_group_sizes),
     ],
 )
 def test_other_writers_files(case, change, tmp_path):

@@ -56,6 +56,13 @@ def test_a_tensor_in_reverse_is_far_outside_the_tolerance(tensor, expected, tmp_
     assert distance(relume_logits(model.save(tmp_path), TOKENS), expected) > 10 * TOLERANCE
 
 
+@pytest.mark.parametrize("name", ["indexed_attention", "qwen_sparse_attention"])
+def test_other_names_for_the_sparse_layer(name, expected, tmp_path):
+    model = qwen4()
+    model.config["layer_types"] = ["linear_attention", name, "linear_attention"]
+    assert distance(relume_logits(model.save(tmp_path), TOKENS), expected) < TOLERANCE
+
+
 def test_the_table_stays_out_of_the_model_cache(tmp_path):
     model = to_gguf(qwen4())
     small = load(model.save(tmp_path / "small.gguf"))
@@ -96,7 +103,7 @@ def test_fp8_shards_may_share_a_scale(tmp_path):
         ({"ple.layers": [0, 2]}, "one layer"),
         ({"ple.conv_kernel": 7}, "spans 19 tokens"),
         ({"attention.indexer.top_k": 18}, "a multiple of the 4 tokens"),
-        ({"attention.compress_ratios": [4, 0, 4]}, "for each attention layer"),
+        ({"attention.compress_ratios": [4]}, "for each attention layer"),
     ],
 )
 def test_keys_that_do_not_fit_are_refused(keys, message, tmp_path):

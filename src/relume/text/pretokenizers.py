@@ -92,7 +92,7 @@ PRE_TOKENIZERS = {name: way for names, way in _BY_NAMES.items() for name in name
 NAME_BY_ARCHITECTURE = {
     **dict.fromkeys(("gptoss", "gpt-oss"), "gpt-4o"),
     **dict.fromkeys(("lfm2", "lfm2moe", "lfm3"), "lfm2"),
-    **dict.fromkeys(("mistral3", "nemotron_h", "nemotron_h_moe"), "tekken"),
+    **dict.fromkeys(("mistral3", "nemotron_h", "nemotron_h_moe", "nemotron_h_omni"), "tekken"),
     **dict.fromkeys(("qwen3vl", "qwen3vlmoe"), "qwen2"),
     **dict.fromkeys(("qwen35", "qwen35moe", "qwen4exp"), "qwen35"),
     "glm4moelite": "glm4",

@@ -63,7 +63,11 @@ class SelfAttention:
 
     def take(self, take: "Taker") -> None:
         q_width, kv_width = self.heads * self.head_size, self.kv_heads * self.head_size
-        take.fused("qkv", "attn_qkv", self._heights)
+        if self.cache_source is not None and take.has("attn_qkv.weight"):  # it holds a K and a V that nothing reads
+            take.linear("qkv", {"attn_qkv": q_width + 2 * kv_width})
+            take.reorder("qkv", [(0, q_width)])
+        else:
+            take.fused("qkv", "attn_qkv", self._heights)
         if take.convention.interleaved:
             # `Ops.rope` pairs a head's halves, so give Q and K back the row order that they had before GGUF.
             if self.rope and 2 * len(self.rope.frequencies) != self.head_size:

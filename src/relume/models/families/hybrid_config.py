@@ -10,7 +10,7 @@ from relume.models.metadata import MAX_HEAD_SIZE, MAX_HEADS, MAX_LAYERS, MAX_TAP
 from relume.models.weights import Weights
 
 _KV_HEADS = "attention.head_count_kv"
-_NO_LIMIT = (math.inf, {"__float__": "Infinity"})  # the latter as transformers writes it now
+_NO_LIMIT = (math.inf, {"__float__": "Infinity"}, 1e308)  # as transformers writes it, then and now, and strict JSON
 
 
 def layer_kinds(settings: Metadata, key: str, kinds: dict[str, str], layers: int | None = None) -> list[str]:

@@ -114,7 +114,7 @@ def _take_lfm2(settings: Metadata, weights: Weights, name: str, feed_forwards: S
 
 def _lfm3_attention(settings: Metadata, kind: str) -> SelfAttention:
     rope = hf_config.rope_parameters(settings, kind)
-    if rope.get("rope_type") == "proportional":
+    if rope.get("rope_type") in ("default", "proportional"):  # Liquid's own code means the second by the first
         attention = hf_config.read_attention(settings.with_values(rope_parameters=None, rope_scaling=None))[0]
         attention = replace(attention, rope=proportional_rope(rope, attention.head_size))
     else:

@@ -19,12 +19,14 @@ def from_gguf(keys: Metadata, weights: Weights) -> DecoderConfig:
     keys = keys.with_defaults({_EPSILON: keys.get("attention.layer_norm_epsilon")})
     keys = keys.with_values(**{"rope.dimension_count": None})  # unused, and not always within a head
     attention, mamba = hybrid_config.attention_from_gguf(keys, weights), hybrid_config.mamba_from_gguf(keys, weights)
-    widths = hybrid_config.counts_by_layer(keys, "feed_forward_length", MAX_WIDTH)
-    routed = keys.count("expert_count", MAX_EXPERTS, 0, least=0) > 0
     blocks: list[nemotron_layers.Block] = []
     for place in range(_keep_decoder_alone(keys, weights)):
-        if widths[place]:
-            blocks.append(_experts(keys, weights, place) if routed else nemotron_layers.dense(widths[place]))
+        # By the tensors: under a newer transformers, llama.cpp's converter gives a dense model a mixture's keys.
+        layer = GGUF.layer.format(place)
+        if layer + "ffn_gate_inp.weight" in weights:
+            blocks.append(_experts(keys, weights, place))
+        elif layer + "ffn_up.weight" in weights:
+            blocks.append(nemotron_layers.dense(weights.height(layer + "ffn_up.weight", MAX_WIDTH)))
         else:
             blocks.append(replace(each, rope=None) if (each := attention[place]) else mamba)
     pairs = nemotron_layers.paired(blocks)

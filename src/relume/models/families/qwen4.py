@@ -50,8 +50,8 @@ def moe_from_hf(settings: Metadata, weights: Weights) -> DecoderConfig:
 def _take(settings: Metadata, weights: Weights, name: str, feed_forwards: Sequence[FeedForward]) -> DecoderConfig:
     settings.refuse("hidden_act", unless="silu")
     settings.refuse("indexer_kv_heads", unless=1)
-    if isinstance(kinds := settings.get("layer_types"), list):  # either name means a sparse layer
-        kinds = ["full_attention" if kind == "indexed_attention" else kind for kind in kinds]
+    if isinstance(kinds := settings.get("layer_types"), list):  # each of the three names means a sparse layer
+        kinds = ["full_attention" if kind in ("indexed_attention", "qwen_sparse_attention") else kind for kind in kinds]
         settings = settings.with_values(layer_types=kinds)
     weights.discard_under("mtp.", "model.mtp.")
     weights.rename("model.language_model.", "model.")

@@ -12,6 +12,7 @@ from relume.models.metadata import MAX_TAPS, MAX_VOCABULARY, MAX_WIDTH, Metadata
 from relume.models.weights import Weights
 
 _GROUP_SIZES = "attention.compress_ratios"
+_USUAL_GROUP_SIZE = 4
 
 
 def from_gguf(keys: Metadata, weights: Weights) -> DecoderConfig:
@@ -32,9 +33,9 @@ def from_gguf(keys: Metadata, weights: Weights) -> DecoderConfig:
 def _group_size(keys: Metadata, plain: DecoderConfig) -> int:
     by_layer = zip(plain.stack.layers, keys.counts(_GROUP_SIZES, qwen4_layers.MAX_GROUP_SIZE), strict=False)
     sizes = {size for layer, size in by_layer if layer.mixer.rope}
-    if len(sizes) != 1 or 0 in sizes:
-        raise keys.invalid(_GROUP_SIZES, "the same positive number for each attention layer")
-    return sizes.pop()
+    if len(sizes) != 1:
+        raise keys.invalid(_GROUP_SIZES, "the same number for each attention layer")
+    return sizes.pop() or _USUAL_GROUP_SIZE  # llama.cpp's converter writes zeros under a newer transformers
 
 
 def _take_ngrams(keys: Metadata, weights: Weights) -> Ngrams:
