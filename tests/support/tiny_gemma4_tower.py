@@ -5,12 +5,16 @@ import re
 import gguf
 
 from tests.support.families.gemma4 import MIXTURE
+from tests.support.tiny_sizes import FULL, SLIDING
 from tests.support.tiny_tokenizer import VOCAB_SIZE
 
+# What a picture's tokens see in the last layer changes no answer, so each kind of layer comes before it too.
+_LAYERS = {"layer_types": [FULL, SLIDING, FULL]}
 # Pictures get the padding token's per-layer embeddings, and Gemma's is token 0.
 DECODERS = {
     "gemma4": ("gemma4_text", {"vocab_size_per_layer_input": VOCAB_SIZE + 16, "pad_token_id": 0}),
-    "gemma4_26b": ("gemma4_text", MIXTURE),
+    "gemma4_26b": ("gemma4_text", MIXTURE | _LAYERS),
+    "gemma4_unified": ("gemma4_unified_text", _LAYERS),
 }
 POSITIONS = 1120 * 3
 BOUNDS = ("input_min", "input_max", "output_min", "output_max")

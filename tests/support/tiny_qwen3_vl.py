@@ -31,3 +31,10 @@ def amend_gguf(file, config):
     file.architecture = file.architecture.replace("qwen3", "qwen3vl")
     file.keys["rope.dimension_sections"] = [*SECTIONS, 0]
     file.keys["n_deepstack_layers"] = len(config["vision_config"]["deepstack_visual_indexes"])
+
+
+def save_with_whole_rope(vlm, path):
+    """llama.cpp never turns the pairs that height and width leave over, unlike transformers. These leave none."""
+    file = vlm.decoder_as_gguf()
+    file.keys["rope.dimension_sections"] = [6, 5, 5, 0]
+    return file.save(path)

@@ -4,11 +4,15 @@ import re
 
 import numpy as np
 import pytest
+import torch
+from safetensors.torch import load, save_file
+from transformers.integrations.finegrained_fp8 import Fp8Dequantize
 
 import relume
+from tests.formats.test_quantized import as_fp8
 from tests.support.logits import distance, llama_cpp_logits, relume_logits, transformers_logits
 from tests.support.tiny_models import TinyModel, tiny_model
-from tests.support.tiny_qwen3_vl import as_published
+from tests.support.tiny_qwen3_vl import as_published, save_with_whole_rope
 from tests.support.tiny_tokenizer import VOCAB_SIZE
 from tests.support.tiny_vlms import HEADS, LAYERS, PATCH, WIDTH, picture, tiny_vlm
 from tests.support.vlm_reference import Reference, ask, embeddings, load_core, question
@@ -42,11 +46,24 @@ def test_text_alone_agrees_with_transformers(family, tmp_path):
 @pytest.mark.peer
 @pytest.mark.parametrize("family", BOTH)
 def test_text_alone_agrees_with_llama_cpp(family, tmp_path):
-    file = tiny_vlm(family).decoder_as_gguf()
-    # llama.cpp never turns the pairs that height and width leave over, unlike transformers. These leave none.
-    file.keys["rope.dimension_sections"] = [6, 5, 5, 0]
-    path = file.save(tmp_path / "model.gguf")
+    path = save_with_whole_rope(tiny_vlm(family), tmp_path / "model.gguf")
     assert distance(relume_logits(path, TOKENS), llama_cpp_logits(path, TOKENS)) < TOLERANCE
+
+
+def test_the_mixture_in_fp8_as_qwen_publishes_it(tmp_path):
+    """Its experts' stacks are transposed, scales and all, and its tower stays in floats."""
+    vlm, answers = tiny_vlm("qwen3_vl_moe"), []
+    stored, plain = (load((vlm.save(tmp_path) / "model.safetensors").read_bytes()) for _ in range(2))
+    for name in [name for name in plain if name.endswith(("_proj", "_proj.weight"))]:
+        parts = [as_fp8(matrix.numpy(), (32, 32)) for matrix in plain[name].reshape(-1, *plain[name].shape[-2:])]
+        codes, scales = (torch.stack([each[key] for each in parts]).squeeze(0) for key in parts[0])
+        stored |= {name: codes, name + "_scale_inv": scales}
+        plain[name] = torch.stack([Fp8Dequantize(None).convert(each)["weight"] for each in parts]).squeeze(0).bfloat16()
+    for tensors, settings in (plain, None), (stored, {"quant_method": "fp8", "weight_block_size": [32, 32]}):
+        vlm.config["quantization_config"] = settings
+        save_file(tensors, (folder := vlm.save(tmp_path / str(len(answers)))) / "model.safetensors")
+        answers.append(ask(load_core(folder), [question("Hm?", picture())], logprobs=5)[1].results())
+    assert answers[0] == answers[1]
 
 
 def save_as_ollama(vlm, path):

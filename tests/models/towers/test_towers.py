@@ -12,6 +12,7 @@ from PIL import Image
 
 import relume
 from relume.models.blocks.clipped import Clip
+from relume.models.families import gemma4
 from relume.models.stack import Stack
 from tests.support.logits import BLOCK_SIZE, distance
 from tests.support.tiny_tokenizer import VOCAB_SIZE
@@ -116,6 +117,13 @@ def test_a_planted_mistake_shows(family, name, mistake, saved):
     assert compare(core, reference, [question("What is this?", PICTURES[0])])[1] > 5 * TOLERANCE
 
 
+def test_seeing_ahead_in_gemma_4s_full_layers_would_show(saved, monkeypatch):
+    read = gemma4.read_attention
+    monkeypatch.setattr(gemma4, "read_attention", lambda keys: [replace(each, sees_ahead=True) for each in read(keys)])
+    folder, reference = saved("gemma4_26b")
+    assert compare(load_core(folder), reference, [question("What is this?", PICTURES[0])])[1] > 5 * TOLERANCE
+
+
 @pytest.mark.parametrize("family", ["qwen3_vl", *GEMMA4S])
 def test_embeddings_agree_with_transformers_on_either_device(family, saved):
     folder, reference = saved(family)
@@ -204,6 +212,7 @@ def test_max_image_tokens_is_kept_for_every_shape(family, most, expected, saved)
         ("gemma4", lambda model: model.images.update(pooling_kernel_size=2), "pooling_kernel_size"),
         ("gemma4", lambda model: model.config["vision_config"].update(standardize=True), "lacks tensor"),
         ("gemma4", lambda model: model.tower.update({BOUND: np.array(np.nan)}), "at most its maximum"),
+        ("gemma4", lambda model: model.config["text_config"].update(pad_token_id=1), "pad_token_id"),
         ("gemma4_26b", lambda model: model.config["vision_config"].update(standardize=False), "no use for"),
     ],
 )

@@ -80,6 +80,9 @@ class Gemma4(Gemma4Pictures):
 
 
 def from_hf(settings: Metadata, images: Metadata, weights: Weights) -> TowerConfig:
+    text = settings.section("text_config")
+    if text.get("hidden_size_per_layer_input") != 0:
+        text.refuse("pad_token_id", unless=0)  # pictures get its per-layer embeddings, and the engine gives token 0's
     vision = settings.section("vision_config").with_defaults(_DEFAULTS)
     rope = vision.section("rope_parameters")
     rope.choice("rope_type", {"axial": None, "default": None}, "axial")
