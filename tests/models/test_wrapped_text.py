@@ -46,6 +46,15 @@ def test_text_agrees_with_transformers(kind, tied, tmp_path):
         assert distance(relume_logits(folder, TOKENS), expected) < TOLERANCE
 
 
+def test_ministral_3_ties_its_output_by_default(tmp_path):
+    folder = saved(model := wrapped("mistral3", tmp_path, tied=True), tmp_path)
+    config = json.loads((folder / "config.json").read_bytes())
+    del config["tie_word_embeddings"], config["text_config"]["tie_word_embeddings"]
+    (folder / "config.json").write_text(json.dumps(config))
+    assert transformers.AutoConfig.from_pretrained(folder).tie_word_embeddings
+    assert distance(relume_logits(folder, TOKENS), transformers_logits(model, TOKENS)) < TOLERANCE
+
+
 def test_ministral_3_in_fp8_as_mistral_publishes_it(tmp_path):
     """A scale for each matrix, in BF16, and the same weights once more in Mistral's own format."""
     folder = saved(model := wrapped("mistral3", tmp_path), tmp_path)

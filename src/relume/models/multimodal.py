@@ -18,7 +18,7 @@ DECODERS: dict[str, dict[str, Any]] = {
     "llava": {"model_type": "llama"},
     "lfm2_vl": {"model_type": "lfm2"},
     "lfm3_vl": {"model_type": "lfm3"},
-    "mistral3": {"model_type": "mistral"},
+    "mistral3": {"model_type": "mistral", "tie_word_embeddings": True},
     "qwen2_5_vl": _QWEN,
     "qwen2_vl": _QWEN,
     "qwen3_5": {"model_type": "qwen3_5_text"},
