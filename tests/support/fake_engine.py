@@ -32,7 +32,7 @@ def window(tokens):
 class FakeModel:
     """Its own decoder and back end. `script(tokens)`, if given, makes the logits that follow `tokens`."""
 
-    weight_bytes, routed = 0, False
+    weight_bytes, routed, look_up_ngrams = 0, False, None
 
     def __init__(self, vocab=VOCAB, context=256, noise=0.7, script=None, tokenizer=_TOKENIZER, groups=(FULL,)):
         self.name, self.tokenizer, self.report = "fake", tokenizer, LoadReport()
