@@ -1,40 +1,13 @@
 """Make Q4_K_M files of large models' shapes: python benchmarks/large_models.py FOLDER
 
-The blocks are random bytes with sane scales, so no float model is needed. Run models.py on FOLDER first.
+Run models.py on FOLDER first.
 """
 
 import sys
 from pathlib import Path
 
-import gguf
-import numpy as np
-from gguf import GGMLQuantizationType as Type
 from models import QWEN_VOCABULARY_SIZE, add_vocabulary, start_decoder
-
-# Byte offsets and values of a block's F16 factors, which give weights a deviation of about 0.02.
-FACTORS = {Type.Q4_K: {0: 8e-5, 2: 6e-4}, Type.Q6_K: {208: 1.5e-5}}
-rng = np.random.default_rng(0)
-
-
-def tensor_type(name: str, shape: tuple[int, ...], layers: int) -> Type:
-    """As llama.cpp chooses for Q4_K_M."""
-    if len(shape) == 1 or "ffn_gate_inp" in name:
-        return Type.F32
-    if "attn_v" in name or "ffn_down" in name:
-        layer, eighth = int(name.split(".")[1]), layers // 8
-        if layer < eighth or layer >= 7 * layers // 8 or (layer - eighth) % 3 == 2:
-            return Type.Q6_K
-    return Type.Q6_K if name == "output" else Type.Q4_K
-
-
-def random_tensor(shape: tuple[int, ...], kind: Type) -> np.ndarray:
-    if kind is Type.F32:
-        return rng.standard_normal(shape, np.float32) * 0.02 + (len(shape) == 1)
-    values, size = gguf.GGML_QUANT_SIZES[kind]
-    blocks = rng.integers(0, 256, (np.prod(shape) // values, size), np.uint8)
-    for offset, factor in FACTORS[kind].items():
-        blocks[:, offset : offset + 2] = np.float16([factor]).view(np.uint8)
-    return blocks
+from random_weights import finish, q4_k_m_type
 
 
 def write(path: Path, arch: str, layers: int, width: int, ffn: int, kv_heads: int, words: int, experts: int) -> None:
@@ -56,17 +29,7 @@ def write(path: Path, arch: str, layers: int, width: int, ffn: int, kv_heads: in
     shapes |= {
         f"blk.{index}.{name}": shape for index in range(layers) for name, shape in (layer | feed_forward).items()
     }
-
-    types = {name: tensor_type(name, shape, layers) for name, shape in shapes.items()}
-    for name, shape in shapes.items():
-        size = int(np.prod(gguf.quant_shape_to_byte_shape(shape, types[name])))
-        writer.add_tensor_info(f"{name}.weight", shape, np.dtype(np.float32), size, types[name])
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_ti_data_to_file()
-    for name, shape in shapes.items():
-        writer.write_tensor_data(random_tensor(shape, types[name]))
-    writer.close()
+    finish(writer, {f"{name}.weight": (q4_k_m_type(name, shape, layers), shape) for name, shape in shapes.items()})
 
 
 if __name__ == "__main__":
