@@ -131,6 +131,6 @@ def _find(families: dict[str, Family], settings: Metadata, key: str) -> Family:
         raise settings.invalid(key, "the name of an architecture")
     if name not in families:
         raise ModelError(
-            f"Relume does not run the {reprlib.repr(name)} architecture; use one of {', '.join(families)}."
+            f"Relume does not run the {reprlib.repr(name)} architecture; use one of those that `relume models` lists."
         )
     return families[name]
