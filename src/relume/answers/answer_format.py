@@ -5,10 +5,11 @@ from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import Any
 
-from relume.answers.formats import MARKERS, THOUGHT_FORMATS, TOOL_FORMATS
-from relume.answers.formats.base import ToolFormat
+from relume.answers.channel_reader import ChannelReader
+from relume.answers.formats import HARMONY, MARKERS, TOOL_FORMATS, thought_format_of
+from relume.answers.formats.base import ThoughtFormat, ToolFormat
 from relume.answers.formats.hermes import HERMES, THINK
-from relume.answers.reader import AnswerReader
+from relume.answers.reader import AnswerReader, Reader
 from relume.answers.tools import Tool
 from relume.text.tokenizer import Tokenizer
 from relume.types.chat_history import Message
@@ -30,9 +31,8 @@ class AnswerFormat:
     """Cheap to make: the template is tried on tools only when they are asked about."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
-        self._tokenizer, template = tokenizer, tokenizer.chat_template
-        own = [each for each in THOUGHT_FORMATS if each.opener in template or each.closer in template]
-        self.thought_format, self._thinks = own[0] if own else THINK, bool(own)
+        self._tokenizer, own = tokenizer, thought_format_of(tokenizer.chat_template)
+        self.thought_format, self._thinks = own or THINK, bool(own)
 
     def opens_thought(self, prompt: Sequence[int]) -> bool:
         """Whether the answer begins inside a thought."""
@@ -40,7 +40,8 @@ class AnswerFormat:
 
     def may_open_thought(self, prompt: Sequence[int]) -> bool:
         """Whether the template knows thoughts, and has left it to the answer to begin one."""
-        return self._thinks and not self._ending(prompt).endswith(self.thought_format.markers)
+        thought = self.thought_format
+        return self._thinks and not self._ending(prompt).endswith((thought.opener, thought.closer))
 
     @cached_property
     def own_tool_format(self) -> ToolFormat | None:
@@ -59,14 +60,16 @@ class AnswerFormat:
         """Whether the model, like Qwen3.5, has learnt to follow Hermes's opener with something other than JSON."""
         return not self.own_tool_format and bool(re.search(HERMES.opener + r"[^{]*probe", self._sample_with_tools))
 
-    def reader(self, prompt: Sequence[int], tools: Iterable[Tool] = ()) -> AnswerReader:
+    def reader(self, prompt: Sequence[int], tools: Iterable[Tool] = ()) -> Reader:
         schemas = {tool.name: tool.parameters for tool in tools}
         tool_format = self.tool_format if schemas else HERMES  # without tools, none is used
-        return AnswerReader(tool_format, schemas, self.thought_format, self.opens_thought(prompt))
+        reader = AnswerReader(tool_format, schemas, self.thought_format, self.opens_thought(prompt))
+        return ChannelReader(reader) if self.thought_format is HARMONY else reader
 
     def marker_tokens(self, with_tools: bool) -> list[int]:
         """The tokens that a decoder must show, also if they are control tokens, for the reader to find them."""
-        markers = MARKERS if with_tools else self.thought_format.markers
+        formats: list[ThoughtFormat | ToolFormat] = [self.thought_format, *(TOOL_FORMATS if with_tools else ())]
+        markers = dict.fromkeys(marker for each in formats for marker in each.markers)
         return [self._marker_ids[marker] for marker in markers if marker in self._marker_ids]
 
     def grammar_token(self, marker: str) -> int | None:

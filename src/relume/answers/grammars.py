@@ -27,11 +27,12 @@ def chat_grammar(form: AnswerFormat, prompt: Sequence[int], schema: Schema | Non
         rules |= _answer_with_tools(form, schema, use)
     elif schema is not None:
         rules["answer"] = json_rule(schema)
-    rules["start"] = "answer"
+    thought = form.thought_format
+    rules["start"] = said = f"{_spell(form, thought.answer_header)} answer".lstrip()
     if (opened := form.opens_thought(prompt)) or form.may_open_thought(prompt):
-        rules |= _text_through(form, "thought", form.thought_format.closer)
-        opening = "" if opened else f"answer | {_spell(form, form.thought_format.opener)}"
-        rules["start"] = f"{opening} thought GAP? answer"
+        rules |= _text_through(form, "thought", thought.closer)
+        opening = "" if opened else f"{said} | {_spell(form, thought.opener)}"
+        rules["start"] = f"{opening} thought {_spell(form, thought.next_message) or 'GAP?'} {said}"
     return "\n".join(f"{name}: {rule}" for name, rule in rules.items())
 
 

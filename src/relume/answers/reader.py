@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from typing import Protocol
 
 from relume.answers.formats.base import ThoughtFormat, ToolFormat
 from relume.answers.tools import Schema, ToolCall
@@ -12,6 +13,11 @@ class Parts:
     reasoning: str = ""
     content: str = ""
     calls: list[ToolCall] = field(default_factory=list)
+
+
+class Reader(Protocol):
+    def read(self, text: str, final: bool) -> Parts:
+        """What is newly known of the answer, after one more piece of it."""
 
 
 class AnswerReader:
@@ -97,11 +103,15 @@ class AnswerReader:
         return bool(self._held)
 
     def _take_until(self, marker: str, final: bool) -> tuple[str, bool]:
-        """The text before `marker`, and whether it has come. While it may yet come, the blanks before it wait too."""
-        held = self._held
-        end = found = held.find(marker)
-        if found < 0:
-            starts = range(max(0, len(held) - len(marker)), len(held) + 1)
-            end = len(held if final else held[: next(at for at in starts if marker.startswith(held[at:]))].rstrip())
-        self._held = held[end:]
-        return held[:end], found >= 0
+        text, found = text_before(marker, self._held, final)
+        self._held = self._held[len(text) :]
+        return text, found
+
+
+def text_before(marker: str, held: str, final: bool) -> tuple[str, bool]:
+    """The text before `marker`, and whether it has come. While it may yet come, the blanks before it wait too."""
+    end = found = held.find(marker)
+    if found < 0:
+        starts = range(max(0, len(held) - len(marker)), len(held) + 1)
+        end = len(held if final else held[: next(at for at in starts if marker.startswith(held[at:]))].rstrip())
+    return held[:end], found >= 0

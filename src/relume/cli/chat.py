@@ -130,6 +130,7 @@ class _Chat:
         note(f"The picture ({picture.image.width} x {picture.image.height}) goes with your next message.")
 
     def _answer(self, text: str) -> None:
+        from relume.answers.plain_thoughts import PlainThoughts
         from relume.runtime.generate_call import GenerateCall
 
         pictures, self._pictures = self._pictures, []  # one that the model refuses must not block later messages
@@ -139,11 +140,12 @@ class _Chat:
         self._fields["rng_seed"] = (self._fields["rng_seed"] + 1) % 2**64
         history, config = self._options.history([*self._turns, question]), self._core.config_for(None, self._fields)
         call, pieces = GenerateCall(self._core, [history], [config], None, streaming=True), []
+        thoughts = PlainThoughts(self._core.answer_format)
 
         def show(output: GenerationOutput) -> StreamingStatus:
             if output.text:
                 pieces.append(output.text)
-                show_answer(output.text)
+                show_answer(thoughts.rewrite(output.text))
             return StreamingStatus.RUNNING
 
         try:
@@ -156,7 +158,7 @@ class _Chat:
                 raise
             summary = "stopped"
         self._turns += [question, call.as_message("".join(pieces))]
-        show_answer("\n")
+        show_answer(thoughts.rewrite("", final=True) + "\n")
         note(summary)
         if self._interactive:
             print()

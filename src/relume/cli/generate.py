@@ -36,6 +36,8 @@ def generate(
     options: ModelOptions,
 ) -> None:
     """Answer one prompt. The text goes to standard output, and timings to standard error."""
+    from relume.answers.answer_format import AnswerFormat
+    from relume.answers.plain_thoughts import PlainThoughts
     from relume.pipelines.llm import LLMPipeline
     from relume.pipelines.vlm import VLMPipeline
 
@@ -55,8 +57,13 @@ def generate(
     if not (template or raw):
         warn_of_no_template(model)
     given = chat.history(text) if chat.given else [text]
-    result = pipeline.generate(given, streamer=show_answer, apply_chat_template=not raw, **fields)
-    show_answer("\n")
+    thoughts = PlainThoughts(AnswerFormat(pipeline.get_tokenizer()))
+
+    def show(piece: str) -> None:
+        show_answer(piece if raw else thoughts.rewrite(piece))
+
+    result = pipeline.generate(given, streamer=show, apply_chat_template=not raw, **fields)
+    show_answer(thoughts.rewrite("", final=True) + "\n")
     cut = " (cut off at the length limit)" if result.finish_reasons[0] == GenerationFinishReason.LENGTH else ""
     summary = timings(result.perf_metrics, result.extended_perf_metrics)
     note(f"load: {result.perf_metrics.get_load_time() / 1000:.2f} s | {summary}{cut}")

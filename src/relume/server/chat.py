@@ -4,6 +4,7 @@ import json
 from typing import Any
 
 from relume.answers.answer_format import AnswerFormat
+from relume.answers.formats import thought_format_of
 from relume.prompts.prompt import Prompt
 from relume.runtime.core import Core
 from relume.server import limits
@@ -34,7 +35,7 @@ def reasoning_variables(template: str, effort: str | None) -> dict[str, Any]:
         return {}
     if "reasoning_effort" in template:
         return {"reasoning_effort": effort}
-    if effort == "none" and ("enable_thinking" in template or "think>" not in template):
+    if effort == "none" and ("enable_thinking" in template or not thought_format_of(template)):
         return {"enable_thinking": False}
     message = "this model's template has no such reasoning_effort; leave it out"
     raise ApiError(message, param="reasoning_effort", code="unsupported_parameter")

@@ -1,14 +1,21 @@
 """How each family writes tool calls and thoughts. A new format is a file here, and an entry in a table below."""
 
+import re
+
 from relume.answers.formats.base import ThoughtFormat, ToolFormat
 from relume.answers.formats.hermes import HERMES, THINK
 from relume.answers.formats.llama import LLAMA
 from relume.answers.formats.mistral import MISTRAL, MISTRAL_NAME_FIRST
+from relume.answers.formats.thoughts import GEMMA_THOUGHT, HARMONY, MISTRAL_THOUGHT
 
 TOOL_FORMATS: tuple[ToolFormat, ...] = (HERMES, LLAMA, MISTRAL, MISTRAL_NAME_FIRST)
-THOUGHT_FORMATS: tuple[ThoughtFormat, ...] = (THINK,)
+THOUGHT_FORMATS: tuple[ThoughtFormat, ...] = (HARMONY, GEMMA_THOUGHT, THINK, MISTRAL_THOUGHT)
 
 # In some vocabularies each of these is one token, and perhaps a control token.
 MARKERS = tuple(
     dict.fromkeys(marker for table in (THOUGHT_FORMATS, TOOL_FORMATS) for each in table for marker in each.markers)
 )
+
+
+def thought_format_of(template: str) -> ThoughtFormat | None:
+    return next((each for each in THOUGHT_FORMATS if re.search(each.signature, template)), None)

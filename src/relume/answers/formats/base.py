@@ -9,14 +9,15 @@ from relume.answers.tools import Schema, ToolCall, ToolUse
 Spell = Callable[[str], str]  # writes a fixed text as a grammar must, with its markers as tokens where they are such
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class ThoughtFormat:
+    signature: str  # a pattern that matches a part of a template of this format
     opener: str
     closer: str
-
-    @property
-    def markers(self) -> tuple[str, str]:
-        return self.opener, self.closer
+    markers: tuple[str, ...]  # all its tags that may be single tokens
+    # Where a thought and its answer are a message each: what begins the second, and the header of the answer.
+    next_message: str = ""
+    answer_header: str = ""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -3,7 +3,7 @@
 from relume.answers.formats.base import ThoughtFormat
 from relume.answers.formats.json_calls import JsonToolFormat
 
-THINK = ThoughtFormat("<think>", "</think>")
+THINK = ThoughtFormat(signature="</?think>", opener="<think>", closer="</think>", markers=("<think>", "</think>"))
 
 HERMES = JsonToolFormat(
     signature=r'<tool_call>\s*\{"name": "probe"',

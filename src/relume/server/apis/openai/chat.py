@@ -7,7 +7,7 @@ from typing import Any
 
 from relume.answers.answer_format import AnswerFormat
 from relume.answers.grammars import chat_grammar
-from relume.answers.reader import AnswerReader
+from relume.answers.reader import Reader
 from relume.answers.tools import Tool, ToolCall, ToolUse
 from relume.runtime.core import Core
 from relume.server.apis.openai.choices import ChoicesWriter, ObjectNames, finite, token_text
@@ -76,7 +76,7 @@ def _tool_use(body: ChatRequest) -> ToolUse:
 
 
 class ChatChoice:
-    def __init__(self, tokenizer: Tokenizer, reader: AnswerReader, top: int | None, stop_ids: set[int]) -> None:
+    def __init__(self, tokenizer: Tokenizer, reader: Reader, top: int | None, stop_ids: set[int]) -> None:
         self._tokenizer, self._reader, self._top, self._stop_ids = tokenizer, reader, top, stop_ids
         self._begun, self._calls = False, 0
 
