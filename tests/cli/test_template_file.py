@@ -37,8 +37,9 @@ def test_going_raw_is_said_unless_it_was_asked_for(relume_command, bare, tiny_ll
         CHAT_TEMPLATE.encode(),
         (CHAT_TEMPLATE + "\n\n  \n").replace("\n", "\r\n").encode("utf-8-sig"),
         json.dumps({"chat_template": CHAT_TEMPLATE}, indent=2).encode(),
+        json.dumps(CHAT_TEMPLATE).encode(),
     ],
-    ids=["plain", "windows", "json"],
+    ids=["plain", "windows", "json", "copied out of json"],
 )
 def test_a_file_serves_as_the_models_own_template(relume_command, bare, tiny_llama_gguf, template, content):
     template.write_bytes(content)
@@ -70,6 +71,9 @@ def test_a_batch_goes_on_only_with_the_same_template(relume_command, bare, tiny_
         (b"{{ if .System }}{{ .System }}{{ end }}", "never uses `messages`"),
         (b"\n{% for message in messages %}{% endif %}", "not valid Jinja (line 2"),
         (CHAT_TEMPLATE.encode("utf-16"), "not UTF-8"),
+        (b'"chat_template": "{{ messages }}",', "not valid JSON"),
+        (b"```jinja\n{{ messages }}\n```", "Markdown"),
+        (b"<!DOCTYPE html><pre>{{ messages }}</pre>", "web page"),
         (b'{"messages": []}', 'no single "chat_template"'),
         (b'{"chat_template": "messages', "not valid JSON"),
     ],

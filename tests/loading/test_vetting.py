@@ -42,6 +42,21 @@ def test_a_model_that_passes_is_downloaded_and_runs(hub, tiny_llama_gguf, serves
     assert 0 < max(stop for _, _, stop in hub.ranges) < tiny_llama_gguf.stat().st_size / 4
 
 
+def test_a_ggufs_tokenizer_is_read_from_its_header(hub, tiny_llama_gguf):
+    hub.push("owner/name", {"m-F32.gguf": tiny_llama_gguf})
+    remote, local = relume.Tokenizer("owner/name:F32"), relume.Tokenizer(tiny_llama_gguf)
+    assert (remote.encode_ids("Hello"), remote.chat_template) == (local.encode_ids("Hello"), local.chat_template)
+    assert hub.downloads == []
+
+
+def test_a_tokenizer_is_downloaded_where_its_header_cannot_be_had_alone(hub, tiny_llama_gguf, monkeypatch):
+    monkeypatch.setattr("relume.sources.hub_client._MOST_SKIPPED", 0)
+    hub.serves_ranges = False
+    hub.push("owner/name", {"m.gguf": tiny_llama_gguf})
+    assert relume.Tokenizer("owner/name").get_vocab() == relume.Tokenizer(tiny_llama_gguf).get_vocab()
+    assert hub.downloads == ["m.gguf"]
+
+
 def test_a_tensor_whose_values_are_checked_is_no_reason_to_refuse(hub, tmp_path):
     model = to_gguf(tiny_model())
     model.tensors["rope_freqs.weight"] = np.linspace(1, 8, model.keys["rope.dimension_count"] // 2)

@@ -20,7 +20,7 @@ REPOSITORIES = {
         *(f"small/{n}" for n in PLAIN),
     ],
     "owner/many": [
-        *(f"m-{tag}.gguf" for tag in ("Q4_0", "Q4_0_4_4", "Q4_K_M", "UD-Q4_K_M", "f16", "bf16")),
+        *(f"m-{tag}.gguf" for tag in ("Q4_0", "Q4_0_4_4", "Q4_K_M", "UD-Q4_K_M", "Q4_K_M-hip", "f16", "bf16")),
         *("mmproj-f16.gguf", "mtp-m-Q8_0.gguf", *SPLIT),
     ],
     "owner/one": ["m.gguf"],
@@ -84,7 +84,7 @@ def test_an_interrupted_download_goes_on(hub):
 
 @pytest.mark.parametrize("by_relume", [True, False])
 def test_what_is_downloaded_does_not_change_what_a_name_means(hub, by_relume):
-    for file in ("m-UD-Q4_K_M.gguf", "mtp-m-Q8_0.gguf"):
+    for file in ("m-UD-Q4_K_M.gguf", "m-Q4_K_M-hip.gguf", "mtp-m-Q8_0.gguf"):
         resolve(f"owner/many:{file}") if by_relume else hf_hub_download("owner/many", file, cache_dir=cache_folder())
     with pytest.raises(ModelError, match="several GGUF models"):
         resolve("owner/many")
@@ -175,12 +175,32 @@ def test_with_no_hub_to_ask(hub, caplog):
         resolve("owner/plain")
 
 
-def test_a_damaged_note_costs_only_a_request(hub):
+@pytest.mark.parametrize("is_offline", [False, True])
+@pytest.mark.parametrize("damage", ["[", "[]", '{"version": 1, "files": "m", "revisions": "main"}'])
+def test_a_damaged_note_costs_only_a_request(hub, damage, is_offline):
+    source = resolve("owner/many:Q4_0")
+    [note] = cache_folder().glob("*/.relume/*")
+    assert json.loads(note.read_text())["version"] == 1
+    note.write_text(damage)
+    if is_offline:
+        hub.go_offline()
+    assert resolve("owner/many:Q4_0") == source
+    assert hub.downloads == ["m-Q4_0.gguf"]
+
+
+def test_a_later_releases_note_is_neither_read_nor_replaced(hub):
     source = resolve("owner/one")
-    for note in cache_folder().glob("*/.relume/*"):
-        note.write_text("[")
+    [note] = cache_folder().glob("*/.relume/*")
+    note.write_text(later := '{"version": 2, "files": ["other.gguf"], "revisions": []}')
     assert resolve("owner/one") == source
-    assert hub.downloads == ["m.gguf"]
+    assert note.read_text() == later
+
+
+def test_a_commit_that_was_asked_for_by_its_hash_never_stands_in_for_the_main_branch(hub):
+    resolve("owner/one@" + hub.push("owner/one", stamped(["m.gguf"], 2), "refs/pr/7"))
+    hub.go_offline()
+    with pytest.raises(ModelError, match="not fully downloaded"):
+        resolve("owner/one")
 
 
 def test_a_dropped_connection(hub, monkeypatch):

@@ -1,11 +1,15 @@
 """Reading the file that `--chat-template` names."""
 
 import json
+import re
 from pathlib import Path
 
 from relume.types.errors import ConfigError, InputError, ModelError
 
 _MAX_CHARACTERS = 1 << 24  # room for a tokenizer_config.json with many added tokens
+_JSON_START = re.compile(r'\s*(\{\s*"|"\s*\{[%{#]|"chat_template")')  # an object, or what was copied out of one
+# These would compile, and put their wrapping into every prompt.
+_WRAPPERS = {"```": "a Markdown code block", "<!doctype html": "a web page", "{\\rtf": "rich text"}
 
 
 def read_template(path: Path) -> str:
@@ -21,9 +25,11 @@ def read_template(path: Path) -> str:
         raise ConfigError(f"{path} is not UTF-8 text; save the chat template as UTF-8")
     if len(text) > _MAX_CHARACTERS:
         raise ConfigError(f"{path} has over {_MAX_CHARACTERS:,} characters; give a chat template")
-    template = (
-        _from_json(text, path) if path.suffix.lower() == ".json" or _opens_as_json(text) else _without_blank_end(text)
-    )
+    for start, wrapper in _WRAPPERS.items():
+        if text.lstrip().lower().startswith(start):
+            raise ConfigError(f"{path} is {wrapper}; save just the template, as plain text")
+    is_json = path.suffix.lower() == ".json" or _JSON_START.match(text)
+    template = _from_json(text, path) if is_json else _without_blank_end(text)
     if "messages" not in template:
         raise ConfigError(f"{path} never uses `messages`; give a Jinja chat template, such as chat_template.jinja")
     _check_syntax(template, path)
@@ -35,18 +41,13 @@ def _without_blank_end(template: str) -> str:
     return template.rstrip() if template.rstrip().endswith(("%}", "#}")) else template
 
 
-def _opens_as_json(text: str) -> bool:
-    start = text.lstrip()
-    return start.startswith("{") and start[1:].lstrip().startswith('"')
-
-
 def _from_json(text: str, path: Path) -> str:
     try:
         content = json.loads(text)
     except (ValueError, RecursionError) as error:
         raise ConfigError(f"{path} is not valid JSON ({error}); mend it, or give a Jinja file") from None
     match content:
-        case {"chat_template": str(template)}:
+        case {"chat_template": str(template)} | str(template):
             return template
     raise ConfigError(f'{path} has no single "chat_template"; save the template in a file of its own')
 

@@ -162,7 +162,7 @@ def _choose_gguf(folder: Folder, tag: str | None) -> str:
     if best := gguf_names.one_of_copies(found, folder.names, folder.held):
         return best
     if found:
-        example = gguf_names.shortest_tag(next((name for name in found if "Q4_K_M" in name.upper()), found[0]), files)
+        example = gguf_names.shortest_tag(min(found, key=lambda name: ("Q4_K_M" not in name.upper(), len(name))), files)
         raise ModelError(
             f"{folder.label} holds several GGUF models ({listed(found)}); "
             f"choose one by its path or, on the hub, as in owner/name:{example}"

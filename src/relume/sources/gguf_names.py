@@ -62,7 +62,13 @@ def matching(files: list[str], tag: str | None) -> list[str]:
     names_a_kind = is_tower(tag) or _DRAFTER_WORD.search(tag)
     eligible = [name for name in files if is_tower(name) == is_tower(tag)] if names_a_kind else models_among(files)
     found = [name for name in eligible if word.search(name)]
-    return [name for name in found if is_plainly(name, tag)] or found
+    plain = [name for name in found if is_plainly(name, tag)]
+    return [name for name in plain if not any(_is_variant(name, other) for other in plain)] or found
+
+
+def stem(name: str) -> str:
+    """In lower case, without the suffix or a shard's number."""
+    return (match["stem"] if (match := _SHARD.fullmatch(name)) else name).lower().removesuffix(".gguf")
 
 
 def is_plainly(name: str, tag: str) -> bool:
@@ -131,8 +137,12 @@ def listed(names: Iterable[str], most: int = 30) -> str:
 
 def _words(name: str) -> Words:
     """Of its folders too, which mostly repeat some of the file's. A point within a number does not part it."""
-    stem = match["stem"] if (match := _SHARD.fullmatch(name)) else name
-    return frozenset(word.strip("_") for word in re.split(r"[-/ ]|\.(?!\d)|(?<=mmproj)_", stem.lower())) - _FILLERS
+    return frozenset(word.strip("_") for word in re.split(r"[-/ ]|\.(?!\d)|(?<=mmproj)_", stem(name))) - _FILLERS
+
+
+def _is_variant(name: str, of: str) -> bool:
+    """As "m-Q4_K_M-hip-optimized.gguf" is of "m-Q4_K_M.gguf"."""
+    return stem(name).startswith(stem(of)) and _words(name) > _words(of)
 
 
 def _drafter_marks(name: str) -> int:

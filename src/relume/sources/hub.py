@@ -32,6 +32,8 @@ class Fetching:
 
 
 def resolve_hub(name: HubName, weights: bool, fetching: Fetching) -> Source:
+    if not weights:  # a GGUF's tokenizer is in its header
+        fetching = replace(fetching, check=lambda preview: preview.map("weights.0"), download=False)
     return _resolve(_Wanted.model(name, weights), fetching)
 
 
@@ -67,8 +69,7 @@ def downloaded_names(repository: str) -> list[HubName]:
         ]
         held = [file for file in gguf_names.models_among(ggufs) if file in snapshot.held]
         tags += [gguf_names.shortest_tag(file, ggufs) for file in held]
-        # Only Relume's own note, which has a listing, says that a commit was asked for by its hash.
-        revisions = snapshot.revisions or {snapshot.commit if snapshot.listing else MAIN}
+        revisions = {MAIN} if snapshot.is_of_unknown_revision else snapshot.revisions or {snapshot.commit}
         for revision in revisions:
             with suppress(ModelError):  # a stray file among the refs
                 names += [HubName(repository, tag, revision) for tag in tags]
@@ -98,7 +99,7 @@ class _Wanted:
         every = CachedRepository(self.name.repository).snapshots(revision)
         snapshots = [each for each in every if each.answers_to(revision)]
         if not surely and revision == MAIN:
-            snapshots += [each for each in every if not each.revisions]
+            snapshots += [each for each in every if each.is_of_unknown_revision]
         # With all GGUFs in view, a snapshot that holds only a drafter or a variant does not pass it off as the model.
         ggufs = {file for each in snapshots for file in each.held if file.lower().endswith(".gguf")}
         found = self._first((each, each.listing or each.held | ggufs) for each in snapshots)
@@ -123,7 +124,9 @@ class _Wanted:
         tag, file = self.name.tag, source.origin.first_file if source.origin else ""
         if not tag or tag.endswith("/"):
             return False
-        return tag.lower().endswith(".gguf") or gguf_names.quantization(tag) != tag or gguf_names.is_plainly(file, tag)
+        if tag.lower().endswith(".gguf") or gguf_names.quantization(tag) != tag:
+            return True
+        return gguf_names.is_plainly(file, tag) and gguf_names.stem(file).endswith(tag.lower())
 
 
 def _resolve(wanted: _Wanted, fetching: Fetching) -> Source:
@@ -164,10 +167,10 @@ def _download(wanted: _Wanted, fetching: Fetching) -> Source:
         try:
             if fetching.check:
                 fetching.check(preview)
+            if not fetching.download:
+                return preview
         except NoRangesError:
-            log.warning("The server sends only whole files, so %s is checked after its download.", name)
-        if not fetching.download:
-            return preview
+            log.warning("The server sends only whole files, so %s is downloaded before its header is read.", name)
     source = wanted.source(folder, choice)
     cache.remember(name.revision, commit.hash, commit.files)  # only now, so that a failed refresh changes nothing
     return source

@@ -10,9 +10,11 @@ import re
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 _PREFIX = "models--"
 _NOTES = ".relume"
+_NOTE_VERSION = 1
 
 
 def cache_folder() -> Path:
@@ -36,6 +38,11 @@ class Snapshot:
     @property
     def commit(self) -> str:
         return self.path.name
+
+    @property
+    def is_of_unknown_revision(self) -> bool:
+        """A listing without revisions means that the commit was asked for by its hash."""
+        return not (self.revisions or self.listing)
 
     def answers_to(self, revision: str) -> bool:
         is_hash = re.fullmatch("[0-9a-f]{7,40}", revision)
@@ -79,7 +86,7 @@ class CachedRepository:
     def lend_listing(self, snapshot: Snapshot, files: frozenset[str]) -> None:
         """Give a snapshot the listing of a later commit, to spare asking for it again."""
         with suppress(OSError):
-            self._write_note(snapshot.commit, files, frozenset())
+            self._write_note(snapshot.commit, files, snapshot.revisions)
 
     def _refs(self) -> dict[str, str]:
         refs = {}
@@ -90,14 +97,28 @@ class CachedRepository:
         return refs
 
     def _read_note(self, commit: str) -> tuple[frozenset[str] | None, frozenset[str]]:
-        with suppress(OSError, ValueError, LookupError, TypeError):
-            note = json.loads((self._root / _NOTES / f"{commit}.json").read_bytes())
-            return frozenset(map(str, note["files"])) or None, frozenset(map(str, note["revisions"]))
+        """One that is damaged, or of another version, counts as none."""
+        match self._note(commit):
+            case {"version": version, "files": list(files), "revisions": list(revisions)} if version == _NOTE_VERSION:
+                if all(isinstance(text, str) for text in files + revisions):
+                    return frozenset(files) or None, frozenset(revisions)
         return None, frozenset()
 
+    def _note(self, commit: str) -> Any:
+        with suppress(OSError, ValueError, RecursionError):
+            return json.loads((self._root / _NOTES / f"{commit}.json").read_bytes())
+        return None
+
     def _write_note(self, commit: str, files: frozenset[str] | None, revisions: frozenset[str]) -> None:
+        match self._note(commit):
+            case {"version": int(version)} if version > _NOTE_VERSION:
+                return  # a later release shares this cache
         known_files, known_revisions = self._read_note(commit)
-        note = {"files": sorted(files or known_files or ()), "revisions": sorted(revisions | known_revisions)}
+        note = {
+            "version": _NOTE_VERSION,
+            "files": sorted(files or known_files or ()),
+            "revisions": sorted(revisions | known_revisions),
+        }
         self._replace(self._root / _NOTES / f"{commit}.json", json.dumps(note))
 
     def _replace(self, path: Path, text: str) -> None:

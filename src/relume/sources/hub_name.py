@@ -10,12 +10,14 @@ from relume.types.errors import ModelError
 MAIN = "main"
 
 _REPOSITORY = r"\w[\w.-]*/\w[\w.-]*"
+_ONE_REVISION = r"refs/(pr|convert)/[^/:]+|[^/:]+"  # in an address, other revisions have their slashes escaped
 _NAME = re.compile(rf"(?P<repository>{_REPOSITORY})(@(?P<revision>[^:]*))?(:(?P<tag>[^:]+))?", re.ASCII)
-_HOST = re.compile(r"hf://(models/)?|(https?://)?(www\.)?(hf|huggingface)\.co(/|$)", re.IGNORECASE)
+_HOST = re.compile(r"(?P<uri>hf://(models/)?)|(https?://)?(www\.)?(hf|huggingface)\.co(/|$)", re.IGNORECASE)
+_URI = re.compile(rf"(?P<repository>{_REPOSITORY})(@(?P<revision>{_ONE_REVISION}))?/(?P<path>.*)", re.ASCII)
 _PAGE = re.compile(rf"(?P<repository>{_REPOSITORY})/(?P<page>[a-z]+)(/(?P<rest>.*))?", re.ASCII)
-# In an address, other revisions have their slashes escaped.
-_PLACE = re.compile(r"(?P<revision>refs/(pr|convert)/[^/]+|[^/]+)/?(?P<path>.*)")
+_PLACE = re.compile(rf"(?P<revision>{_ONE_REVISION})/?(?P<path>.*)")
 _REVISION = re.compile(r"\w[\w.+-]*(/\w[\w.+-]*)*")  # it becomes a path in the cache
+_PIECE = re.compile(r"\.gguf[.-](part\d+of\d+|split-[a-z]+)$", re.IGNORECASE)  # cut at any byte, unlike a shard
 _FILE_PAGES = ("blob", "resolve", "raw", "blame")
 _NOT_MODELS = ("datasets", "spaces", "collections", "papers", "blog", "docs", "buckets")
 _WEIGHTS = (".gguf", ".safetensors")
@@ -48,7 +50,8 @@ class HubName:
 def parse_hub_name(text: str) -> HubName | None:
     """None if `text` can only be meant as a path, or is the address of another site."""
     if host := _HOST.match(text := text.strip()):
-        return _parse_address(text, text[host.end() :])
+        after_host = text[host.end() :]
+        return (_parse_uri(after_host) if host["uri"] else None) or _parse_address(text, after_host)
     is_path = ":" not in text and text.lower().endswith((*_WEIGHTS, ".bin", ".json"))
     return None if is_path else _parse_name(text)
 
@@ -64,10 +67,22 @@ def _parse_name(text: str) -> HubName | None:
     return HubName(match["repository"], tag, MAIN if revision is None else revision)
 
 
+def _parse_uri(after_scheme: str) -> HubName | None:
+    """As `hf download` takes it: hf://owner/name@REVISION/PATH."""
+    if not (match := _URI.fullmatch(after_scheme)) or after_scheme.partition("/")[0] in _NOT_MODELS:
+        return None
+    path, revision = match["path"], unquote(match["revision"] or MAIN)
+    if revision == "refs":  # only a revision follows the name
+        return None
+    is_file = re.search(r"\.[a-z]\w*$", path)
+    return HubName(match["repository"], _tag_for_file(path) if is_file else _tag_for_folder(path.strip("/")), revision)
+
+
 def _parse_address(address: str, after_host: str) -> HubName:
     parts = urlsplit("/" + after_host.lstrip("/"))
     path = parts.path.strip("/")
-    name = _parse_page(path) or _parse_name(unquote(path))
+    end = "/" if ":" in path and parts.path.endswith("/") else ""  # after a tag, it means a subfolder
+    name = _parse_page(path) or _parse_name(unquote(path).removesuffix(".git") + end)
     if not name or path.partition("/")[0] in _NOT_MODELS:
         raise ModelError(f"{address} is not the address of a model; give its page, or its name as owner/name")
     if shown := parse_qs(parts.query).get("show_file_info"):  # the panel that opens from a quantisation's button
@@ -88,6 +103,8 @@ def _parse_page(path: str) -> HubName | None:
 
 def _tag_for_file(path: str) -> str | None:
     """A README or a config stands for the model beside it."""
+    if _PIECE.search(path):
+        raise ModelError(f"{path!r:.200} is a piece of a GGUF; download all pieces, join them with cat, and give that")
     return path if path.lower().endswith(_WEIGHTS) else _tag_for_folder(dirname(path))
 
 

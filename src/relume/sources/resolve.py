@@ -24,7 +24,7 @@ def resolve(
 ) -> Source:
     """Find a GGUF file, a folder, a hub name (downloading it if need be) or a GGUF in memory.
 
-    Without `weights` only the tokenizer is wanted, and a Hugging Face model need have nothing else.
+    Without `weights` only the tokenizer is wanted, so no weights are downloaded or need be there.
     The other keywords are those of `Fetching`, and matter only for a hub name.
     """
     if isinstance(model, bytes | bytearray | memoryview):
