@@ -5,6 +5,7 @@ import json
 import pytest
 from huggingface_hub import hf_hub_download, scan_cache_dir
 
+from relume.sources.hub import downloaded_names, find_downloaded
 from relume.sources.hub_cache import cache_folder
 from relume.sources.resolve import resolve
 from relume.types.errors import ModelError
@@ -201,6 +202,14 @@ def test_a_commit_that_was_asked_for_by_its_hash_never_stands_in_for_the_main_br
     hub.go_offline()
     with pytest.raises(ModelError, match="not fully downloaded"):
         resolve("owner/one")
+
+
+def test_an_adapter_is_not_passed_over_offline(hub):
+    source = resolve("owner/tuned:model.safetensors")
+    hub.go_offline()
+    with pytest.raises(ModelError):
+        resolve("owner/tuned")
+    assert [*filter(None, map(find_downloaded, downloaded_names("owner/tuned")))] == [source]
 
 
 def test_a_dropped_connection(hub, monkeypatch):

@@ -101,7 +101,7 @@ def test_a_tag_chooses_one_file(names, tag, chosen):
 @pytest.mark.parametrize(
     ("names", "message"),
     [
-        (f"m-Q4_0 {DRAFTERS}", "no GGUF file for 'Q8_0'; choose one of 'm-Q4_0.gguf'$"),
+        (f"m-Q4_0 {DRAFTERS}", "no GGUF file for 'Q8_0' but .* drafters .*MTP/m-Q8_0.*; choose one of 'm-Q4_0.gguf'$"),
         ("m-Q8_0 m-instruct-Q8_0", "several"),
         ("v1/m-Q8_0 v2/m-Q8_0", "several"),
         ("m-1.5B-Q8_0 m-5.1B-Q8_0", "several"),

@@ -30,7 +30,7 @@ SETTINGS_FILES = (
 )
 _OLDER_TOKENIZER_FILES = ("tokenizer.model", "vocab.json", "merges.txt", "added_tokens.json")
 _INDEX = "model.safetensors.index.json"
-_ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors", "adapter_model.bin")
+ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors", "adapter_model.bin")
 
 Names = dict[str, str]  # by role, as `Source.files`
 
@@ -168,12 +168,14 @@ def _choose_gguf(folder: Folder, tag: str | None) -> str:
             f"choose one by its path or, on the hub, as in owner/name:{example}"
         )
     if models := gguf_names.models_among(files):
-        raise ModelError(f"{folder.label} has no GGUF file for {tag!r}; choose one of {listed(models)}")
+        alike = [name for name in gguf_names.with_word(files, tag or "") if not gguf_names.is_tower(name)]
+        passed_over = f" but what seem to be drafters ({listed(alike, 5)}), which run by their paths" if alike else ""
+        raise ModelError(f"{folder.label} has no GGUF file for {tag!r}{passed_over}; choose one of {listed(models)}")
     raise ModelError(f"{folder.label} has no GGUF models; drop ':{tag}', or name a repository that has them")
 
 
 def _safetensors_models(folder: Folder) -> list[str]:
-    return [name for name in first_shards(folder.names, ".safetensors") if not name.endswith(_ADAPTER_FILES)]
+    return [name for name in first_shards(folder.names, ".safetensors") if not name.endswith(ADAPTER_FILES)]
 
 
 def _safetensors_shards(folder: Folder) -> list[str]:
@@ -207,7 +209,7 @@ def _weights(folder: Folder, shards: list[str]) -> Names:
 
 
 def _has_adapter(folder: Folder) -> bool:
-    return any(name in folder.names for name in _ADAPTER_FILES)
+    return any(name in folder.names for name in ADAPTER_FILES)
 
 
 def _mind_adapter(folder: Folder, kind: Kind) -> None:

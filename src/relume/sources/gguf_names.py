@@ -58,12 +58,16 @@ def matching(files: list[str], tag: str | None) -> list[str]:
     """The files that a tag may mean. Towers and drafters answer only to a tag that names their kind."""
     if tag is None:
         return models_among(files) or files
-    word = re.compile(rf"(?<![a-z0-9]){re.escape(tag)}(?![a-z0-9_])", re.IGNORECASE)
     names_a_kind = is_tower(tag) or _DRAFTER_WORD.search(tag)
     eligible = [name for name in files if is_tower(name) == is_tower(tag)] if names_a_kind else models_among(files)
-    found = [name for name in eligible if word.search(name)]
+    found = with_word(eligible, tag)
     plain = [name for name in found if is_plainly(name, tag)]
     return [name for name in plain if not any(_is_variant(name, other) for other in plain)] or found
+
+
+def with_word(names: Iterable[str], tag: str) -> list[str]:
+    word = re.compile(rf"(?<![a-z0-9]){re.escape(tag)}(?![a-z0-9_])", re.IGNORECASE)
+    return [name for name in names if word.search(name)]
 
 
 def stem(name: str) -> str:

@@ -8,7 +8,7 @@ from posixpath import basename
 from typing import TYPE_CHECKING
 
 from relume.sources import gguf_names
-from relume.sources.folder import Choice, Folder, choose_head, choose_model, choose_tower, has_tokenizer
+from relume.sources.folder import ADAPTER_FILES, Choice, Folder, choose_head, choose_model, choose_tower, has_tokenizer
 from relume.sources.hub_cache import CachedRepository, Snapshot
 from relume.sources.hub_errors import UnreachableError
 from relume.sources.hub_name import MAIN, HubName
@@ -67,6 +67,7 @@ def downloaded_names(repository: str) -> list[HubName]:
             for file in sorted(snapshot.held)
             if basename(file) == "config.json"
         ]
+        tags += gguf_names.first_shards(snapshot.held, ".safetensors")  # the only name, beside an adapter
         held = [file for file in gguf_names.models_among(ggufs) if file in snapshot.held]
         tags += [gguf_names.shortest_tag(file, ggufs) for file in held]
         revisions = {MAIN} if snapshot.is_of_unknown_revision else snapshot.revisions or {snapshot.commit}
@@ -107,7 +108,9 @@ class _Wanted:
             return found[1]
         if surely or self.name.tag:
             return None
-        found = self._first((each, each.held | ggufs) for each in snapshots)  # the only one that was downloaded
+        # The only one that was downloaded. An adapter never is, but must not be passed over.
+        adapters = {file for each in snapshots for file in each.listing or () if file in ADAPTER_FILES}
+        found = self._first((each, each.held | ggufs | adapters) for each in snapshots)
         return found[1] if found else None
 
     def _first(self, views: Iterable[tuple[Snapshot, Collection[str]]]) -> tuple[Snapshot, Source] | None:
