@@ -2,6 +2,7 @@
 
 import pytest
 
+import relume
 from relume.answers.answer_format import AnswerFormat
 from relume.answers.channel_reader import ChannelReader
 from relume.answers.formats import HARMONY, HERMES, THINK
@@ -10,7 +11,7 @@ from relume.answers.reader import AnswerReader
 from relume.server.chat import reasoning_variables
 from relume.server.errors import ApiError
 from tests.server.apis.openai.test_tools import OSLO, TOOLS, YES, answer
-from tests.support.server import make_tokenizer, scripted
+from tests.support.server import HELLO, Actor, core_of, make_tokenizer, scripted
 from tests.support.templates import template
 from tests.support.tiny_tokenizer import CHAT_TEMPLATE
 
@@ -75,3 +76,22 @@ def test_the_end_of_a_turn_of_phi_3_is_no_marker_of_a_thought(tmp_path):
 def test_a_thought_that_has_no_switch_cannot_be_turned_off():
     with pytest.raises(ApiError, match="no such reasoning_effort"):
         reasoning_variables("[THINK]", "none")
+
+
+@pytest.mark.parametrize(("text", "ending"), [(f"{{# {ANALYSIS} #}}", FINAL), ("", "")])
+def test_structured_output_of_gpt_oss_begins_in_the_final_channel(tmp_path, text, ending):
+    actor = Actor(make_tokenizer(tmp_path, text + CHAT_TEMPLATE, control=HARMONY.markers))
+    core, fields = core_of(actor), {"structured_output_config": relume.StructuredOutputConfig(regex="Blue")}
+    request = core.submit(core.encode("Why?", templated=True), core.config_for(None, fields))
+    while not request.done:
+        core.engine.step()
+    assert request.results()[0].text == "Blue"
+    assert actor.tokenizer.decode(actor.prompt).endswith("assistant\n" + ending)
+
+
+def test_a_thought_that_ministral_was_cut_off_in_comes_back_as_a_part(tmp_path):
+    parts = "{% for part in message.content if part.type == 'thinking' %}[THINK]{{ part.thinking }}[/THINK]{% endfor %}"
+    text = CHAT_TEMPLATE.replace("{{ message['content'] }}", parts)
+    with scripted(make_tokenizer(tmp_path, text, control=("[THINK]", "[/THINK]"))) as server:
+        answer(server, "So.", [*HELLO, {"role": "assistant", "content": "", "reasoning_content": "Hm"}, *HELLO])
+        assert "assistant\n[THINK]Hm[/THINK]" in server.core.tokenizer.decode(server.actor.prompt)

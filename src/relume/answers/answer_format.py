@@ -6,9 +6,10 @@ from functools import cached_property
 from typing import Any
 
 from relume.answers.channel_reader import ChannelReader
-from relume.answers.formats import HARMONY, MARKERS, TOOL_FORMATS, thought_format_of
+from relume.answers.formats import MARKERS, TOOL_FORMATS, thought_format_of
 from relume.answers.formats.base import ThoughtFormat, ToolFormat
 from relume.answers.formats.hermes import HERMES, THINK
+from relume.answers.formats.thoughts import HARMONY
 from relume.answers.reader import AnswerReader, Reader
 from relume.answers.tools import Tool
 from relume.text.tokenizer import Tokenizer
@@ -42,6 +43,12 @@ class AnswerFormat:
         """Whether the template knows thoughts, and has left it to the answer to begin one."""
         thought = self.thought_format
         return self._thinks and not self._ending(prompt).endswith((thought.opener, thought.closer))
+
+    @property
+    def answer_header(self) -> list[int]:
+        """The tokens that gpt-oss writes before it says anything, and for which a schema leaves no room."""
+        header = self.thought_format.answer_header
+        return self._tokenizer.encode_ids(header, add_special_tokens=False) if header else []
 
     @cached_property
     def own_tool_format(self) -> ToolFormat | None:

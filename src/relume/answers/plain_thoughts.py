@@ -1,7 +1,7 @@
 """Shows a person every model's thought in one way: between `<think>` and `</think>`."""
 
 from relume.answers.answer_format import AnswerFormat
-from relume.answers.formats import THINK
+from relume.answers.formats.hermes import THINK
 
 
 class PlainThoughts:

@@ -37,9 +37,10 @@ def _with_thought_apart(message: Message, markers: tuple[str, ...], template: st
     content = message.get("content")
     if message.get("role") != "assistant" or not isinstance(content, str):
         return message
-    if not (found := re.match(_THOUGHTS[markers], content, re.DOTALL)):
-        return message
-    thought, said = found[1] or "", content[found.end() :]
-    if markers == MISTRAL_THOUGHT and markers[0] in template:  # which takes a thought only as a part
+    found = re.match(_THOUGHTS[markers], content, re.DOTALL)
+    thought, said = (found[1] or "", content[found.end() :]) if found else (message.get("reasoning_content"), content)
+    if markers == MISTRAL_THOUGHT and markers[0] in template and (found or thought):  # it takes one only as a part
         return message | {"content": [{"type": "thinking", "thinking": thought}, {"type": "text", "text": said}]}
+    if not found:
+        return message
     return {"reasoning_content": thought} | message | {"content": said}

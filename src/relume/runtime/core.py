@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from relume.engine.engine import Engine
@@ -96,6 +97,9 @@ class Core:
 
     def submit(self, prompt: Prompt, config: GenerationConfig, text: bool = True) -> Request:
         """Without `text`, outputs need not carry any."""
+        structure = config.structured_output_config
+        if structure and structure.grammar is None and prompt.templating is not None:  # a grammar may spell its own
+            prompt = replace(prompt, tokens=prompt.tokens + self.answer_format.answer_header)
         if text and prompt.templating is not None and (form := self.answer_format).opens_thought(prompt.tokens):
             # Were the thought's closer hidden as a control token, nothing would tell the thought from the answer.
             decoder = IncrementalDecoder(self.tokenizer, shown=form.marker_tokens(with_tools=False))
