@@ -57,6 +57,7 @@ arrivals = st.fixed_dictionaries(
             st.integers(0, 4),
         ),
         "tiles": st.sampled_from(TILES),
+        "caller": st.sampled_from([None, None, "one", "other"]),
         "steps": st.sampled_from([0, 0, 0, 1, 2, 9]),  # before the next arrives
         "cancels": st.sampled_from([None] * 12 + [0, 1, 2, -1]),
     }
@@ -100,7 +101,7 @@ def submit(engine, arrival, kinds):
     prompt, pictures = arrival["prompt"][:], fake_pictures(*tiles, **kinds) if tiles else None
     for tile in pictures.tiles if pictures else ():
         prompt[tile.start : tile.end] = [PLACEHOLDER] * (tile.end - tile.start)
-    return add(engine, prompt, pictures=pictures, **fields)
+    return add(engine, prompt, pictures=pictures, caller=arrival.get("caller"), **fields)
 
 
 def engine_for(model, drafter, schedule, budget):

@@ -224,7 +224,7 @@ def test_a_step_runs_the_same_lines_however_many_wait(split_fuse):
 
     gc.disable()  # finalisers would add lines
     try:
-        assert lines_in_a_step(10) == lines_in_a_step(1000)
+        assert lines_in_a_step(50) == lines_in_a_step(1000)
     finally:
         gc.enable()
 

@@ -113,7 +113,7 @@ def test_a_request_that_outgrows_the_kv_cache_fails_alone(server):
     assert server.complete().choices
 
 
-def test_a_failed_step_ends_the_newest_request_and_the_others_go_on(server, caplog):
+def test_a_failed_step_ends_the_guilty_request_and_the_others_go_on(server, caplog):
     line = "The quick brown fox jumps over the lazy dog"
     server.actor.learn(line)
     turnstile, script = Turnstile(server.actor, 1), server.actor.script
@@ -132,6 +132,19 @@ def test_a_failed_step_ends_the_newest_request_and_the_others_go_on(server, capl
         turnstile.allow()
     assert good.result().choices[0].text == line
     assert bad.result()[0] == 500 and "private" not in str(bad.result()) and "private" in caplog.text
+    assert server.call("/health")[0] == 200
+
+
+def test_health_fails_while_the_device_does(server, monkeypatch):
+    def broken(tokens):
+        raise RuntimeError("the device is lost")
+
+    monkeypatch.setattr("relume.server.engine_loop._SECONDS_BETWEEN_PROBES", 0.01)
+    script, server.actor.script = server.actor.script, broken
+    assert server.call("/v1/completions", {"prompt": [7]})[0] == 500
+    until(lambda: server.call("/health")[0] == 503)
+    server.actor.script = script
+    until(lambda: server.call("/health")[0] == 200)
 
 
 def test_sigterm_lets_a_short_answer_finish_and_ends_a_long_one_with_an_error(tmp_path):

@@ -146,10 +146,10 @@ def fake_engine(model=None, draft=None, prompt_lookup=False, **scheduling):
     return engine
 
 
-def add(engine, prompt, *, text=False, trim=True, pictures=None, boundaries=(), cache_salt="", **fields):
+def add(engine, prompt, *, text=False, trim=True, pictures=None, boundaries=(), cache_salt="", caller=None, **fields):
     config = GenerationConfig(**{"max_new_tokens": 8, **fields})
     config.validate()
-    given = {"pictures": pictures, "boundaries": boundaries, "cache_salt": cache_salt}
+    given = {"pictures": pictures, "boundaries": boundaries, "cache_salt": cache_salt, "caller": caller}
     return engine.submit(Submission(prompt, config, text=text, trim=trim, **given))
 
 

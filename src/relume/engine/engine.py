@@ -23,6 +23,7 @@ from relume.engine.request import Request, StepRecord
 from relume.engine.runner import Runner
 from relume.engine.scheduler import Scheduler, StepPlan, Work
 from relume.engine.submission import Submission
+from relume.engine.suspects import Suspects
 from relume.engine.tile_encoder import TileEncoder
 from relume.loading.draft_head import LoadedHead
 from relume.loading.model import LoadedModel
@@ -69,6 +70,8 @@ class Engine:
         self._runner: Runner | None = runners[0]
         self._drafter = _drafter(model, draft, prompt_lookup, runners, config.block_size)
         self._scheduler, self._cache = Scheduler(config, cache), cache
+        self._suspects = Suspects()
+        self._last_failed: list[Job] = []  # those in the last step that broke off
         self._lock = TurnLock()
         self._jobs: dict[Request, Job] = {}  # the unfinished ones, in order of arrival
         self._mail: deque[Request] = deque()  # requests that are new or have ended: how other threads reach a step
@@ -123,6 +126,18 @@ class Engine:
                 self._start_over()
                 raise
 
+    def isolate(self) -> Request | None:
+        """After a step has raised, return the request that is to blame, for the caller to end.
+
+        If that is not yet known, the next steps take the suspects one by one, until one fails again or all have passed.
+        """
+        with interrupts_held(), self._lock:
+            self._read_mail()
+            ran, self._last_failed = [job for job in self._last_failed if not job.request.done], []
+            self._scheduler.clear()
+            guilty = self._suspects.accuse(ran, list(self._jobs.values()))
+            return guilty.request if guilty else None
+
     def settle(self) -> None:
         """Make the stopped and cancelled requests `done` without computing anything. Waits for a running step."""
         with interrupts_held(), self._lock:
@@ -150,6 +165,7 @@ class Engine:
         if torn:
             self._jobs.clear()
             self._scheduler.clear()
+            self._suspects = Suspects()
         self._mail.extend(self._jobs)  # one may have been half added
 
     def metrics(self) -> PipelineMetrics:
@@ -181,6 +197,8 @@ class Engine:
         return 100 * self._cache.usage
 
     def _step(self, runner: Runner) -> None:
+        for job in self._suspects.let_in():
+            self._scheduler.add(job)
         plan = self._scheduler.plan()
         for job in plan.too_large:
             job.request.end(GenerationStatus.IGNORED, reason=self._cache.why_too_small())
@@ -203,7 +221,7 @@ class Engine:
             elif outputs := job.take_outputs():
                 job.request.publish(outputs)
         if plan.wanted:
-            self._encode(*plan.wanted)
+            self._encode(*list(plan.wanted.values())[self.totals.steps % len(plan.wanted)])  # callers take turns
 
     def _encode(self, job: Job, tile: Tile) -> None:
         """One tile a step, so that other requests go on and a cancel is soon heard."""
@@ -268,12 +286,13 @@ class Engine:
             if job := self._jobs.get(self._mail.popleft()):
                 if job.request.status or not job.sequences:
                     self._retire(job)
-                else:
+                elif not (job in self._scheduler or self._suspects.hold(job)):
                     self._scheduler.add(job)
 
     def _retire(self, job: Job) -> None:
         request, stats = job.request, job.stats
         self._scheduler.remove(job)
+        self._suspects.forget(job)
         job.cut_short(request.finish_reason)
         stats.ended = perf_counter()
         self.totals.prompt_tokens += stats.prompt_tokens
@@ -289,11 +308,12 @@ class Engine:
 
     def _start_over(self) -> None:
         """After a step that broke off no block can be trusted, so all requests compute their tokens again."""
+        jobs = list(self._jobs.values())
+        self._last_failed = self._scheduler.running or [job for job in jobs if job in self._scheduler]
         self._scheduler.clear()
-        for request, job in list(self._jobs.items()):
+        for job in reversed(jobs):
             job.rewind()
-            self._scheduler.add(job)
-            self._mail.append(request)
+            self._mail.appendleft(job.request)
 
 
 def _draws(plan: StepPlan) -> list[Draw | None]:

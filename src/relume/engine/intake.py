@@ -53,12 +53,15 @@ class Intake:
         if decoder is None and (text or config.stop_strings):
             decoder = IncrementalDecoder(self._tokenizer)
         single = config.num_beams == config.num_return_sequences == 1
-        return (BeamJob if config.is_beam_search() else SamplingJob)(
+        job = (BeamJob if config.is_beam_search() else SamplingJob)(
             Request(stats, config.num_return_sequences, self._on_end),
             Answer(rules, decoder, grammar),
             self._sequence(tokens, submission, single),
             drafter.limit(config) if drafter and single else 0,
         )
+        if submission.caller is not None:
+            job.caller = submission.caller
+        return job
 
     def _sequence(self, tokens: list[int], submission: Submission, single: bool) -> Sequence:
         sequence = Sequence(tokens[:], [], pictures=submission.pictures)

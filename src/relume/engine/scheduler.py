@@ -1,14 +1,15 @@
 """Decides what each step computes.
 
-A sequence knows some tokens and has computed fewer. A step spends one budget of tokens on that debt, oldest
-request first. Chunked prompts, prefix hits and preemption all follow from this rule.
+A sequence knows some tokens and has computed fewer. A step spends one budget of tokens on that debt. Callers share
+it, and each spends on its oldest request first. Chunked prompts, prefix hits and preemption all follow from this rule.
 """
 
-from collections import OrderedDict
+from collections import Counter
 from dataclasses import dataclass, field
 
 from relume.backends.ops import LONGEST_NGRAM
 from relume.engine.cache.manager import CacheManager
+from relume.engine.callers import Caller, Callers, share_evenly
 from relume.engine.jobs.job import Job
 from relume.engine.pictures import Tile
 from relume.engine.replay import Chunk
@@ -49,7 +50,23 @@ class StepPlan:
     works: list[Work] = field(default_factory=list)
     too_large: list[Job] = field(default_factory=list)  # these do not fit the cache even alone
     short_of_blocks: bool = False
-    wanted: tuple[Job, Tile] | None = None  # the one tile that this step encodes, for the next
+    wanted: dict[Caller, tuple[Job, Tile]] = field(default_factory=dict)  # tiles to encode before their jobs go on
+    shares: dict[Caller, int] = field(
+        default_factory=dict
+    )  # of the budget. With none, whoever comes first may spend it
+    overrun: bool = False  # by a tile that cannot be split; the shares then hold only for decoding
+
+    def room(self, caller: Caller, sequence: Sequence) -> int:
+        if not self.shares:
+            return self.budget
+        return 0 if self.overrun and sequence.debt > 1 else self.shares.get(caller, 0)
+
+    def spend(self, caller: Caller, tokens: int) -> None:
+        self.tokens += tokens
+        self.budget -= min(tokens, self.budget)
+        if self.shares:
+            self.overrun |= tokens > self.shares[caller]
+            self.shares[caller] -= min(tokens, self.shares[caller])
 
 
 class Scheduler:
@@ -58,23 +75,28 @@ class Scheduler:
         self._split_fuse, self._max_running = config.dynamic_split_fuse, config.max_num_seqs
         # A larger step would be no faster, and would make cancels and Ctrl-C wait.
         self._budget = min(config.max_num_batched_tokens, STEP_TOKENS)
-        # Both are in order of arrival, and all that run arrived before all that wait.
-        self.running: list[Job] = []
-        self.waiting: OrderedDict[Job, None] = OrderedDict()
+        self._forget_jobs()
+
+    def __contains__(self, job: Job) -> bool:
+        return job in self._jobs
 
     def add(self, job: Job) -> None:
-        if job not in self.running:
-            self.waiting[job] = None
+        self._jobs.add(job)
+        self._callers.add(job)
 
     def remove(self, job: Job) -> None:
-        self.waiting.pop(job, None)
+        if job in self._jobs:
+            self._jobs.remove(job)
+            self._callers.remove(job)
+        if job is self._starved:
+            self._starved = None
         if job in self.running:
             self.running.remove(job)
             job.release(self.cache)
 
     def clear(self) -> None:
         """Forget all jobs and all that the blocks hold."""
-        self.running, self.waiting = [], OrderedDict()
+        self._forget_jobs()
         self.cache.clear()
 
     def plan(self) -> StepPlan:
@@ -82,13 +104,13 @@ class Scheduler:
         plan = StepPlan(self._budget)
         self.cache.begin_step(sequence for job in self.running for sequence in job.sequences)
         if self._split_fuse:
-            self._serve_running(plan)
-            self._admit(plan)
+            self._serve_in_shares(plan)
+            self._admit_in_order(plan)
         else:
             if self.running and _in_prompt(self.running[-1]):
                 self._serve(self.running[-1], plan)
             if not plan.works:
-                self._admit(plan)
+                self._admit_in_order(plan)
             if not plan.works:
                 self._serve_running(plan)
         if self.running and not (plan.works or plan.wanted):
@@ -104,29 +126,56 @@ class Scheduler:
             work.draft_room = self.cache.extend(sequence, known + room, evict) - known
             plan.budget -= work.draft_room
 
+    def _forget_jobs(self) -> None:
+        self.running: list[Job] = []  # in order of admission
+        self._jobs: set[Job] = set()
+        self._callers = Callers(self._debt_after_hit)
+        self._starved: Job | None = None  # it waits for blocks, and until it has them no other job is admitted
+
+    def _serve_in_shares(self, plan: StepPlan) -> None:
+        callers, demands, prompt_debts = self._callers, Counter[Caller](), Counter[Caller]()
+        for job in self.running:
+            caller = callers.of(job)
+            for sequence in job.sequences:
+                if (debt := sequence.debt) > 1:
+                    prompt_debts[caller] += debt
+                    debt = max(1, _chunk_end(sequence, self._budget)[0] - sequence.computed)
+                demands[caller] += debt
+        if not self._starved:
+            prompt_debts.update({caller: caller.waiting_debt for caller in callers.started if caller.waiting})
+            callers.start_some(prompt_debts, self._budget, self._may_overtake)
+        admitting = [] if self._starved else [caller for caller in callers.started if caller.waiting]
+        demands.update({caller: caller.waiting_debt for caller in admitting})
+        plan.shares = share_evenly(self._budget, demands)
+        self._serve_running(plan)
+        for caller in sorted(admitting, key=lambda caller: caller.waiting_debt):
+            while caller.waiting and self._admit(caller.next_job, plan):
+                pass
+        plan.shares = {}
+
     def _serve_running(self, plan: StepPlan) -> None:
         for job in self.running:  # preemption shortens the list, but only behind `job`
             self._serve(job, plan)
 
     def _serve(self, job: Job, plan: StepPlan) -> None:
+        caller = self._callers.of(job)
         for sequence in job.sequences:
-            if plan.budget and sequence.computed < len(sequence.tokens) and self._make_room(job, sequence, plan):
-                start, (end, tile) = sequence.computed, _chunk_end(sequence, plan.budget)
-                if tile and not plan.wanted:
-                    plan.wanted = job, tile
+            if sequence.debt and (room := plan.room(caller, sequence)) and self._make_room(job, sequence, room, plan):
+                start, (end, tile) = sequence.computed, _chunk_end(sequence, room)
+                if tile:
+                    plan.wanted.setdefault(caller, (job, tile))
                 if end == start:
                     continue
                 logit_rows = max(0, end - max(start, job.first_logits(sequence)))
                 tokens, before = sequence.tokens[start:end], sequence.tokens[max(0, start - LONGEST_NGRAM) : start]
                 chunk = Chunk(tokens, start, sequence.tables, logit_rows, sequence.pictures, before)
                 plan.works.append(Work(job, sequence, chunk))
-                plan.tokens += end - start
-                plan.budget -= min(end - start, plan.budget)  # a tile that cannot be split may overrun it
+                plan.spend(caller, end - start)
                 self.cache.promise(sequence, end)
 
-    def _make_room(self, job: Job, sequence: Sequence, plan: StepPlan) -> bool:
-        """Preempt only newer requests, so that the oldest always makes progress."""
-        while not self._place(job, sequence, plan):
+    def _make_room(self, job: Job, sequence: Sequence, room: int, plan: StepPlan) -> bool:
+        """Preempt only requests that were admitted later, so that the first always makes progress."""
+        while not self._place(job, sequence, room):
             plan.short_of_blocks = True
             if self.running[-1] is job:
                 return False
@@ -134,49 +183,72 @@ class Scheduler:
             victim.release(self.cache)
             victim.rewind()
             victim.stats.preemptions += 1
-            self.waiting[victim] = None
-            self.waiting.move_to_end(victim, last=False)
+            self._callers.put_back(victim)
         return True
 
-    def _place(self, job: Job, sequence: Sequence, plan: StepPlan) -> bool:
+    def _place(self, job: Job, sequence: Sequence, room: int) -> bool:
         """Get blocks for the sequence's next chunk, from the prefix cache where possible."""
         if new := not sequence.tables:
             self.cache.match(sequence, job.first_logits(sequence))
-        if self.cache.reserve(sequence, _chunk_end(sequence, plan.budget)[0]):
+        if self.cache.reserve(sequence, _chunk_end(sequence, room)[0]):
             return True
         if new:
             self.cache.release(sequence, keep=False)
         return False
 
-    def _admit(self, plan: StepPlan) -> None:
-        while self.waiting and plan.budget and not plan.short_of_blocks:
-            job = next(iter(self.waiting))
-            sequence = job.sequences[0]
-            possible = self.cache.could_hold(len(sequence.tokens))
-            if possible and not (self._split_fuse or self._fits_whole(job, sequence, plan)):
-                return
-            if not (possible and self._place(job, sequence, plan)):
-                if possible and self.running:
-                    return  # until others have ended
-                del self.waiting[job]
-                plan.too_large.append(job)
-                continue
-            if not job.stats.computed_tokens:
-                job.stats.cached_tokens = sequence.computed
-            del self.waiting[job]
-            self.running.append(job)
-            self._serve(job, plan)
+    def _admit_in_order(self, plan: StepPlan) -> None:
+        if self._starved and not self._admit(self._starved, plan):
+            return
+        jobs = self._callers.in_order()
+        while plan.budget and not plan.short_of_blocks and (job := next(jobs, None)) and self._admit(job, plan):
+            pass
 
-    def _fits_whole(self, job: Job, sequence: Sequence, plan: StepPlan) -> bool:
-        """Without split-fuse, only a prompt that is alone in its step is cut into chunks."""
-        if len(self.running) >= self._max_running:
+    def _admit(self, job: Job, plan: StepPlan) -> bool:
+        """Whether the job has stopped waiting."""
+        sequence = job.sequences[0]
+        room = plan.room(self._callers.of(job), sequence)
+        if not room or plan.short_of_blocks or self._starved not in (None, job):
             return False
-        if not plan.works or len(sequence.tokens) <= plan.budget:
+        possible = self.cache.could_hold(len(sequence.tokens))
+        if possible and not (self._split_fuse or self._fits_whole(job, plan)):
+            return False
+        placed = possible and self._place(job, sequence, room)
+        if possible and not placed and self.running:  # it waits until others have ended
+            if job.stats.preemptions or all(job.stats.arrived < other.stats.arrived for other in self.running):
+                self._starved = job
+            return False
+        self._starved = None
+        self._callers.stop_waiting(job)
+        if not placed:
+            plan.too_large.append(job)
             return True
-        self.cache.match(sequence, job.first_logits(sequence))
-        debt = len(sequence.tokens) - sequence.computed
-        self.cache.release(sequence, keep=False)
-        return debt <= plan.budget
+        if not job.stats.computed_tokens:
+            job.stats.cached_tokens = sequence.computed
+        self.running.append(job)
+        self._serve(job, plan)
+        return True
+
+    def _fits_whole(self, job: Job, plan: StepPlan) -> bool:
+        """Without split-fuse, only a prompt that is alone in its step is cut into chunks."""
+        return len(self.running) < self._max_running and (not plan.works or self._debt_after_hit(job) <= plan.budget)
+
+    def _debt_after_hit(self, job: Job) -> int:
+        sequence = job.sequences[0]
+        return len(sequence.tokens) - self.cache.hit_length(sequence, job.first_logits(sequence))
+
+    def _may_overtake(self, job: Job) -> bool:
+        """Not if a prompt under way is about to compute its next step's worth of tokens for it."""
+        sequence = job.sequences[0]
+        end = len(sequence.tokens) - self._debt_after_hit(job) + self._budget
+        if not sequence.digests or end > len(sequence.tokens):
+            return True
+        under_way = [*self.running, *(caller.next_job for caller in self._callers.started if caller.waiting)]
+        return not any(
+            other.computed < end
+            and other.digests[:1] == sequence.digests[:1]
+            and other.tokens[:end] == sequence.tokens[:end]
+            for other in (each.sequences[0] for each in under_way)
+        )
 
 
 def _chunk_end(sequence: Sequence, budget: int) -> tuple[int, Tile | None]:

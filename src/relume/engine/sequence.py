@@ -21,6 +21,10 @@ class Sequence:
     computed: int = 0
     published: int = 0  # how many of its tokens the prefix cache has been told of
 
+    @property
+    def debt(self) -> int:
+        return len(self.tokens) - self.computed
+
     def key(self, place: int, end: int, block_size: int) -> tuple[bytes, Content]:
         """What the block at `place` is indexed by, if it holds no token from `end` on."""
         while len(self.digests) <= place:

@@ -1,6 +1,6 @@
 """All that the engine is told of a request."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import KW_ONLY, dataclass
 
 from relume.engine.pictures import Pictures
@@ -16,5 +16,6 @@ class Submission:
     pictures: Pictures | None = None  # they need `Engine.attach_tower` first
     boundaries: Sequence[int] = ()  # where a later prompt is likely to part from this one, such as a message's end
     cache_salt: str = ""  # only requests with the same salt share a prefix
+    caller: Hashable = None  # requests with the same one share a turn in each step; with None it has its own
     text: bool | IncrementalDecoder = True  # whether outputs need any, or the decoder to make it with
     trim: bool = True  # whether spaces and newlines before a stop string's cut are dropped

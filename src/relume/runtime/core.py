@@ -1,7 +1,7 @@
 """A loaded model with its engine: what the pipelines, the batch command and the server are built on."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -95,16 +95,16 @@ class Core:
     def encode(self, prompt: Input, templated: bool) -> Prompt:
         return self.prompter.encode(prompt, templated)
 
-    def submit(self, prompt: Prompt, config: GenerationConfig, text: bool = True) -> Request:
+    def submit(self, prompt: Prompt, config: GenerationConfig, text: bool = True, caller: Hashable = None) -> Request:
         """Without `text`, outputs need not carry any."""
         structure = config.structured_output_config
         if structure and structure.grammar is None and prompt.templating is not None:  # a grammar may spell its own
             prompt = replace(prompt, tokens=prompt.tokens + self.answer_format.answer_header)
+        decoder: bool | IncrementalDecoder = text
         if text and prompt.templating is not None and (form := self.answer_format).opens_thought(prompt.tokens):
             # Were the thought's closer hidden as a control token, nothing would tell the thought from the answer.
             decoder = IncrementalDecoder(self.tokenizer, shown=form.marker_tokens(with_tools=False))
-            return self.engine.submit(prompt.submission(config, text=decoder))
-        return self.engine.submit(prompt.submission(config, text=text))
+        return self.engine.submit(replace(prompt.submission(config, text=decoder), caller=caller))
 
 
 def _load_draft(model: LoadedModel, properties: Properties) -> LoadedModel | LoadedHead | None:

@@ -82,8 +82,9 @@ class GenerateCall:
     def outputs(self) -> Generator[GenerationOutput, None, None]:
         """Run the requests, yielding what is new if streaming. Closing it early stops them; an error cancels them."""
         try:
+            text, caller = self.is_text or self._streaming, object()
             for prompt, config in zip(self._prompts, self._configs, strict=True):
-                self.requests.append(self._core.submit(prompt, config, text=self.is_text or self._streaming))
+                self.requests.append(self._core.submit(prompt, config, text, caller))
             if self._core.progress and any(prompt.pictures for prompt in self._prompts):
                 self._read_pictures_with_bar()
             for request in self.requests:

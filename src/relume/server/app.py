@@ -53,7 +53,7 @@ class Service:
 
     async def _health(self, request: Request) -> Response:
         if not self.engine_loop.healthy:
-            raise ApiError("the engine has stopped; restart the server", 503)
+            raise ApiError("the model no longer runs; the server's log has the cause", 503)
         return json_response({"status": "ok"})
 
     async def _metrics(self, request: Request) -> Response:

@@ -5,6 +5,7 @@ import logging
 import threading
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from time import perf_counter
 from typing import TypeVar
 
@@ -13,10 +14,13 @@ from relume.engine.request import Request
 from relume.engine.submission import Submission
 from relume.server.errors import ApiError
 from relume.server.metrics import Metrics
+from relume.types.generation_config import GenerationConfig
+from relume.types.statuses import GenerationStatus
 
 logger = logging.getLogger("relume")
 
 _Result = TypeVar("_Result")
+_SECONDS_BETWEEN_PROBES = 5
 
 
 class Exchange:
@@ -50,13 +54,15 @@ class EngineLoop:
         self._exchanges: dict[Exchange, None] = {}  # in order of arrival. A client that only has to read holds none
         self._event_loop: asyncio.AbstractEventLoop
         self._work, self._closed = threading.Event(), False
+        self._probe: Request | None = None
+        self._broken = False
         self.metrics = Metrics(engine, self._unfinished)
         self._thread = threading.Thread(target=self._run, name="relume-engine", daemon=True)
         self._thread.start()
 
     @property
     def healthy(self) -> bool:
-        return self._thread.is_alive()
+        return self._thread.is_alive() and not self._broken
 
     def admit(self) -> Exchange:
         """`prepare` must follow."""
@@ -81,7 +87,7 @@ class EngineLoop:
 
     def submit(self, exchange: Exchange, submission: Submission) -> None:
         """For any thread."""
-        exchange.requests.append(request := self._engine.submit(submission))
+        exchange.requests.append(request := self._engine.submit(replace(submission, caller=exchange)))
         if exchange.failure:
             request.cancel()
         self._work.set()
@@ -111,7 +117,8 @@ class EngineLoop:
 
     def _run(self) -> None:
         while not self._closed:
-            self._work.wait()
+            if not self._work.wait(_SECONDS_BETWEEN_PROBES if self._broken else None):
+                self._start_probe()
             self._work.clear()
             while self._engine.has_unfinished() and not self._closed:
                 self._step()
@@ -122,15 +129,29 @@ class EngineLoop:
         try:
             self._engine.step()
         except Exception as error:
-            # The engine starts all requests over. Without the newest, the batch is one that has run before.
             logger.exception("A step of the engine failed with %r", error)
-            newest = next((exchange for exchange in reversed(list(self._exchanges)) if _is_running(exchange)), None)
-            if newest:
-                newest.failure = ApiError("the model failed to run; the server's log has the cause", 500)
-                for request in newest.requests:
+            if guilty := self._engine.isolate():
+                self._fail(guilty)
+        else:
+            if self._probe and self._probe.status == GenerationStatus.FINISHED:
+                self._broken = False
+            if self._broken:
+                self._start_probe()
+
+    def _fail(self, guilty: Request) -> None:
+        for exchange in list(self._exchanges):
+            if guilty in exchange.requests:
+                exchange.failure = ApiError("the model failed to run; the server's log has the cause", 500)
+                for request in exchange.requests:
                     request.cancel()
-                self._engine.settle()
+        guilty.cancel()
+        self._engine.settle()
+        if guilty is self._probe:
+            self._broken = True
+        else:
+            self._start_probe()
 
-
-def _is_running(exchange: Exchange) -> bool:
-    return not all(request.status for request in exchange.requests)
+    def _start_probe(self) -> None:
+        """If even one token fails, the fault is the device's and not a request's."""
+        if not self._probe or self._probe.done:
+            self._probe = self._engine.submit(Submission([0], GenerationConfig(max_new_tokens=1), text=False))

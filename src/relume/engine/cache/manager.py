@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from relume.backends.caches import CacheGroup, KVGroup
 from relume.engine.cache.allowance import Allowance
 from relume.engine.cache.checkpoints import Shelf
-from relume.engine.cache.groups import GroupManager, KVManager, StateManager
+from relume.engine.cache.groups import GroupManager, Hit, KVManager, StateManager
 from relume.engine.cache.pool import BlockPool, Budget, Storage
 from relume.engine.cache.sizing import CacheSize
 from relume.engine.sequence import Sequence
@@ -85,10 +85,8 @@ class CacheManager:
 
     def match(self, sequence: Sequence, limit: int) -> None:
         """Give a sequence with no tables the longest beginning, up to `limit`, that every group can serve."""
-        hits = [group.find(sequence, limit if sequence.digests else 0) for group in self._groups]
-        longest = max(hit.length for hit in hits)
-        while (length := min(hit.length for hit in hits)) < max(hit.length for hit in hits):
-            hits = [group.find(sequence, length) for group in self._groups]
+        hits, longest = self._find(sequence, limit)
+        length = hits[0].length
         sequence.tables, sequence.computed, sequence.published = [hit.table for hit in hits], length, length
         self._hold(sequence)
         if checkpoints := sequence.checkpoints:
@@ -96,6 +94,10 @@ class CacheManager:
             for position, shelf in checkpoints.between(0, length):
                 if shelf != Shelf.PASSING:  # a system prompt's must not grow old while chats go through it
                     self._keep(sequence, position, shelf)
+
+    def hit_length(self, sequence: Sequence, limit: int) -> int:
+        """What `match` would find now."""
+        return self._find(sequence, limit)[0][0].length if sequence.digests else 0
 
     def reserve(self, sequence: Sequence, end: int) -> bool:
         """Get blocks to compute the tokens from `computed` up to `end`, or change nothing and return false."""
@@ -139,6 +141,14 @@ class CacheManager:
             while not self._config.enable_prefix_caching and pool.oldest():  # kept for a request's own sequences
                 pool.evict_oldest()
             pool.give_back_spare()
+
+    def _find(self, sequence: Sequence, limit: int) -> tuple[list[Hit], int]:
+        """Each group's hit, all of one length, and the longest that any group had."""
+        hits = [group.find(sequence, limit if sequence.digests else 0) for group in self._groups]
+        longest = max(hit.length for hit in hits)
+        while (length := min(hit.length for hit in hits)) < max(hit.length for hit in hits):
+            hits = [group.find(sequence, length) for group in self._groups]
+        return hits, longest
 
     def _follow_allowance(self) -> None:
         if self._allowance:

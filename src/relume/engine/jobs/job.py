@@ -1,6 +1,7 @@
 """What all kinds of job share."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Hashable
 from itertools import pairwise, starmap
 
 from relume.backends.backend import Draw, Drawn
@@ -24,6 +25,7 @@ class Job(ABC):
         self.sequences = [sequence]
         self.pictures = sequence.pictures
         self.draft_limit = draft_limit
+        self.caller: Hashable = object()
         self._root = root
         self._unscored = len(sequence.tokens) - 1 if root.rules.config.echo else 0
         self._prompt_log_probs = [_FIRST_ECHOED_LOG_PROB]

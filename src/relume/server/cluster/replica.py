@@ -54,7 +54,7 @@ class Replica:
     async def check_health(self) -> None:
         """Ray replaces a replica that fails this."""
         if not self._service.engine_loop.healthy:
-            raise RelumeError("the engine has stopped")
+            raise RelumeError("the model no longer runs")
 
 
 def _stay_on_loopback() -> None:

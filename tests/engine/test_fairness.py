@@ -1,0 +1,127 @@
+"""Streams get a token every step, a short request starts within a few steps, and long ones still finish."""
+
+import pytest
+
+from relume.types.statuses import GenerationStatus as Status
+from tests.support.fake_engine import STATE, FakeModel, add, fake_engine, fake_pictures, finish, generate
+
+BUDGET = 16
+LONG = [1, 2, 4, 5, 6] * 160
+SAMPLES = {"do_sample": True, "num_return_sequences": BUDGET // 2, "max_new_tokens": 100}
+
+
+def engine_of(model=None, **scheduling):
+    settings = {"max_num_batched_tokens": BUDGET, "num_kv_blocks": 4096, **scheduling}
+    return fake_engine(model or FakeModel(context=4096, groups=(STATE,)), **settings)
+
+
+def steps_to_start(engine, request, most=200):
+    for steps in range(most):
+        if request.stats.generated_tokens:
+            return steps
+        engine.step()
+    raise AssertionError("it never started")
+
+
+CROWDS = {
+    "a long prompt": lambda engine: [add(engine, LONG)],
+    "many long prompts": lambda engine: [add(engine, LONG[start:]) for start in range(5)],
+    "many samples": lambda engine: [add(engine, [start], caller="one", **SAMPLES) for start in range(2)],
+    "many prompts of one call": lambda engine: [add(engine, [1], caller="one", max_new_tokens=40) for _ in range(60)],
+    "many prompts of middle length": lambda engine: [add(engine, LONG[:12], max_new_tokens=1) for _ in range(200)],
+}
+
+
+@pytest.mark.parametrize("crowd", CROWDS)
+@pytest.mark.parametrize("head_start", [0, 1, 7])
+def test_a_short_request_starts_at_once_and_then_never_waits(crowd, head_start):
+    engine = engine_of()
+    others = CROWDS[crowd](engine)
+    for _ in range(head_start):
+        engine.step()
+    short = add(engine, [7, 8], max_new_tokens=10)
+    assert steps_to_start(engine, short) <= 2
+    for _ in range(9):
+        engine.step()
+    assert short.done and not all(other.done for other in others)
+    finish(engine)
+    assert {other.status for other in others} == {Status.FINISHED}
+
+
+@pytest.mark.parametrize("crowd", CROWDS)
+def test_streams_get_a_token_every_step_whatever_arrives(crowd):
+    engine = engine_of()
+    streams = [add(engine, [start], max_new_tokens=100) for start in range(BUDGET // 2)]
+    engine.step()
+    CROWDS[crowd](engine)
+    for steps in range(2, 30):
+        engine.step()
+        assert {stream.stats.generated_tokens for stream in streams} == {steps}
+
+
+def test_all_prompts_of_a_short_call_start_beside_many_samples():
+    engine = engine_of()
+    CROWDS["many samples"](engine)
+    engine.step()
+    prompts = [add(engine, [7, start], caller="other") for start in range(3)]
+    assert steps_to_start(engine, prompts[-1]) == 1
+
+
+def test_a_long_prompt_starts_beside_many_samples():
+    engine = engine_of()
+    samples = CROWDS["many samples"](engine)
+    engine.step()
+    assert steps_to_start(engine, add(engine, LONG[:80])) == 80 // (BUDGET // 2)
+    assert not samples[0].done
+
+
+def test_a_turn_is_short_if_the_prefix_cache_has_its_chat():
+    engine = engine_of(FakeModel(context=4096), enable_prefix_caching=True)
+    generate(engine, [9, *LONG[:400]])
+    add(engine, LONG[:500])
+    engine.step()
+    assert steps_to_start(engine, add(engine, [9, *LONG[:400], 7, 8])) == 1
+
+
+def test_a_request_waits_for_the_prefix_that_another_is_computing_and_no_longer():
+    engine = engine_of(FakeModel(context=4096), enable_prefix_caching=True)
+    add(engine, LONG)
+    sharer = add(engine, [*LONG[:160], 7, 8])
+    assert steps_to_start(engine, sharer) <= 160 // BUDGET + 2
+    assert sharer.stats.computed_tokens <= BUDGET
+
+
+def test_prompts_of_like_length_are_not_slowed_by_each_other():
+    engine = engine_of()
+    first, *_ = [add(engine, LONG[: 160 - shorter]) for shorter in range(4)]
+    assert steps_to_start(engine, first) == 160 // BUDGET
+
+
+@pytest.mark.parametrize("blocks", [4096, 54])
+def test_long_prompts_finish_under_an_endless_stream_of_short_ones(blocks):
+    """With 54 blocks, a long one fits only when few others run."""
+    engine = engine_of(FakeModel(context=4096), num_kv_blocks=blocks)
+    add(engine, [7, 8], max_new_tokens=20)
+    longs = [add(engine, LONG[start : start + 200], max_new_tokens=2) for start in range(2)]
+    for _ in range(600):
+        add(engine, [7, 8, 9], max_new_tokens=6)
+        engine.step()
+        if all(each.done for each in longs):
+            break
+    assert [each.status for each in longs] == [Status.FINISHED] * 2
+
+
+def test_a_short_request_passes_one_that_waits_for_an_older_one_s_blocks():
+    engine = engine_of(FakeModel(context=4096), num_kv_blocks=60)
+    add(engine, LONG[:100], max_new_tokens=100)
+    blocked = add(engine, LONG[:200])
+    for _ in range(10):
+        engine.step()
+    assert steps_to_start(engine, add(engine, [7, 8])) == 1 and not blocked.stats.computed_tokens
+
+
+def test_one_picture_does_not_wait_for_many():
+    engine = engine_of()
+    add(engine, [10] * 81, pictures=fake_pictures(*((4 * tile, (2, 2), tile) for tile in range(20)), mutual=False))
+    engine.step()
+    assert steps_to_start(engine, add(engine, [10] * 5, pictures=fake_pictures((0, (2, 2), 99), mutual=False))) <= 3
