@@ -24,6 +24,7 @@ REPOSITORIES = {
         *(f"m-{tag}.gguf" for tag in ("Q4_0", "Q4_0_4_4", "Q4_K_M", "UD-Q4_K_M", "Q4_K_M-hip", "f16", "bf16")),
         *("mmproj-f16.gguf", "mtp-m-Q8_0.gguf", *SPLIT),
     ],
+    "owner/two": ["large-Q4_K_M.gguf", "little-Q4_K_M.gguf"],
     "owner/one": ["m.gguf"],
     "owner/tuned": [*PLAIN, "adapter_config.json", "adapter_model.safetensors"],
 }
@@ -87,8 +88,7 @@ def test_an_interrupted_download_goes_on(hub):
 def test_what_is_downloaded_does_not_change_what_a_name_means(hub, by_relume):
     for file in ("m-UD-Q4_K_M.gguf", "m-Q4_K_M-hip.gguf", "mtp-m-Q8_0.gguf"):
         resolve(f"owner/many:{file}") if by_relume else hf_hub_download("owner/many", file, cache_dir=cache_folder())
-    with pytest.raises(ModelError, match="several GGUF models"):
-        resolve("owner/many")
+    assert resolve("owner/many").origin.first_file == "m-Q4_K_M.gguf"
     assert resolve("owner/many:Q4_K_M").origin.first_file == "m-Q4_K_M.gguf"
     assert resolve("owner/many:Q8_0").origin.first_file == SPLIT[0]
 
@@ -253,7 +253,7 @@ def test_what_the_hub_said_of_a_download_is_passed_on(hub, monkeypatch, status):
         ("owner/a..b", "neither a file or folder here nor a model"),
         ("owner/plain@v9", "no branch, tag or commit 'v9'"),
         ("owner/many:Q4_K", "no GGUF file for 'Q4_K'; choose one of .*Q4_K_M"),
-        ("owner/many", "several GGUF models.*owner/name:Q4_K_M"),
+        ("owner/two", "several GGUF models.*owner/name:large-Q4_K_M.gguf"),
         ("owner/plain:Q4_0", "has no GGUF models"),
         ("owner/plain:large/", "has no folder 'large/'"),
         ("owner/plain:other.safetensors", "not among the model's weights"),
@@ -264,6 +264,12 @@ def test_refusals_download_no_weights(hub, name, message):
     with pytest.raises(ModelError, match=message):
         resolve(name)
     assert set(hub.downloads) <= {"config.json"}
+
+
+def test_a_name_without_a_tag_takes_the_usual_file_and_says_so(hub, caplog):
+    resolve("owner/many:Q4_0")
+    assert resolve("owner/many").origin.first_file == "m-Q4_K_M.gguf"
+    assert caplog.text.count("several GGUFs, so 'm-Q4_K_M.gguf' is taken") == 1
 
 
 @pytest.mark.parametrize("progress", [False, True])

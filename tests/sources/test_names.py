@@ -78,6 +78,7 @@ DRAFTERS = "dflash-m-Q8_0 dspark-m-Q8_0 eagle3-m-Q8_0 mtp-m-Q8_0 MTP/m-Q8_0-MTP 
         (f"m-Q4_0 m-imatrix imatrix_unsloth {DRAFTERS}", None, "m-Q4_0"),
         ("m-MTP-Q8_0 m-MTP-Q4_0 dflash-m-Q8_0", "Q8_0", "m-MTP-Q8_0"),
         ("m-Q8_0 m-MTP-Q8_0", "MTP-Q8_0", "m-MTP-Q8_0"),
+        ("m-Q4_0 m-MTP-Q8_0", "Q8_0", "m-MTP-Q8_0"),
         (f"m-Q8_0 {DRAFTERS}", "eagle3", "eagle3-m-Q8_0"),
         ("dflash-m-Q8_0 dflash-m-F16", "Q8_0", "dflash-m-Q8_0"),
         ("m-2.5-q8_0 m-2.5-q8_0-00001-of-00002 m-2.5-q8_0-00002-of-00002", "Q8_0", "m-2.5-q8_0"),

@@ -77,6 +77,12 @@ class Scheduler:
         self._budget = min(config.max_num_batched_tokens, STEP_TOKENS)
         self._forget_jobs()
 
+    def _forget_jobs(self) -> None:
+        self.running: list[Job] = []  # in order of admission
+        self._jobs: set[Job] = set()
+        self._callers = Callers(self._debt_after_hit)
+        self._starved: Job | None = None  # it waits for blocks, and until it has them no other job is admitted
+
     def __contains__(self, job: Job) -> bool:
         return job in self._jobs
 
@@ -125,12 +131,6 @@ class Scheduler:
         if room > 0 and sequence.computed == known:
             work.draft_room = self.cache.extend(sequence, known + room, evict) - known
             plan.budget -= work.draft_room
-
-    def _forget_jobs(self) -> None:
-        self.running: list[Job] = []  # in order of admission
-        self._jobs: set[Job] = set()
-        self._callers = Callers(self._debt_after_hit)
-        self._starved: Job | None = None  # it waits for blocks, and until it has them no other job is admitted
 
     def _serve_in_shares(self, plan: StepPlan) -> None:
         callers, demands, prompt_debts = self._callers, Counter[Caller](), Counter[Caller]()

@@ -88,6 +88,13 @@ def choose_model(folder: Folder, tag: str | None = None, weights: bool = True) -
     raise _no_model(folder, weights)
 
 
+def default_gguf(folder: Folder, weights: bool) -> str | None:
+    """The file to take where `choose_model` with no tag would find several GGUFs, and nothing better."""
+    if (_safetensors_models(folder) and "config.json" in folder.names) or (not weights and _has_best_tokenizer(folder)):
+        return None
+    return gguf_names.default_among(first_shards(folder.names), folder.names, folder.held)
+
+
 def choose_tower(folder: Folder, model: str) -> Choice:
     """The mmproj file for the GGUF that is called `model`."""
     files = first_shards(folder.names)

@@ -18,6 +18,7 @@ _DRAFTER_PREFIX = re.compile(rf"(^|/)({_DRAFTERS})[-_.][^/]*$", re.IGNORECASE)
 _DRAFTER_FOLDER = re.compile(rf"(^|/)({_DRAFTERS}|drafts?|drafters?)/", re.IGNORECASE)
 _HEAD = re.compile(r"(^|/)mtp([-_.][^/]*$|/)", re.IGNORECASE)  # "MTP" elsewhere in a name may be a whole model's
 _FILLERS = frozenset(("", "gguf", "split", "model", "ggml", "mmproj"))
+_USUAL_TYPE = "Q4_K_M"  # what llama.cpp and Ollama take too
 # The best first. F16 is as small as BF16 and rounds less, and a tower is too small for quantising to be worth its loss.
 _TOWER_TYPES = ("F16", "FP16", "BF16", "F32", "FP32", "Q8_0")
 
@@ -61,8 +62,17 @@ def matching(files: list[str], tag: str | None) -> list[str]:
     names_a_kind = is_tower(tag) or _DRAFTER_WORD.search(tag)
     eligible = [name for name in files if is_tower(name) == is_tower(tag)] if names_a_kind else models_among(files)
     found = with_word(eligible, tag)
+    doubtful = [name for name in with_word(files, tag) if _drafter_marks(name) == 1 and not is_tower(name)]
+    if not found and len(doubtful) == 1:  # it may be a whole model; if not, its header will tell
+        return doubtful
     plain = [name for name in found if is_plainly(name, tag)]
     return [name for name in plain if not any(_is_variant(name, other) for other in plain)] or found
+
+
+def default_among(files: list[str], listed: Collection[str], held: Collection[str]) -> str | None:
+    """For a name without a tag, if that leaves a choice."""
+    models = models_among(files)
+    return None if one_of_copies(models, listed, held) else one_of_copies(matching(models, _USUAL_TYPE), listed, held)
 
 
 def with_word(names: Iterable[str], tag: str) -> list[str]:

@@ -7,8 +7,18 @@ from dataclasses import dataclass, replace
 from posixpath import basename
 from typing import TYPE_CHECKING
 
+from relume.formats.files import quoted
 from relume.sources import gguf_names
-from relume.sources.folder import ADAPTER_FILES, Choice, Folder, choose_head, choose_model, choose_tower, has_tokenizer
+from relume.sources.folder import (
+    ADAPTER_FILES,
+    Choice,
+    Folder,
+    choose_head,
+    choose_model,
+    choose_tower,
+    default_gguf,
+    has_tokenizer,
+)
 from relume.sources.hub_cache import CachedRepository, Snapshot
 from relume.sources.hub_errors import UnreachableError
 from relume.sources.hub_name import MAIN, HubName
@@ -84,7 +94,7 @@ class _Wanted:
 
     @classmethod
     def model(cls, name: HubName, weights: bool) -> "_Wanted":
-        return cls(name, lambda folder: choose_model(folder, name.tag, weights))
+        return cls(name, lambda folder: choose_model(folder, name.tag or default_gguf(folder, weights), weights))
 
     @classmethod
     def head(cls, model: Origin) -> "_Wanted":
@@ -163,6 +173,8 @@ def _download(wanted: _Wanted, fetching: Fetching) -> Source:
     if not fetching.refresh and (earlier := _earlier_snapshot(cache, name, choice)):
         cache.lend_listing(earlier, commit.files)
         return wanted.source(replace(folder, fetch=earlier.file), choice)
+    if not name.tag and (file := default_gguf(folder, weights=True)) in weights.values():
+        log.warning("%s has several GGUFs, so %s is taken; add :TAG for another.", name, quoted(file))
     if (fetching.check or not fetching.download) and not set(weights.values()).issubset(folder.held):
         settings = folder.fetch_all({role: file for role, file in choice.names.items() if role not in weights})
         origin = Origin(name, weights["weights.0"])
