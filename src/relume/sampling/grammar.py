@@ -1,13 +1,20 @@
 """Structured output: which tokens a JSON schema, regular expression or grammar allows next."""
 
+import copy
+import os
 import re
+import threading
 from collections.abc import Collection
-from functools import cached_property
+from dataclasses import dataclass, field
+from functools import cached_property, lru_cache
+from time import thread_time
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from relume.sampling.logits import Logits
+from relume.sampling.structure import limits
+from relume.sampling.structure.digits import end_long_number, extend_tail
 from relume.text.tokenizer import Tokenizer
 from relume.types.errors import ConfigError
 from relume.types.structured_output import StructuredOutputConfig
@@ -15,9 +22,11 @@ from relume.types.structured_output import StructuredOutputConfig
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
 
+    from relume.sampling.structure.source import Source
+
 # For each byte of a bit mask, what to add to its eight logits.
 _BYTE_BIASES = np.where(np.arange(256)[:, None] >> np.arange(8) & 1, 0, -np.inf).astype(np.float32)
-_PARSER_ITEMS = 10_000  # an object's optional properties take four each, and llguidance's default is 2,000
+_KEPT_GRAMMARS = 16
 
 
 def _one_line(message: object) -> str:
@@ -25,14 +34,39 @@ def _one_line(message: object) -> str:
     return " ".join(re.split(r"\n *\d+ \|", str(message))[0].split())[:400]
 
 
+class _Allowance:
+    """The CPU time that one request's grammar may take in the engine's steps, where all others wait for it."""
+
+    def __init__(self) -> None:
+        self._spare = limits.SPARE_MASK_SECONDS
+
+    def earn(self) -> None:
+        self._spare = min(self._spare + limits.MASK_SECONDS, limits.SPARE_MASK_SECONDS)
+
+    def spend(self, since: float) -> None:
+        self._spare -= thread_time() - since
+        if self._spare < 0:
+            raise ConfigError(
+                f"the structured output cannot go on: it takes more than {limits.MASK_SECONDS * 1000:g} ms a token; "
+                "simplify it"
+            )
+
+
 class Grammar:
     """One sequence's place in a grammar."""
 
-    def __init__(self, matcher: "LLMatcher", own_eos: int) -> None:
-        self._matcher, self._own_eos = matcher, own_eos
+    def __init__(self, matcher: "LLMatcher", vocabulary: "LLTokenizer", has_json: bool) -> None:
+        self._matcher, self._vocabulary, self._has_json = matcher, vocabulary, has_json
+        self._tail, self._allowance = b"", _Allowance()
 
     def copy(self) -> "Grammar":
-        return Grammar(self._matcher.deep_copy(), self._own_eos)
+        """For another sequence of the same request."""
+        other = copy.copy(self)
+        other._matcher = self._matcher.deep_copy()
+        return other
+
+    def for_request(self) -> "Grammar":
+        return Grammar(self._matcher.deep_copy(), self._vocabulary, self._has_json)
 
     @property
     def exhausted(self) -> bool:
@@ -41,28 +75,45 @@ class Grammar:
 
     def mask(self, row: Logits, stop_ids: list[int]) -> None:
         """Forbid what may not come next. The stop ids are allowed exactly where the text may end."""
+        started, own_eos = thread_time(), self._vocabulary.eos_token
+        self._allowance.earn()
         stop_logits = row[stop_ids] if self._matcher.is_accepting() else -np.inf
         bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
-        self._check()
+        self._check(started)
         biases = _BYTE_BIASES.take(bits, axis=0).ravel()[: len(row)]
         row[: len(biases)] += biases
-        row[len(biases) :] = row[self._own_eos : self._own_eos + 1] = -np.inf
+        row[len(biases) :] = row[own_eos : own_eos + 1] = -np.inf
         row[stop_ids] = stop_logits
+        if self._has_json:
+            end_long_number(row, self._tail, self._matcher, self._vocabulary, stop_ids)
 
     def advance(self, token: int) -> None:
+        started = thread_time()
         self._matcher.consume_token(token)
-        self._check()
+        self._check(started)
+        if self._has_json:
+            self._tail = extend_tail(self._tail, self._vocabulary, token)
 
-    def _check(self) -> None:
+    def _check(self, started: float) -> None:
         if self._matcher.is_error():
             raise ConfigError(f"the structured output cannot go on: {_one_line(self._matcher.get_error())}")
+        self._allowance.spend(started)
+
+
+@dataclass
+class _Kept:
+    """Requests that bring the same text at once wait for the first of them."""
+
+    lock: threading.Lock = field(default_factory=threading.Lock)
+    outcome: Grammar | str | None = None  # the grammar at its start, or why it is refused
 
 
 class GrammarCompiler:
-    """Indexes the vocabulary on first use and keeps the index."""
+    """Indexes the vocabulary on first use, and keeps the index and the latest grammars."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
+        self._kept = lru_cache(_KEPT_GRAMMARS)(lambda *key: _Kept())
 
     @cached_property
     def _vocabulary(self) -> "LLTokenizer":
@@ -75,25 +126,29 @@ class GrammarCompiler:
             raise ConfigError(f"structured output does not work with this tokenizer: {_one_line(error)}") from None
 
     def compile(self, config: StructuredOutputConfig) -> Grammar:
-        from llguidance import LLMatcher, LLParserLimits, grammar_from
+        from relume.sampling.structure.trial import BusyError, compile_after_trial
 
-        try:
-            if config.json_schema is not None:
-                # Free whitespace lets a small model write blanks until its budget ends.
-                name = "json_schema"
-                source = LLMatcher.grammar_from_json_schema(
-                    config.json_schema, {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-                )
-            elif config.regex is not None:
-                name = "regex"
-                source = grammar_from("regex", config.regex)
-            else:
-                name = "grammar"
-                source = grammar_from("grammar", config.grammar or "")  # GBNF, or Lark if it has a rule `start:`
-            limits = LLParserLimits(max_items_in_row=_PARSER_ITEMS, verbose_errors=False)
-            matcher = LLMatcher(self._vocabulary, source, log_level=0, limits=limits)
-            if matcher.is_error():
-                raise ValueError(matcher.get_error())
-        except ValueError as error:
-            raise ConfigError(f"the {name} cannot be used: {_one_line(error)}") from None
-        return Grammar(matcher, self._vocabulary.eos_token)
+        kind = next((kind for kind in ("json_schema", "regex") if getattr(config, kind) is not None), "grammar")
+        text, vocab_size = getattr(config, kind) or "", self._vocabulary.vocab_size
+        kept = self._kept(kind, text, os.getpid())  # a lock may be held for ever in a forked child
+        with kept.lock:
+            try:
+                kept.outcome = kept.outcome or compile_after_trial(kind, text, vocab_size, self.build)
+            except ValueError as error:
+                kept.outcome = _one_line(error)
+            except BusyError as error:
+                raise ConfigError(f"the {kind} cannot be used now: {error}") from None
+            if isinstance(kept.outcome, str):
+                raise ConfigError(f"the {kind} cannot be used: {kept.outcome}")
+            return kept.outcome.for_request()
+
+    def build(self, source: "Source") -> Grammar:
+        """Without a trial, and so only for a source that is known to be safe. Raises ValueError."""
+        from llguidance import LLMatcher
+
+        from relume.sampling.structure.source import parser_limits
+
+        matcher = LLMatcher(self._vocabulary, source.text, log_level=0, limits=parser_limits())
+        if matcher.is_error():
+            raise ValueError(matcher.get_error())
+        return Grammar(matcher, self._vocabulary, source.has_json)

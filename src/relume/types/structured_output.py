@@ -1,11 +1,30 @@
 """What an answer must look like: a JSON schema, a regular expression or a grammar."""
 
 import json
+import re
 from collections.abc import Mapping
+from itertools import accumulate
 from typing import Any, ClassVar, NoReturn
 
 from relume.types.errors import ConfigError
 from relume.types.settings import Check, Settings, brief, require
+
+_SCHEMA_LEVELS = 200  # Python's json module recurses on the caller's stack, which may be small
+_STRING_OR_BRACKET = re.compile(r'"(?:\\.|[^"\\])*+"?|[][{}]')
+_LEVEL_CHANGES = {"[": 1, "{": 1, "]": -1, "}": -1}
+
+
+def _is_too_deep(schema: str | Mapping[str, Any]) -> bool:
+    if isinstance(schema, str):
+        changes = (_LEVEL_CHANGES.get(match[0], 0) for match in _STRING_OR_BRACKET.finditer(schema))
+        return any(level > _SCHEMA_LEVELS for level in accumulate(changes))
+    level: list[Any] = [schema]
+    for _ in range(_SCHEMA_LEVELS):
+        children = (child for each in level for child in (each.values() if isinstance(each, Mapping) else each))
+        level = list({id(child): child for child in children if isinstance(child, dict | list | tuple)}.values())
+        if not level:
+            return False
+    return True
 
 
 def _text(name: str, value: Any) -> str | None:
@@ -21,6 +40,7 @@ def _schema_text(name: str, value: Any) -> str | None:
     require(
         isinstance(value, str | Mapping), f"{name} must be JSON text, a dict or a Pydantic model, not {brief(value)}"
     )
+    require(not _is_too_deep(value), f"{name} is nested more than {_SCHEMA_LEVELS} levels deep; use $ref")
     try:
         text = value if isinstance(value, str) else json.dumps(dict(value), allow_nan=False)
         schema = json.loads(text)
