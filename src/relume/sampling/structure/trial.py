@@ -18,7 +18,6 @@ from typing import TypeVar
 
 import llguidance
 
-import relume
 from relume.sampling.structure import limits
 from relume.sampling.structure.source import Source, translate
 from relume.sampling.structure.stacks import on_stack
@@ -88,7 +87,7 @@ def _trial(kind: str, text: str, vocab_size: int, seconds: float) -> Source | No
 def _run(request: bytes) -> tuple[bytes, int]:
     if not sys.executable or getattr(sys, "frozen", False):  # that would start the application itself again
         return b"", 1
-    folders = [str(Path(str(package.__file__)).parents[1]) for package in (relume, llguidance)]
+    folders = [str(Path(__file__).parents[3]), str(Path(llguidance.__file__).parents[1])]  # where the two packages are
     command = [sys.executable, "-I", "-S", "-c", _PROGRAM, *folders]
     try:
         # In its own session, Ctrl-C at a terminal does not pass for the grammar's fault.
