@@ -47,7 +47,16 @@ class _Branch:
 def are_exclusive(branches: list[Conjunction], gatherer: Gatherer, closing: bool) -> bool:
     """False if in doubt."""
     known = [_Branch(branch, gatherer, closing) for branch in branches]
-    listed = [each.values.scalars for each in known if each.values.scalars is not None]
-    if len(listed) == len(known):  # an enum whose values have titles, which may be long
-        return sum(map(len, listed)) == len(set().union(*listed))
+    if _all_differ([each.values for each in known]):  # an enum whose values have titles
+        return True
+    if all(each.values.types == {"object"} for each in known):
+        for name in set.intersection(*(each.required for each in known)):
+            if _all_differ([each.properties[name] for each in known]):  # a union with a discriminator
+                return True
+    gatherer.count(len(known) ** 2)
     return all(one.never_writes_one_of(other) for one, other in permutations(known, 2))
+
+
+def _all_differ(values: list[_Values]) -> bool:
+    listed = [each.scalars for each in values if each.scalars is not None]
+    return len(listed) == len(values) and sum(map(len, listed)) == len(set().union(*listed))

@@ -10,6 +10,7 @@ from typing import Any
 from relume.sampling.structure import limits
 from relume.sampling.structure.conjunctions import Conjunction, Gatherer
 from relume.sampling.structure.exclusion import are_exclusive
+from relume.sampling.structure.finite import finite_references, has_value
 from relume.sampling.structure.keywords import (
     ENFORCED,
     TYPES,
@@ -50,14 +51,15 @@ class _Rewriter:
         while self._waiting:
             name, conjunction, closing = self._waiting.pop()
             definitions[name] = self._write(conjunction, closing, 0)
-        finite = _finite_definitions(definitions)
-        if not _has_value(root, finite):
+        finite = finite_references({_reference(name): schema for name, schema in definitions.items()})
+        if not has_value(root, finite.__contains__):
             raise ValueError("no value satisfies it, or only one that is nested without end")
         for reference in self._references.values():
-            if _name(reference) not in finite:
+            if reference["$ref"] not in finite:
                 reference.clear()
                 reference["enum"] = []
-        return ({} if root is True else root) | {"$defs": {name: definitions[name] for name in finite}}
+        kept = {name: schema for name, schema in definitions.items() if _reference(name) in finite}
+        return ({} if root is True else root) | {"$defs": kept}
 
     def _child(self, schemas: Iterable[Any], closing: bool, depth: int) -> Any:
         return self._place(self._gatherer.gather(schemas), closing, depth)
@@ -70,7 +72,7 @@ class _Rewriter:
             return self._write(conjunction, closing, depth + 1)
         if (key := (conjunction.key, closing)) not in self._references:
             name = str(len(self._references))
-            self._references[key] = {"$ref": f"#/$defs/{name}"}
+            self._references[key] = {"$ref": _reference(name)}
             self._waiting.append((name, conjunction, closing))
         return self._references[key]
 
@@ -144,11 +146,11 @@ class _Rewriter:
     def _object(self, members: Sequence[Schema], closing: bool, depth: int) -> Schema:
         closed = closed_names(members) if closing else None
         names, required = closed or listed_names(members), required_names(members)
-        _check_properties(names, required)
-        properties = {name: self._child(property_schemas(members, name), closing, depth) for name in names}
         patterns = {
             pattern: each for member in members for pattern, each in member.get("patternProperties", {}).items()
         }
+        _check_properties(names, required, len(patterns))
+        properties = {name: self._child(property_schemas(members, name), closing, depth) for name in names}
         others = [member["additionalProperties"] for member in members if "additionalProperties" in member]
         if (
             patterns
@@ -203,44 +205,15 @@ class _Rewriter:
         return member
 
 
-def _check_properties(names: list[str], required: list[str]) -> None:
+def _reference(name: str) -> str:
+    return f"#/$defs/{name}"
+
+
+def _check_properties(names: list[str], required: list[str], patterns: int) -> None:
     for kind, count, most in (
         ("optional properties", len(set(names).difference(required)), limits.OPTIONAL_PROPERTIES),
         ("properties", len({*names, *required}), limits.PROPERTIES),
+        ("patternProperties", patterns, limits.PATTERN_PROPERTIES),
     ):
         if count > most:
             raise ValueError(f"an object has {count:,} {kind}, but the limit is {most:,}")
-
-
-def _name(reference: Schema) -> str:
-    return str(reference["$ref"]).removeprefix("#/$defs/")
-
-
-def _finite_definitions(definitions: dict[str, Any]) -> dict[str, None]:
-    """An answer that began one of the others, such as an object that requires itself, could never end."""
-    finite: dict[str, None] = {}
-    while True:
-        known = len(finite)
-        for name in reversed(definitions):  # the later ones are the inner ones, so few rounds are needed
-            if name not in finite and _has_value(definitions[name], finite):
-                finite[name] = None
-        if len(finite) == known:
-            return finite
-
-
-def _has_value(schema: Any, finite: dict[str, None]) -> bool:
-    """For a rewritten schema. True if in doubt."""
-    if isinstance(schema, bool):
-        return schema
-    if "$ref" in schema:
-        return _name(schema) in finite
-    if "anyOf" in schema:
-        return any(_has_value(branch, finite) for branch in schema["anyOf"])
-    if "allOf" in schema:
-        return all(_has_value(part, finite) for part in schema["allOf"])
-    properties, prefix, count = schema.get("properties", {}), schema.get("prefixItems", []), schema.get("minItems", 0)
-    needed = {
-        "object": [properties.get(name, True) for name in schema.get("required", ())],
-        "array": [*prefix, schema.get("items", True)][:count],
-    }
-    return any(all(_has_value(each, finite) for each in needed.get(kind, ())) for kind in schema.get("type", TYPES))
