@@ -71,6 +71,12 @@ def test_a_call_comes_out_as_soon_as_it_is_whole():
     assert reader.read("</tool_call>", final=False) == Parts(calls=[G])
 
 
+def test_a_broken_call_is_let_go_as_soon_as_it_ends():
+    reader, broken = AnswerReader(HERMES, {"g": {}}, THINK, thinking=False), "<tool_call>{oops}</tool_call>"
+    assert reader.read(broken, final=False) == Parts(content=broken)
+    assert reader.read(f"<tool_call>{G_JSON}</tool_call>", final=False) == Parts(calls=[G])
+
+
 @settings(derandomize=True, max_examples=300, deadline=None)
 @given(
     st.sampled_from(TOOL_FORMATS),

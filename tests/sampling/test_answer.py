@@ -8,6 +8,7 @@ from relume.text.incremental import IncrementalDecoder
 from relume.text.tokenizer import Tokenizer
 from relume.types.generation_config import GenerationConfig
 from relume.types.statuses import GenerationFinishReason as Reason
+from tests.support.work import assert_linear
 
 
 @pytest.fixture(scope="module")
@@ -78,3 +79,14 @@ def test_copies_go_their_own_ways(tokenizer):
     second = first.copy()
     assert stream(first, tokenizer.encode_ids("🙂")[3:])[-1].text == "🙂"
     assert stream(second, tokenizer.encode_ids("🙃")[3:])[-1].text == "🙃"
+
+
+@pytest.mark.parametrize("word", ["\n", " the"])
+def test_text_that_is_held_back_or_not_taken_is_not_gone_through_again(tokenizer, word):
+    def generate(count):
+        answer = answer_for(tokenizer, count, stop_strings={"\n\nUser:"})
+        for token in tokenizer.encode_ids(word)[-1:] * count:
+            answer.append(token, -1.0)
+        assert answer.take().text == tokenizer.decode(answer.tokens)
+
+    assert_linear(generate, "sampling")

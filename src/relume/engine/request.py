@@ -136,11 +136,14 @@ class Request:
 
 def _join(pieces: Iterable[tuple[int, GenerationOutput]]) -> dict[int, GenerationOutput]:
     outputs: dict[int, GenerationOutput] = {}
+    texts: dict[int, list[str]] = {}
     for index, piece in pieces:
         whole = outputs.get(index) or outputs.setdefault(index, GenerationOutput())
         whole.generated_ids += piece.generated_ids
         whole.generated_log_probs += piece.generated_log_probs
         whole.top_log_probs += piece.top_log_probs
-        whole.text += piece.text
+        texts.setdefault(index, []).append(piece.text)
         whole.score, whole.finish_reason = piece.score, piece.finish_reason
+    for index, whole in outputs.items():
+        whole.text = "".join(texts[index])
     return outputs

@@ -26,14 +26,17 @@ class Answer:
         self._log_probs: list[float] = []
         self._alternatives: list[dict[int, float]] = []
         self._text_starts: list[int] = []  # for each token, how much text came before it
-        self._settled_length = 0  # of the text that nothing can remove
-        self._untaken_text = self._held_text = ""
+        self._length = self._settled_length = 0  # of all the text, and of that which nothing can remove
+        self._untaken_text: list[str] = []
+        self._held_blanks: list[str] = []  # a stop string would trim them, but can no longer begin in them
+        self._held_text = ""
         self._settled = self._taken = 0  # tokens
         self._score = 0.0
 
     def copy(self) -> "Answer":
         other = copy.copy(self)
-        for name in ("tokens", "_log_probs", "_alternatives", "_text_starts", "_decoder", "_grammar"):
+        lists = ("tokens", "_log_probs", "_alternatives", "_text_starts", "_untaken_text", "_held_blanks")
+        for name in (*lists, "_decoder", "_grammar"):
             if (value := getattr(self, name)) is not None:
                 setattr(other, name, value.copy())
         return other
@@ -71,7 +74,7 @@ class Answer:
             self._settled += 1
         if self._decoder:
             started = perf_counter()
-            self._text_starts.append(self._settled_length + len(self._held_text))
+            self._text_starts.append(self._length)
             self._add_text(self._decoder.push(token))
             self.decode_seconds += perf_counter() - started
             if self.finish_reason:
@@ -97,7 +100,7 @@ class Answer:
         tokens, log_probs, alternatives = self.tokens[new], self._log_probs[new], self._alternatives[new]
         for log_prob in log_probs:
             self._score += log_prob
-        text, self._untaken_text, self._taken = self._untaken_text, "", self._settled
+        text, self._untaken_text, self._taken = "".join(self._untaken_text), [], self._settled
         if echo := self._echo:
             tokens, log_probs = echo.generated_ids + tokens, echo.generated_log_probs + log_probs
             alternatives, text, self._echo = echo.top_log_probs + alternatives, echo.text + text, None
@@ -110,6 +113,7 @@ class Answer:
 
     def _add_text(self, text: str) -> None:
         self._held_text += text
+        self._length += len(text)
         if not self.rules.stop_strings:
             self._settle_text(len(self._held_text))
             return
@@ -118,8 +122,12 @@ class Answer:
         self._settled = bisect_left(self._text_starts, self._settled_length)
         if matched:
             self.finish_reason = Reason.STOP
+        elif (excess := len(self._held_text) - self.rules.stop_strings.longest) > 0:  # or each token would scan them
+            self._held_blanks.append(self._held_text[:excess])
+            self._held_text = self._held_text[excess:]
 
     def _settle_text(self, length: int) -> None:
-        self._untaken_text += self._held_text[:length]
-        self._held_text = self._held_text[length:]
-        self._settled_length += length
+        if length:
+            self._untaken_text += [*self._held_blanks, self._held_text[:length]]
+            self._held_blanks, self._held_text = [], self._held_text[length:]
+            self._settled_length = self._length - len(self._held_text)

@@ -11,6 +11,10 @@ class StopStrings:
     include: bool  # cut after the match, not before it
     trim: bool  # drop spaces and newlines before the cut
 
+    @property
+    def longest(self) -> int:
+        return max(map(len, self.strings))
+
     def scan(self, text: str) -> tuple[int, bool]:
         """How much of `text` is certain to be output, and whether a stop string cuts it there.
 

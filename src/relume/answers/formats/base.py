@@ -24,6 +24,7 @@ class ThoughtFormat:
 class ToolFormat(ABC):
     signature: str  # a pattern that matches how a template of this format writes a past call of `probe` with x=1
     opener: str  # calls begin with it
+    closer: str = ""  # follows the JSON of each call
     markers: tuple[str, ...]  # all its tags that may be single tokens
     bare: bool = False  # whether an answer may begin with a call that has no opener, and so with "{"
 

@@ -22,7 +22,6 @@ class JsonToolFormat(ToolFormat):
 
     head: str  # NAME stands for the function's name
     tail: str = "}"
-    closer: str = ""
     between: str | None = None  # None if an answer holds one call only
     first: str = ""
     last: str = ""
