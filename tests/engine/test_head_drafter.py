@@ -43,7 +43,7 @@ def engine_for(folder, properties, **scheduling):
 
 SCHEDULES = [
     ({}, {"enable_prefix_caching": True}),
-    ({}, {"max_num_batched_tokens": 19, "block_size": 5, "num_kv_blocks": 256}),
+    ({}, {"max_num_batched_tokens": 29, "block_size": 5, "num_kv_blocks": 256}),
     ({}, {"num_kv_blocks": 24, "enable_prefix_caching": True}),
     ({}, {"num_kv_blocks": 22, "dynamic_split_fuse": False}),
     ({}, {"num_linear_attention_blocks": 20, "enable_prefix_caching": True}),
