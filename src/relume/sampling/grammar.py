@@ -4,17 +4,18 @@ import copy
 import os
 import re
 import threading
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from time import thread_time
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 
 from relume.sampling.logits import Logits
 from relume.sampling.structure import limits
 from relume.sampling.structure.digits import end_long_number, extend_tail
+from relume.sampling.structure.stacks import on_stack
 from relume.text.tokenizer import Tokenizer
 from relume.types.errors import ConfigError
 from relume.types.structured_output import StructuredOutputConfig
@@ -27,11 +28,13 @@ if TYPE_CHECKING:
 # For each byte of a bit mask, what to add to its eight logits.
 _BYTE_BIASES = np.where(np.arange(256)[:, None] >> np.arange(8) & 1, 0, -np.inf).astype(np.float32)
 _KEPT_GRAMMARS = 16
+_Result = TypeVar("_Result")
 
 
 def _one_line(message: object) -> str:
-    """Without the excerpt of the grammar that llguidance adds."""
-    return " ".join(re.split(r"\n *\d+ \|", str(message))[0].split())[:400]
+    """Without the excerpt of the grammar that llguidance adds. The cause may come after a long quotation."""
+    line = " ".join(re.split(r"\n *\d+ \|", str(message))[0].replace("<non-verbose/>", "").split())
+    return line if len(line) <= 400 else f"{line[:200]} ... {line[-195:]}"
 
 
 class _Allowance:
@@ -43,20 +46,23 @@ class _Allowance:
     def earn(self) -> None:
         self._spare = min(self._spare + limits.MASK_SECONDS, limits.SPARE_MASK_SECONDS)
 
-    def spend(self, since: float) -> None:
-        self._spare -= thread_time() - since
+    def spend(self, work: Callable[[], _Result]) -> _Result:
+        started = thread_time()
+        result = work()
+        self._spare -= thread_time() - started
         if self._spare < 0:
             raise ConfigError(
                 f"the structured output cannot go on: it takes more than {limits.MASK_SECONDS * 1000:g} ms a token; "
                 "simplify it"
             )
+        return result
 
 
 class Grammar:
     """One sequence's place in a grammar."""
 
-    def __init__(self, matcher: "LLMatcher", vocabulary: "LLTokenizer", has_json: bool) -> None:
-        self._matcher, self._vocabulary, self._has_json = matcher, vocabulary, has_json
+    def __init__(self, matcher: "LLMatcher", vocabulary: "LLTokenizer", has_json: bool, is_plain: bool) -> None:
+        self._matcher, self._vocabulary, self._has_json, self._is_plain = matcher, vocabulary, has_json, is_plain
         self._tail, self._allowance = b"", _Allowance()
 
     def copy(self) -> "Grammar":
@@ -66,7 +72,7 @@ class Grammar:
         return other
 
     def for_request(self) -> "Grammar":
-        return Grammar(self._matcher.deep_copy(), self._vocabulary, self._has_json)
+        return Grammar(self._matcher.deep_copy(), self._vocabulary, self._has_json, self._is_plain)
 
     @property
     def exhausted(self) -> bool:
@@ -75,11 +81,10 @@ class Grammar:
 
     def mask(self, row: Logits, stop_ids: list[int]) -> None:
         """Forbid what may not come next. The stop ids are allowed exactly where the text may end."""
-        started, own_eos = thread_time(), self._vocabulary.eos_token
         self._allowance.earn()
-        stop_logits = row[stop_ids] if self._matcher.is_accepting() else -np.inf
-        bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
-        self._check(started)
+        own_eos, (may_end, bitmask) = self._vocabulary.eos_token, self._next_tokens()
+        self._check()
+        stop_logits, bits = row[stop_ids] if may_end else -np.inf, np.frombuffer(bitmask, np.uint8)
         biases = _BYTE_BIASES.take(bits, axis=0).ravel()[: len(row)]
         row[: len(biases)] += biases
         row[len(biases) :] = row[own_eos : own_eos + 1] = -np.inf
@@ -88,16 +93,30 @@ class Grammar:
             end_long_number(row, self._tail, self._matcher, self._vocabulary, stop_ids)
 
     def advance(self, token: int) -> None:
-        started = thread_time()
-        self._matcher.consume_token(token)
-        self._check(started)
+        self._allowance.spend(lambda: self._matcher.consume_token(token))
+        self._check()
         if self._has_json:
             self._tail = extend_tail(self._tail, self._vocabulary, token)
 
-    def _check(self, started: float) -> None:
+    def _next_tokens(self) -> tuple[bool, bytes]:
+        """Whether the text may end, and a bit for each token. The step gives up on a mask that takes too long."""
+
+        def compute() -> tuple[bool, bytes]:
+            return self._allowance.spend(lambda: (self._matcher.is_accepting(), self._matcher.compute_bitmask()))
+
+        try:
+            return (
+                compute() if self._is_plain else on_stack(limits.MASK_STACK_BYTES, compute, limits.LONGEST_MASK_SECONDS)
+            )
+        except TimeoutError:
+            raise ConfigError(
+                f"the structured output cannot go on: one token takes more than {limits.LONGEST_MASK_SECONDS:g} s; "
+                "simplify it"
+            ) from None
+
+    def _check(self) -> None:
         if self._matcher.is_error():
             raise ConfigError(f"the structured output cannot go on: {_one_line(self._matcher.get_error())}")
-        self._allowance.spend(started)
 
 
 @dataclass
@@ -129,11 +148,11 @@ class GrammarCompiler:
         from relume.sampling.structure.trial import BusyError, compile_after_trial
 
         kind = next((kind for kind in ("json_schema", "regex") if getattr(config, kind) is not None), "grammar")
-        text, vocab_size = getattr(config, kind) or "", self._vocabulary.vocab_size
+        text, _ = getattr(config, kind) or "", self._vocabulary  # a tokenizer's fault is not the grammar's
         kept = self._kept(kind, text, os.getpid())  # a lock may be held for ever in a forked child
         with kept.lock:
             try:
-                kept.outcome = kept.outcome or compile_after_trial(kind, text, vocab_size, self.build)
+                kept.outcome = kept.outcome or compile_after_trial(kind, text, self.build)
             except ValueError as error:
                 kept.outcome = _one_line(error)
             except BusyError as error:
@@ -151,4 +170,4 @@ class GrammarCompiler:
         matcher = LLMatcher(self._vocabulary, source.text, log_level=0, limits=parser_limits())
         if matcher.is_error():
             raise ValueError(matcher.get_error())
-        return Grammar(matcher, self._vocabulary, source.has_json)
+        return Grammar(matcher, self._vocabulary, source.has_json, source.is_plain)

@@ -16,5 +16,8 @@ COMPILE_BYTES = 768 * 2**20
 STACK_BYTES = 64 * 2**20
 WAIT_SECONDS = 10.0  # for the turn of a slow one
 
+PLAIN_CHARACTERS = 2**15
+MASK_STACK_BYTES = 16 * 2**20
+LONGEST_MASK_SECONDS = 0.5
 MASK_SECONDS = 0.025  # of CPU time for each token, on average
 SPARE_MASK_SECONDS = 2.0  # how far a request may get behind that

@@ -15,10 +15,23 @@ _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator"
 # In Lark: a schema's keyword, and the comments, strings, regexes and tokens in which the same letters are not one.
 _LARK_PIECE = re.compile(r'(%json\s*)|(?:#|//)[^\n]*|"(?:\\.|[^"\\])*+"|/(?:\\.|[^/\\])++/|<[^<>\s]+>')
 
+_FIXED_REPEAT = re.compile(r"\{(?![01]\b)\d")  # llguidance spells out all text that is forced, in one mask
+
 
 class Source(NamedTuple):
     text: str
     has_json: bool
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it is a small schema, whose masks llguidance's own limits keep quick."""
+        return self.has_json and len(self.text) <= limits.PLAIN_CHARACTERS and not _FIXED_REPEAT.search(self.text)
+
+    def without_tokens(self) -> str:
+        """With token 0 for each that it names, so that any vocabulary will do."""
+        if self.text.startswith("{"):  # not Lark
+            return self.text
+        return _LARK_PIECE.sub(lambda match: "<[0]>" if match[0].startswith("<") else match[0], self.text)
 
 
 def parser_limits() -> LLParserLimits:

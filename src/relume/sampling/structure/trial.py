@@ -37,13 +37,13 @@ class _OutOfTimeError(ValueError):
     pass
 
 
-def compile_after_trial(kind: str, text: str, vocab_size: int, build: Callable[[Source], _Result]) -> _Result:
+def compile_after_trial(kind: str, text: str, build: Callable[[Source], _Result]) -> _Result:
     """Raises ValueError with the reason for a refusal. Quick grammars never wait for a slow one."""
     if len(text) > limits.CHARACTERS:
         raise ValueError(f"it has {len(text):,} characters, but the limit is {limits.CHARACTERS:,}")
 
     def attempt(seconds: float) -> _Result:
-        source = _trial(kind, text, vocab_size, seconds)
+        source = _trial(kind, text, seconds)
         return on_stack(2 * limits.STACK_BYTES, lambda: build(source or translate(kind, text)))
 
     quick_lanes, slow_lane = _lanes(os.getpid())
@@ -65,9 +65,9 @@ def _lanes(process: int) -> tuple[threading.Semaphore, threading.Semaphore]:
     return threading.Semaphore(2), threading.Semaphore(1)
 
 
-def _trial(kind: str, text: str, vocab_size: int, seconds: float) -> Source | None:
+def _trial(kind: str, text: str, seconds: float) -> Source | None:
     """None if no Python can be started."""
-    output, status = _run(json.dumps([kind, text, vocab_size, seconds]).encode())
+    output, status = _run(json.dumps([kind, text, seconds]).encode())
     if not output.startswith(READY):
         logger.warning("%r did not start, so this %s is compiled without limits on its cost", sys.executable, kind)
         return None
