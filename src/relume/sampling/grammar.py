@@ -145,7 +145,7 @@ class GrammarCompiler:
             raise ConfigError(f"structured output does not work with this tokenizer: {_one_line(error)}") from None
 
     def compile(self, config: StructuredOutputConfig) -> Grammar:
-        from relume.sampling.structure.trial import BusyError, compile_after_trial
+        from relume.sampling.structure.trial import compile_after_trial
 
         kind = next((kind for kind in ("json_schema", "regex") if getattr(config, kind) is not None), "grammar")
         text, _ = getattr(config, kind) or "", self._vocabulary  # a tokenizer's fault is not the grammar's
@@ -155,8 +155,6 @@ class GrammarCompiler:
                 kept.outcome = kept.outcome or compile_after_trial(kind, text, self.build)
             except ValueError as error:
                 kept.outcome = _one_line(error)
-            except BusyError as error:
-                raise ConfigError(f"the {kind} cannot be used now: {error}") from None
             if isinstance(kept.outcome, str):
                 raise ConfigError(f"the {kind} cannot be used: {kept.outcome}")
             return kept.outcome.for_request()

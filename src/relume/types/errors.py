@@ -15,3 +15,7 @@ class ConfigError(RelumeError):
 
 class InputError(RelumeError):
     """A prompt, chat or picture cannot be used."""
+
+
+class BusyError(RelumeError):
+    """A request is sound, but others have taken what it needs. It may be tried again."""

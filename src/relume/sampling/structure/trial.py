@@ -22,15 +22,12 @@ from relume.sampling.structure import limits
 from relume.sampling.structure.source import Source, translate
 from relume.sampling.structure.stacks import on_stack
 from relume.sampling.structure.trial_process import READY
+from relume.types.errors import BusyError
 
 logger = logging.getLogger("relume")
 
 _Result = TypeVar("_Result")
 _PROGRAM = "import sys; sys.path += sys.argv[1:]; from relume.sampling.structure.trial_process import main; main()"
-
-
-class BusyError(Exception):
-    """The grammar may be fine, but it is slow and its turn did not come."""
 
 
 class _OutOfTimeError(ValueError):
@@ -52,7 +49,7 @@ def compile_after_trial(kind: str, text: str, build: Callable[[Source], _Result]
             return attempt(limits.QUICK_SECONDS)
     except _OutOfTimeError:
         if not slow_lane.acquire(timeout=limits.WAIT_SECONDS):
-            raise BusyError("it is slow to compile, and other slow ones are being compiled; try again") from None
+            raise BusyError(f"the {kind} is slow to compile, and other slow ones came first; try again") from None
     try:
         return attempt(limits.COMPILE_SECONDS)
     finally:

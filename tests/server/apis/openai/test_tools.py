@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import pytest
+from openai import BadRequestError
 from openai.lib.streaming.chat import ChatCompletionStreamState
 
 from tests.support import templates
@@ -147,3 +148,17 @@ def test_a_model_that_has_learnt_xml_calls_is_held_to_the_json_that_it_was_shown
         assert answer(server, thought + xml, tools=TOOLS[:1]) == (thought[:3], "", [OSLO], "tool_calls")
         assert "<function=" not in server.core.tokenizer.decode(server.actor.prompt)
         assert answer(server, thought + "No need.", tools=TOOLS) == (thought[:3], "No need.", [], "stop")
+
+
+def test_a_tool_is_closed_and_a_lookahead_is_passed_over_unless_it_is_strict(tmp_path):
+    properties = {"user": {"type": "string", "pattern": "^(?!root)"}, "loud": {"const": True}}
+    parameters = {"properties": properties, "required": ["user", "loud"]}
+    function, family = {"name": "greet", "parameters": parameters}, FAMILIES["hermes"]
+    with scripted(make_tokenizer(tmp_path, template(family.call), family.added)) as server:
+        tools = [{"type": "function", "function": function}]
+        line = family.says("greet", '{"user": "Ada", "loud": true, "age": 36}')
+        calls = answer(server, line, tools=tools, tool_choice="required", parallel_tool_calls=False)[2]
+        assert calls == [("greet", '{"user": "Ada", "loud": true}')]
+        function["strict"] = True
+        with pytest.raises(BadRequestError, match="cannot be enforced"):
+            server.chat(tools=tools)
