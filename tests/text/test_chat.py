@@ -165,13 +165,6 @@ def test_arguments_override_the_history(tokenizer):
     assert tokenizer.get_original_chat_template() == CHAT_TEMPLATE
 
 
-def test_macros_count_as_steps(tokenizer, monkeypatch):
-    monkeypatch.setattr("relume.text.chat_template.MAX_STEPS", 1000)
-    tokenizer.set_chat_template("{% macro f(n) %}{{ n and f(n - 1) ~ f(n - 1) }}{% endmacro %}{{ f(60) }}")
-    with pytest.raises(InputError, match="over 1,000 steps"):
-        tokenizer.encode_chat([user("a")])
-
-
 def test_null_content_is_both_none_and_empty_text(tokenizer):
     """DeepSeek-R1's template finds tool calls by the first, and Qwen3's and Granite's need the second."""
     template = "{% for m in messages %}{{ m.content is none }}{{ '(' + m.content.strip() + ')' }}{% endfor %}"
@@ -193,7 +186,6 @@ def test_a_message_may_be_a_pydantic_model(tokenizer):
         ("{{ messages[0].content + 1 }}", InputError, "failed on this chat"),
         ("{{ raise_exception.__globals__['json'] }}", InputError, "unsafe"),
         ("{{ messages.clear() }}", InputError, "unsafe"),
-        ("{% set n = range(99999) %}{% for _ in n %}{% for _ in n %}{% endfor %}{% endfor %}", InputError, "steps"),
     ],
 )
 def test_a_template_that_fails(tokenizer, template, error, message):

@@ -54,12 +54,14 @@ def _from_json(text: str, path: Path) -> str:
 
 def _check_syntax(template: str, path: Path) -> None:
     from relume.text.chat_template import render_chat
+    from relume.text.sandbox.environment import TooLargeError
 
     try:
         render_chat(template, {"messages": []}, {})
     except InputError:
         pass  # it compiled
     except ModelError as error:
-        cause = error.__cause__
+        if isinstance(cause := error.__cause__, TooLargeError):
+            raise ConfigError(f"{path} is too large for a chat template: {cause}") from None
         fault = f"line {getattr(cause, 'lineno', 1)}: {cause!s:.200}"
         raise ConfigError(f"{path} is not valid Jinja ({fault}); mend it") from None

@@ -1,10 +1,9 @@
-"""Run a chat template as transformers does, in Jinja's sandbox."""
+"""Run a chat template as transformers does, in a sandbox that bounds its time and memory."""
 
 import json
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from datetime import datetime
 from functools import lru_cache
-from itertools import count
 from typing import Any, NoReturn
 
 import jinja2
@@ -12,13 +11,13 @@ import numpy as np
 from jinja2 import nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from relume.text.sandbox.environment import MeteredEnvironment, TooLargeError
+from relume.text.sandbox.meter import ITEM, METER, Meter
 from relume.types.errors import InputError, ModelError
 from relume.types.settings import brief
 
 MAX_NESTING = 100
-MAX_STEPS = 1 << 22  # turns of loops and calls of macros; real templates take a few for each message
 
 _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 
@@ -30,14 +29,17 @@ def render_chat(
     compiled = _compile(template)
     given = _plain(variables, escape, depth=0)
     given["messages"] = [_tidy(message) for message in given["messages"]]
+    metering = METER.set(Meter(_size(given), len(given["messages"])))
     try:
-        text = compiled.render({"documents": None, **special_tokens, **given, "_steps": count()})
+        text = compiled.render({"documents": None, **special_tokens, **given})
     except InputError:
         raise
     except Exception as error:  # a template is a program, and can fail in any way
         raise InputError(
             f"the chat template failed on this chat ({_one_line(error)}); check the messages' roles and content"
         ) from error
+    finally:
+        METER.reset(metering)
     if not text:
         raise InputError("the chat template gave no text for this chat; check the template and the messages' roles")
     return text
@@ -74,6 +76,15 @@ def _plain(value: Any, escape: Callable[[str], str], depth: int) -> Any:
     raise InputError(f"a chat can hold only text, numbers, lists and dicts, not {brief(value)}")
 
 
+def _size(value: Any) -> int:
+    """Of plain data, as the meter counts it."""
+    if isinstance(value, dict):
+        return _size([*value, *value.values()])
+    if isinstance(value, list | tuple):
+        return sum(ITEM + (len(item) if isinstance(item, str) else _size(item)) for item in value)
+    return 0
+
+
 class _NoContent(str):
     """The null content of a tool call. Some templates test it with `is none`, and others take it for text."""
 
@@ -100,35 +111,23 @@ class _GenerationTag(Extension):
 
 @lru_cache(maxsize=16)
 def _compile(template: str) -> jinja2.Template:
-    environment = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
+    environment = MeteredEnvironment(
+        extensions=[_GenerationTag, loopcontrols],
+        filters={"tojson": _to_json},
+        tests={"none": lambda value: value is None or isinstance(value, _NoContent)},
+        functions={"raise_exception": _refuse, "strftime_now": _strftime_now},
     )
-    environment.filters.update(tojson=_to_json, _step=_step)
-    environment.tests["none"] = lambda value: value is None or isinstance(value, _NoContent)
-    environment.globals.update(raise_exception=_refuse, strftime_now=_strftime_now)
+    advice = "supply another with set_chat_template()"
     try:
-        return environment.from_string(_with_steps(environment.parse(template)))
-    except (jinja2.TemplateSyntaxError, SyntaxError, RecursionError) as error:
+        return environment.compile_metered(template)
+    except TooLargeError as error:
+        raise ModelError(f"the chat template is too large: {error}; {advice}") from error
+    except (jinja2.TemplateSyntaxError, SyntaxError, ValueError, RecursionError, MemoryError) as error:
+        # The last two are how the parsers of Jinja and Python refuse deep nesting.
+        fault = "it is nested too deeply" if isinstance(error, RecursionError | MemoryError) else _one_line(error)
         raise ModelError(
-            f"the chat template is not valid Jinja (line {getattr(error, 'lineno', 1)}: {_one_line(error)}); "
-            "supply another with set_chat_template()"
+            f"the chat template is not valid Jinja (line {getattr(error, 'lineno', 1)}: {fault}); {advice}"
         ) from error
-
-
-def _with_steps(tree: nodes.Template) -> nodes.Template:
-    """Count a step at the start of every loop's and macro's body, so that no template runs for ever."""
-    bodies: list[nodes.For | nodes.Macro] = [*tree.find_all(nodes.For), *tree.find_all(nodes.Macro)]
-    for node in bodies:
-        step = nodes.Filter(nodes.Name("_steps", "load"), "_step", [], [], None, None)
-        node.body.insert(0, nodes.ExprStmt(step).set_lineno(node.lineno))
-    return tree
-
-
-def _step(steps: Iterator[int]) -> None:
-    if next(steps) > MAX_STEPS:
-        raise InputError(
-            f"the chat template took over {MAX_STEPS:,} steps; shorten the chat, or use set_chat_template()"
-        )
 
 
 def _to_json(
