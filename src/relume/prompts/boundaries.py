@@ -9,7 +9,7 @@ from contextlib import suppress
 from itertools import takewhile
 from os.path import commonprefix
 
-from relume.types.chat_history import Message
+from relume.types.chat_history import SYSTEM_ROLES, Message
 from relume.types.errors import InputError
 
 _OTHER_TEXT = "31415926535897932384"  # digits pass unchanged through a template's filters
@@ -20,7 +20,7 @@ def boundary_offsets(text: str, messages: Sequence[Message], render: Callable[[S
 
     After a tool's result, also by the chat once its user has spoken again: templates then drop the turn's thoughts.
     """
-    system = takewhile(lambda message: message["role"] in ("system", "developer"), messages)
+    system = takewhile(lambda message: message["role"] in SYSTEM_ROLES, messages)
     new_chat = [*system, {"role": "user", "content": _OTHER_TEXT}]
     edited_chat = [*messages[:-1], messages[-1] | {"content": _OTHER_TEXT}]
     others = [new_chat] if new_chat == edited_chat else [new_chat, edited_chat]

@@ -34,7 +34,7 @@ def with_thoughts_apart(messages: Sequence[Message], tokenizer: Tokenizer, templ
 
 
 def _with_thought_apart(message: Message, markers: tuple[str, ...], template: str) -> Message:
-    content = message.get("content")
+    content = "" if message.get("content") is None else message["content"]
     if message.get("role") != "assistant" or not isinstance(content, str):
         return message
     found = re.match(_THOUGHTS[markers], content, re.DOTALL)

@@ -51,7 +51,7 @@ class Prompter:
             messages, pictures = self.picture_prompter().take_pictures(messages, template)
 
         def render(messages: Sequence[Message]) -> str:
-            fitted, own_tools = fit_to_template(messages, tools, template, tools_as_text)
+            fitted, own_tools = fit_to_template(messages, tools, variables, template, tools_as_text)
             return self.tokenizer.render_for_encoding(
                 fitted, tools=own_tools or None, extra_context=variables, allow_control_tokens=self.allow_control_tokens
             )

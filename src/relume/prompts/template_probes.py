@@ -1,6 +1,7 @@
 """What a chat template can do, found by trying it on small chats."""
 
 import re
+from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any
 
@@ -13,7 +14,10 @@ _PARTS = [{"type": "text", "text": _PROBE}]
 _QUESTION = {"role": "user", "content": "Go."}
 _FUNCTION = "probed_function"
 _PARAMETERS = {"type": "object", "properties": {"x": {"type": "string", "description": "Any."}}, "required": ["x"]}
-_TOOL = {"type": "function", "function": {"name": _FUNCTION, "description": "Does it.", "parameters": _PARAMETERS}}
+SAMPLE_TOOL = {
+    "type": "function",
+    "function": {"name": _FUNCTION, "description": "Does it.", "parameters": _PARAMETERS},
+}
 _CALL_ID = "abcdefghi"
 
 _remembered = lru_cache(maxsize=64)
@@ -22,14 +26,23 @@ _remembered = lru_cache(maxsize=64)
 @_remembered
 def shows_pictures(template: str, tag: str) -> bool:
     """Whether the template writes this tag for an image part."""
-    return tag in _render(template, _chat_with("user", [{"type": "image"}, *_PARTS]))
+    return tag in try_rendering(template, _chat_with("user", [{"type": "image"}, *_PARTS]))
 
 
 @_remembered
-def reads_parts(template: str, role: str) -> bool:
+def reads_parts(template: str, role: str, several: bool = False) -> bool:
     """Whether a list of text parts comes out as its text. Most templates fail on it, drop it or print it as a list."""
-    text = _render(template, _chat_with(role, _PARTS))
+    text = try_rendering(
+        template, _chat_with(role, [{"type": "text", "text": "First."}, *_PARTS] if several else _PARTS)
+    )
     return _PROBE in text and not re.search(rf"""text['"]: ?['"]{re.escape(_PROBE)}""", text)
+
+
+@_remembered
+def reads_thought_parts(template: str) -> bool:
+    """Whether the template, like Ministral's, takes a past thought as a part of the content."""
+    text = try_rendering(template, _chat_with("assistant", [{"type": "thinking", "thinking": _PROBE}]))
+    return _PROBE in text and not re.search(rf"""thinking['"]: ?['"]{re.escape(_PROBE)}""", text)
 
 
 @_remembered
@@ -37,25 +50,26 @@ def needs_parts(template: str) -> bool:
     """Whether the template, like LLaVA's, loses a message's text unless it is in a list of parts."""
     if "image" not in template:  # spares text models the trial
         return False
-    return _PROBE not in _render(template, _chat_with("user", _PROBE)) and reads_parts(template, "user")
+    return _PROBE not in try_rendering(template, _chat_with("user", _PROBE)) and reads_parts(template, "user")
 
 
 @_remembered
 def shows_tools(template: str) -> bool:
     """Whether the template tells the model of the tools. One that fails the trial may want them in its own form."""
-    text = _render(template, [_QUESTION], tools=[_TOOL])
+    text = try_rendering(template, [_QUESTION], tools=[SAMPLE_TOOL])
     return _FUNCTION in text if text else "tools" in template
 
 
 @_remembered
 def needs_arguments_as_text(template: str) -> bool:
     """Whether the template, like DeepSeek's, fails on a past call whose arguments are an object."""
-    as_object, as_text = (_render(template, [_QUESTION, _calling(each)]) for each in ({"x": "y"}, '{"x": "y"}'))
+    as_object, as_text = (try_rendering(template, [_QUESTION, calling(each)]) for each in ({"x": "y"}, '{"x": "y"}'))
     return bool(as_text) and not as_object
 
 
-def knows_role(template: str, role: str) -> bool:
-    return f"'{role}'" in template or f'"{role}"' in template
+def mentions(template: str, word: str) -> bool:
+    """Whether it has this role, or this type of part, as a string."""
+    return f"'{word}'" in template or f'"{word}"' in template
 
 
 def _chat_with(role: str, content: object) -> list[Message]:
@@ -67,18 +81,27 @@ def _chat_with(role: str, content: object) -> list[Message]:
         case "assistant":
             return [_QUESTION, message, _QUESTION]
         case "tool":
-            return [_QUESTION, _calling({"x": "y"}), message | {"tool_call_id": _CALL_ID, "name": _FUNCTION}]
+            return [_QUESTION, calling({"x": "y"}), result_of_call(content)]
     return [message]
 
 
-def _calling(arguments: object) -> Message:
+def calling(arguments: object) -> Message:
     call = {"id": _CALL_ID, "type": "function", "function": {"name": _FUNCTION, "arguments": arguments}}
     return {"role": "assistant", "content": None, "tool_calls": [call]}
 
 
-def _render(template: str, messages: list[Message], tools: list[dict[str, Any]] | None = None) -> str:
+def result_of_call(content: object) -> Message:
+    return {"role": "tool", "content": content, "tool_call_id": _CALL_ID, "name": _FUNCTION}
+
+
+def try_rendering(
+    template: str,
+    messages: list[Message],
+    tools: list[dict[str, Any]] | None = None,
+    variables: Mapping[str, Any] | None = None,
+) -> str:
     """Empty if the template fails."""
-    chat = {"messages": messages, "tools": tools, "add_generation_prompt": True}
+    chat = {**(variables or {}), "messages": messages, "tools": tools, "add_generation_prompt": True}
     try:
         return render_chat(template, chat, {"bos_token": "", "eos_token": ""})
     except InputError:

@@ -19,7 +19,7 @@ from relume.types.settings import brief
 
 MAX_NESTING = 100
 
-_REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 
 
 def render_chat(
@@ -94,7 +94,7 @@ def _tidy(message: object) -> dict[str, Any]:
     tidy = {key: value for key, value in check_message(message).items() if value is not None or key == "content"}
     if tidy.get("content", "") is None:
         tidy["content"] = _NoContent()
-    if reasoning := [tidy[key] for key in _REASONING_KEYS if key in tidy]:
+    if reasoning := [tidy[key] for key in REASONING_KEYS if key in tidy]:
         return {"thinking": reasoning[0], **tidy, "reasoning_content": reasoning[0]}
     return tidy
 

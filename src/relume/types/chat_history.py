@@ -8,6 +8,7 @@ from relume.types.errors import InputError
 from relume.types.settings import brief
 
 Message = dict[str, Any]
+SYSTEM_ROLES = ("system", "developer")
 
 
 def _own(kind: str, value: object) -> dict[str, Any]:
