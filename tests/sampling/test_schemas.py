@@ -151,6 +151,7 @@ def test_a_schema_of_pydantic(writer):
     assert pets == {Cat, Dog}
 
 
+ZOD_DURATION = r"^P(?:(\d+W)|(?!.*W)(?=\d|T\d)(\d+Y)?(\d+M)?(\d+D)?(T(?=\d)(\d+H)?(\d+M)?(\d+([.,]\d+)?S)?)?)$"
 ZOD_EMAIL = r"^(?!\.)(?!.*\.\.)([A-Za-z0-9_'+\-\.]*)[A-Za-z0-9_+-]@([A-Za-z0-9][A-Za-z0-9\-]*\.)+[A-Za-z]{2,}$"
 
 
@@ -163,6 +164,8 @@ ZOD_EMAIL = r"^(?!\.)(?!.*\.\.)([A-Za-z0-9_'+\-\.]*)[A-Za-z0-9_+-]@([A-Za-z0-9][
         (STRING | {"format": "email", "pattern": ZOD_EMAIL}, "a.b@c.de", "a..b@c.de"),
         (STRING | {"pattern": r"^(?=.*[A-Z])(?=.*\d).{3,}$"}, "1aB", "aaB"),
         (STRING | {"pattern": r"^(?!^[-+.]*$)[+-]?0*\d*\.?\d*$"}, "-1.5", "-."),
+        (STRING | {"format": "duration", "pattern": ZOD_DURATION}, "P3DT4H", "P3DT"),
+        (STRING | {"format": "time", "pattern": r"^\d\d:\d\d$"}, "10:30", "10:30:00Z"),
         (STRING | {"uniqueItems": True, "maxLength": 2**53 - 1}, "aa", 1),
         (INTEGER | {"format": "int32", "minimum": -(2**53) + 1, "maximum": 2**53 - 1}, -5, 2**53),
         (NUMBER | {"minimum": -1.7976931348623157e308, "maximum": 1.7976931348623157e308}, 0.5, "a"),
@@ -171,6 +174,7 @@ ZOD_EMAIL = r"^(?!\.)(?!.*\.\.)([A-Za-z0-9_'+\-\.]*)[A-Za-z0-9_+-]@([A-Za-z0-9][
         (record(a=NULL) | {"dependentRequired": {}, "if": STRING}, A, B),
         (record(a=NULL, b={"$ref": "#/properties/a"}), AB, A | {"b": 1}),
         ({"oneOf": [{"const": "a", "title": "A"}, {"const": "b", "title": "B"}]}, "b", "c"),
+        ({"oneOf": [{"anyOf": [NULL, STRING]}, {"type": "array"}]}, "b", 1),
         ({"$id": "urn:a", "$ref": "#b", "$defs": {"b": {"$anchor": "b"} | NULL}}, None, 1),
         ({"$id": "https://a.example/a", "$ref": "b", "$defs": {"b": {"$id": "b"} | NULL}}, None, 1),
         (

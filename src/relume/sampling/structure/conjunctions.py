@@ -59,6 +59,11 @@ class Gatherer:
                     self.pass_over(f"the $ref {quote(schema['$ref'])} points to no part of the schema")
         return Conjunction(tuple(members.values()), tuple(choices.values()), referred)
 
+    def branches_of(self, conjunction: Conjunction) -> list[Conjunction]:
+        """Those of its first choice, each with all the rest of it."""
+        rest = conjunction._replace(choices=conjunction.choices[1:])
+        return [self.gather([branch], rest) for branch in conjunction.choices[0].branches]
+
     def count(self, parts: int) -> None:
         self._parts += parts
         if self._parts > limits.PARTS:

@@ -1,5 +1,6 @@
 """Whether the branches of a `oneOf` exclude each other, so that a grammar may treat it as `anyOf`."""
 
+from collections.abc import Iterator
 from itertools import permutations
 from typing import Any
 
@@ -12,12 +13,14 @@ class _Values:
     """The types of a value, and the scalars that it is one of, if those are listed."""
 
     def __init__(self, members: tuple[Schema, ...]) -> None:
-        self.types, listed = shared_types(members), listed_values(members)
+        self.types = shared_types(members)
         self.scalars: set[tuple[str, Any]] | None = None
-        if listed is not None:
-            self.types &= set(map(type_of, listed))
-            if not self.types & {"array", "object"}:
-                self.scalars = {(type_of(value), value) for value in listed if type_of(value) in self.types}
+        for member in members:
+            if (listed := listed_values([member])) is not None:
+                self.types &= set(map(type_of, listed))
+                if not self.types & {"array", "object"}:
+                    scalars = {(type_of(value), value) for value in listed if type_of(value) in self.types}
+                    self.scalars = scalars if self.scalars is None else scalars & self.scalars
 
     def excludes(self, other: "_Values") -> bool:
         if self.scalars is not None and other.scalars is not None:
@@ -25,36 +28,56 @@ class _Values:
         return self.types.isdisjoint(other.types)
 
 
-class _Branch:
-    def __init__(self, branch: Conjunction, gatherer: Gatherer, closing: bool) -> None:
-        members = branch.members
-        self.values, self.required = _Values(members), set(required_names(members))
-        self.names = closed_names(members) if closing and not branch.choices else None
-        self.properties = {
-            name: _Values(gatherer.gather(property_schemas(members, name)).members) for name in self.required
-        }
+class _Case:
+    """A branch, with one way through the choices within it."""
 
-    def never_writes_one_of(self, other: "_Branch") -> bool:
+    def __init__(self, branch: int, members: tuple[Schema, ...], gatherer: Gatherer, closing: bool) -> None:
+        self.branch, self.values, self.required = branch, _Values(members), set(required_names(members))
+        self._members, self._gatherer = members, gatherer
+        self._written_names = closed_names(members) if closing else None
+        self._properties: dict[str, _Values] = {}
+
+    def values_of(self, name: str) -> _Values:
+        if name not in self._properties:
+            self._properties[name] = _Values(self._gatherer.gather(property_schemas(self._members, name)).members)
+        return self._properties[name]
+
+    def never_writes_one_of(self, other: "_Case") -> bool:
         if self.values.excludes(other.values):
             return True
         if self.values.types & other.values.types != {"object"}:
             return False
-        if self.names is not None and other.required.difference(self.names):
+        if self._written_names is not None and other.required.difference(self._written_names):
             return True
-        return any(self.properties[name].excludes(other.properties[name]) for name in self.required & other.required)
+        return any(self.values_of(name).excludes(other.values_of(name)) for name in self.required | other.required)
 
 
 def are_exclusive(branches: list[Conjunction], gatherer: Gatherer, closing: bool) -> bool:
     """False if in doubt."""
-    known = [_Branch(branch, gatherer, closing) for branch in branches]
-    if _all_differ([each.values for each in known]):  # an enum whose values have titles
+    cases = [
+        _Case(number, members, gatherer, closing)
+        for number, branch in enumerate(branches)
+        for members in _ways(branch, gatherer)
+    ]
+    if _all_differ([case.values for case in cases]):  # an enum whose values have titles
         return True
-    if all(each.values.types == {"object"} for each in known):
-        for name in set.intersection(*(each.required for each in known)):
-            if _all_differ([each.properties[name] for each in known]):  # a union with a discriminator
+    if all(case.values.types == {"object"} for case in cases):
+        for name in set.intersection(*(case.required for case in cases)):
+            if _all_differ([case.values_of(name) for case in cases]):  # a union with a discriminator
                 return True
-    gatherer.count(len(known) ** 2)
-    return all(one.never_writes_one_of(other) for one, other in permutations(known, 2))
+    gatherer.count(len(cases) ** 2)
+    return all(one.never_writes_one_of(other) for one, other in permutations(cases, 2) if one.branch != other.branch)
+
+
+def _ways(branch: Conjunction, gatherer: Gatherer) -> Iterator[tuple[Schema, ...]]:
+    waiting, seen = [branch], set()
+    while waiting:
+        if (conjunction := waiting.pop()).key not in seen:
+            seen.add(conjunction.key)
+            if conjunction.choices:
+                waiting += gatherer.branches_of(conjunction)
+            else:
+                yield conjunction.members
 
 
 def _all_differ(values: list[_Values]) -> bool:

@@ -10,12 +10,14 @@ class References:
     def __init__(self, root: Any) -> None:
         self._named: dict[str, Any] = {_ROOT: root}
         self._bases: dict[int, str] = {}  # by the id of a schema that has a `$ref`
-        old_draft = isinstance(root, dict) and "draft-04" in str(root.get("$schema"))
+        draft = str(root.get("$schema")) if isinstance(root, dict) else ""
         waiting = [(root, _ROOT)]
         while waiting:
             node, base = waiting.pop()
             if isinstance(node, dict):
-                base = self._note(node, base, node.get("id" if old_draft else "$id"))
+                name = node.get("id" if "draft-04" in draft else "$id")
+                overridden = "draft-0" in draft and "$ref" in node and node is not root  # as it is up to draft 7
+                base = self._note(node, base, None if overridden else name)
                 waiting += [(child, base) for child in node.values()]
             elif isinstance(node, list):
                 waiting += [(child, base) for child in node]

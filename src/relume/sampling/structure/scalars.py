@@ -20,6 +20,7 @@ _LOOKAHEADS = {
     r"(?!.*\.\.)": r"^\.?(?:[^.]+\.)*[^.]*$",
     r"(?!^[-+.]*$)": r"[^-+.]",
 }
+_ZOD_DURATION = r"^P(?:(\d+W)|(?!.*W)(?=\d|T\d)(\d+Y)?(\d+M)?(\d+D)?(T(?=\d)(\d+H)?(\d+M)?(\d+([.,]\d+)?S)?)?)$"
 _PLAIN_LOOKAHEAD = re.compile(r"\(\?=((?:\\.|\[(?:\\.|[^]\\])*\]|[^()[\\|])*)\)(?![*?{])")
 
 
@@ -33,7 +34,10 @@ def scalar_keywords(schema: Schema, lenient: bool) -> Iterator[tuple[str, Any]]:
         elif keyword in _COUNTS:
             yield from _count(keyword, int(value), lenient)
         elif keyword == "format" and value in FORMATS:
-            yield keyword, value
+            # Zod's times have a pattern without the zone that the format asks for. Then the format only annotates.
+            patterns = _without_lookaheads(schema["pattern"]) if "pattern" in schema else []
+            if not patterns or can_match({"format": value, "pattern": patterns[0]}):
+                yield keyword, value
             if value in _FORMAT_LENGTHS:
                 yield "maxLength", _FORMAT_LENGTHS[value]
         elif keyword == "pattern":
@@ -71,7 +75,9 @@ def _count(keyword: str, count: int, lenient: bool) -> Iterator[tuple[str, Any]]
 
 
 def _without_lookaheads(pattern: str) -> list[str]:
-    """Patterns that together mean the same, if the lookaheads are at the start and of the kinds above."""
+    """Patterns that together mean the same, if its lookaheads are of the kinds above."""
+    if pattern == _ZOD_DURATION:
+        return [r"^P(\d+W|(\d+Y)?(\d+M)?(\d+D)?(T(\d+H)?(\d+M)?(\d+([.,]\d+)?S)?)?)$", "[^PT]$"]
     if not pattern.startswith("^(?") or _has_outer_choice(pattern):
         return [pattern]
     patterns, rest = [], pattern[1:]

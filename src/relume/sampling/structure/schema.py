@@ -98,8 +98,7 @@ class _Rewriter:
         return {"allOf": parts} if len(parts) > 1 else parts[0] or True
 
     def _choice(self, conjunction: Conjunction, closing: bool, depth: int) -> Schema:
-        choice, rest = conjunction.choices[0], conjunction._replace(choices=conjunction.choices[1:])
-        branches = [self._gatherer.gather([branch], rest) for branch in choice.branches]
+        choice, branches = conjunction.choices[0], self._gatherer.branches_of(conjunction)
         if choice.exclusive and not self._coerce_one_of and not are_exclusive(branches, self._gatherer, closing):
             raise ValueError("oneOf can be enforced only if its branches differ in a type or a constant; use anyOf")
         return {"anyOf": [self._place(branch, closing, depth) for branch in branches]}
