@@ -4,7 +4,7 @@ import logging
 
 from starlette.exceptions import HTTPException
 
-from relume.types.errors import RelumeError
+from relume.types.errors import BusyError, RelumeError
 
 logger = logging.getLogger("relume")
 
@@ -23,7 +23,7 @@ def as_api_error(error: Exception) -> ApiError:
     if isinstance(error, ApiError):
         return error
     if isinstance(error, RelumeError):
-        return ApiError(str(error))
+        return ApiError(str(error), 429 if isinstance(error, BusyError) else 400)
     if isinstance(error, HTTPException):
         return ApiError(f"{error.detail}; the API is under /v1", error.status_code)
     logger.error("A request failed with %r", error, exc_info=error)
