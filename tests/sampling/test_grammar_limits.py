@@ -87,7 +87,7 @@ NAMES = [f"p{number}" for number in range(8000)]
 @pytest.mark.parametrize(
     ("schema", "cause"),
     [
-        ({"properties": dict.fromkeys(NAMES, True)}, "8,000 optional properties, but the limit is 2,000"),
+        ({"properties": dict.fromkeys(NAMES, True)}, "8,000 optional properties, but the limit is 2,400"),
         ({"properties": dict.fromkeys(NAMES, True), "required": NAMES}, "8,000 properties, but the limit is 5,000"),
         ({"patternProperties": dict.fromkeys(NAMES, True)}, "8,000 patternProperties, but the limit is 100"),
         ({"minItems": 10**9}, "minItems is 1000000000, but the limit is 100,000"),

@@ -32,7 +32,7 @@ def test_a_long_chain_of_references_is_answered(server):
 
 
 def test_too_many_properties_are_refused(server):
-    with pytest.raises(openai.BadRequestError, match="8,000 optional properties, but the limit is 2,000"):
+    with pytest.raises(openai.BadRequestError, match="8,000 optional properties, but the limit is 2,400"):
         ask(server, optional(8000))
 
 

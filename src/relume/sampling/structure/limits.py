@@ -2,7 +2,7 @@
 
 CHARACTERS = 2**22
 PROPERTIES = 5_000  # of one object: llguidance takes a time that grows with their square
-OPTIONAL_PROPERTIES = 2_000
+OPTIONAL_PROPERTIES = 2_400
 PATTERN_PROPERTIES = 100
 PARTS = 100_000  # subschemas and enum values, each counted as often as `allOf`, `anyOf` and `oneOf` repeat it
 ITEMS = 100_000  # minItems and maxItems: llguidance writes a rule for each item
