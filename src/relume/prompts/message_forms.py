@@ -51,7 +51,8 @@ def in_form_of(template: str, message: Message) -> Message:
 
 def function_of(call: dict[str, Any]) -> dict[str, Any]:
     """The part of a call that has its name and arguments. Some callers write those in the call itself."""
-    return function if isinstance(function := call.get("function"), dict) else call
+    inner = call.get("function")
+    return inner if isinstance(inner, dict) else call
 
 
 def with_function(call: dict[str, Any], **changes: Any) -> dict[str, Any]:

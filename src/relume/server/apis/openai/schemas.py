@@ -84,7 +84,7 @@ class Part(Body):
 class CalledFunction(Body):
     _harmless = frozenset({"parsed_arguments"})
     name: str
-    arguments: str
+    arguments: str | dict[str, Any]
 
 
 class PastCall(Body):
