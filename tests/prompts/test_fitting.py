@@ -3,6 +3,7 @@ import re
 import pytest
 
 from relume import ChatHistory, InputError
+from relume.prompts import template_probes
 from tests.support.strict_templates import STRICT_TEMPLATES
 from tests.support.templates import TEMPLATES
 
@@ -167,3 +168,17 @@ def test_what_no_repair_can_show_is_refused(text_of, message, words):
     template = "{% for m in messages if m.role in ('user', 'assistant') %}{{ m.content }}{% endfor %}"
     with pytest.raises(InputError, match=words):
         text_of(template, user("Hi"), message)
+
+
+def test_a_template_that_is_stopped_is_not_tried_again(text_of, monkeypatch):
+    bomb = "{{ 'a' * 10**9 if messages | length > 3 }}{% for m in messages %}{{ m.content }}{% endfor %}"
+    lengths, render = [], template_probes.render_chat
+
+    def counting(template, chat, special_tokens):
+        lengths.append(len(chat["messages"]))
+        return render(template, chat, special_tokens)
+
+    monkeypatch.setattr(template_probes, "render_chat", counting)
+    with pytest.raises(InputError, match="was stopped"):
+        text_of(bomb, *[user("Hi")] * 4)
+    assert sum(length > 3 for length in lengths) == 1

@@ -6,6 +6,7 @@ from functools import lru_cache
 from typing import Any
 
 from relume.text.chat_template import render_chat
+from relume.text.sandbox.meter import TemplateStoppedError
 from relume.types.chat_history import Message
 from relume.types.errors import InputError
 
@@ -104,5 +105,7 @@ def try_rendering(
     chat = {**(variables or {}), "messages": messages, "tools": tools, "add_generation_prompt": True}
     try:
         return render_chat(template, chat, {"bos_token": "", "eos_token": ""})
+    except TemplateStoppedError:
+        raise
     except InputError:
         return ""

@@ -121,8 +121,12 @@ def _references(entry: tuple[object, int]) -> int:
     return sys.getrefcount(entry[0])
 
 
+class TemplateStoppedError(InputError):
+    """The template has used up its budget, so trying it on another form of the chat would only cost as much again."""
+
+
 def _stop(excess: str) -> NoReturn:
-    raise InputError(
+    raise TemplateStoppedError(
         f"the chat template was stopped, since it {excess} for this chat; "
         "supply another with set_chat_template() or --chat-template"
     )
