@@ -98,7 +98,7 @@ RUNAWAYS = {
         SHARED + f"{{{{ {use} }}}}"
         for use in ["n", "n.x == n.y", "n.x in [n.y]", "{n.x: 1}", "{}[n.x]", "{}.get(n.x)", "n.x | tojson", "'' ~ n.x"]
     ]
-    + [f"{TEXT}{{{{ {TOO_LONG[-1]} }}}}"],
+    + [SHARED + "{{ 'a' | reject(n.x) }}", f"{TEXT}{{{{ {TOO_LONG[-1]} }}}}"],
     "deep": [repeated("(n.x,)", times=1000) + "{{ {n.x: 1} }}", repeated("n", times=1) + "{{ n }}"],
 }
 
@@ -159,6 +159,17 @@ def test_the_meter_changes_no_result(template):
 def test_what_a_template_has_dropped_is_not_counted():
     template = repeated("n.x ~ 'a' * 500", start="''") + "{{ n.x }}"  # makes 2.5 million characters on the way
     assert render_chat(template, CHAT, {}) == "a" * 50_000
+
+
+@pytest.mark.usefixtures("small_limits")
+def test_a_search_through_all_later_messages_is_allowed():
+    """As gpt-oss's template makes for each tool call."""
+    template = (
+        "{% for _ in messages %}{% set later = namespace(found=false) %}{% for each in messages[loop.index:] %}"
+        "{% if each.role == 'assistant' and 'tool_calls' not in each %}{% set later.found = true %}{% endif %}"
+        "{% endfor %}{{ later.found | int }}{% endfor %}"
+    )
+    assert render_chat(template, {"messages": [{"role": "assistant"}] * 500}, {}) == "1" * 499 + "0"
 
 
 def test_the_limits_grow_with_the_chat(monkeypatch):

@@ -193,6 +193,13 @@ def _turns(items: Any, steps_each: int, only_looks: bool) -> Any:
     return items
 
 
+def _contains(whole: Any, constant: Any) -> bool:
+    """Mostly a key in a message, which needs no more than the steps of its syntax."""
+    if type(whole) is not dict:
+        prices.search(METER.get(), constant, whole := _listed(whole))
+    return constant in whole
+
+
 def _key(value: Any) -> Any:
     """What is about to be hashed or compared."""
     prices.compare(METER.get(), value)
@@ -203,6 +210,7 @@ _ADDED_FILTERS: dict[str, _Function] = {
     "metered steps": lambda steps: METER.get().spend(steps),
     "metered turns": _turns,
     "metered text": _text,
+    "metered contains": _contains,
     "metered key": _key,
     "metered value": lambda value: METER.get().hold(value),
     "metered concat": lambda *values: MeteredEnvironment.concat(map(_text, values)),

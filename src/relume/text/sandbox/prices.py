@@ -67,6 +67,7 @@ def _each_item(meter: Meter, value: Any, /, *args: Any, **options: Any) -> None:
     """The filter or test that it applies pays for itself. A text among the arguments may be a path of attributes."""
     count = _length(value)
     _items(meter, count)
+    _linear(meter, *args, **options)
     meter.spend(count * sum(len(each) for each in (*args, *options.values()) if isinstance(each, str)))
 
 

@@ -17,8 +17,9 @@ _PAYING = 4  # the steps that paying takes
 def with_meter(tree: nodes.Template) -> nodes.Template:
     for node in [*tree.find_all((nodes.If, *_REPEATED))]:
         if isinstance(node, nodes.If):
-            _pay_on_entry(node.body)
-            _pay_on_entry(node.else_)
+            for branch in (node.body, node.else_):
+                if not all(map(_sets_flag, branch)):
+                    _pay_on_entry(branch)
         elif isinstance(node, nodes.For):
             _pay_for_turns(node)
         elif isinstance(node, _REPEATED):
@@ -27,6 +28,15 @@ def with_meter(tree: nodes.Template) -> nodes.Template:
     _Rewriter().visit(tree)
     tree.set_lineno(1)
     return tree
+
+
+def _sets_flag(node: nodes.Node) -> bool:
+    """As a search does that has found something. It keeps no memory, and is paid for with the branch's test."""
+    return isinstance(node, nodes.Assign) and isinstance(node.target, nodes.NSRef) and _is_short(node.node)
+
+
+def _is_short(node: nodes.Node) -> bool:
+    return isinstance(node, nodes.Const) and not (isinstance(node.value, str) and len(node.value) > COPIED_PER_STEP)
 
 
 def _pay_on_entry(body: list[nodes.Node], more: int = 0) -> None:
@@ -55,6 +65,8 @@ def _steps(node: nodes.Node) -> int:
         return 1 + len(node.value) // COPIED_PER_STEP if isinstance(node.value, str) else 1
     apart = ("body", "else_") if isinstance(node, nodes.If) else ("body",) if isinstance(node, _REPEATED) else ()
     own = ITEM_STEPS if isinstance(node, _KEEPING) else 4 if isinstance(node, _CALLING) else 1
+    if isinstance(node, nodes.If):
+        own += sum(map(_sets_flag, (*node.body, *node.else_)))
     return own + sum(map(_steps, node.iter_child_nodes(exclude=apart)))
 
 
@@ -99,7 +111,9 @@ def _comparison(node: nodes.Compare) -> nodes.Expr:
             operand.expr = _metered("key", operand.expr)
         return node
     if first.op in ("in", "notin"):
-        found = nodes.Test(node.expr, "in", [first.expr], [], None, None)
+        found: nodes.Expr = nodes.Test(node.expr, "in", [first.expr], [], None, None)
+        if _is_short(node.expr):
+            found = _metered("contains", first.expr, node.expr)
         return found if first.op == "in" else nodes.Not(found)
     if not (_is_constant(node.expr) or _is_constant(first.expr)):
         node.expr = _metered("key", node.expr)
