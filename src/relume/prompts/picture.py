@@ -8,11 +8,12 @@ from collections.abc import Iterator
 from contextlib import suppress
 from hashlib import sha256
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, BinaryIO, Self
 
 import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
 
+from relume.prompts.picture_files import SIGNATURE_BYTES, mender_for
 from relume.types.errors import InputError
 from relume.types.settings import brief
 from relume.types.tensor import as_array
@@ -99,7 +100,7 @@ def _read_file(name: str) -> Image.Image:
 def _decode(source: Any, name: str) -> Image.Image:
     try:
         with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
-            image = source if isinstance(source, Image.Image) else Image.open(source, formats=FORMATS)
+            image = source if isinstance(source, Image.Image) else _open(source, name)
             _check_size(*image.size, name)
             return _to_rgb(_upright_copy(image))
     except InputError:
@@ -110,6 +111,21 @@ def _decode(source: Any, name: str) -> Image.Image:
         raise InputError(f"{name} is not a picture that Relume reads; use one of {', '.join(FORMATS)}") from None
     except Exception as error:  # Pillow's decoders have no common error
         raise InputError(f"{name} cannot be decoded ({error!s:.100}); save or download it again") from None
+
+
+def _open(file: BinaryIO, name: str) -> Image.Image:
+    start = file.read(SIGNATURE_BYTES)
+    if not (mender := mender_for(start)):
+        return Image.open(file if file.seekable() else io.BytesIO(start + file.read()), formats=FORMATS)
+    stored = mender(start + file.read())
+    try:
+        image = Image.open(io.BytesIO(stored.mended), formats=FORMATS)
+    except UnidentifiedImageError:
+        raise ValueError("its header is cut off or damaged") from None
+    _check_size(*image.size, name)
+    if not stored.is_whole():
+        raise ValueError("it ends before its last row")
+    return image
 
 
 def _check_size(width: int, height: int, name: str) -> None:
