@@ -68,7 +68,7 @@ def test_the_cache_is_on_by_default_and_says_when_it_writes(relume_command, tiny
         (["caf\udce9"], b"", 1, "Unicode|UTF-8|surrogate"),
         ([], b"\n", 1, "empty"),
         ([], b"caf\xe9", 1, "not UTF-8"),
-        ([], "Hi".encode("utf-16-le"), 1, "not UTF-8"),
+        ([], "Hi".encode("utf-16-le"), 1, "has a NUL character"),
     ],
 )
 def test_a_mistake_gets_one_line(relume_command, tiny_llama, arguments, stdin, status, message):

@@ -77,9 +77,9 @@ def _read_prompt() -> str:
     try:
         text = io.TextIOWrapper(sys.stdin.buffer, encoding="utf-8-sig").read(MAX_PROMPT + 1)
     except UnicodeError:
-        text = "\0"
+        raise InputError("standard input is not UTF-8 text; save the prompt as UTF-8") from None
     if "\0" in text:
-        raise InputError("standard input is not UTF-8 text; save the prompt as UTF-8")
+        raise InputError("standard input has a NUL character; remove it or, if the prompt is UTF-16, save it as UTF-8")
     if len(text) > MAX_PROMPT:
         raise InputError(f"standard input holds over {MAX_PROMPT:,} characters; shorten the prompt")
     return text.rstrip("\n")  # as a shell does for "$(cat file)"

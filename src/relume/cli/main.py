@@ -6,8 +6,9 @@ import io
 import os
 import sys
 from collections.abc import Sequence
+from contextlib import redirect_stdout
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -21,6 +22,7 @@ from relume.cli.info import info
 from relume.cli.models import models
 from relume.cli.serve import serve
 from relume.cli.terminal import note
+from relume.cli.writing_errors import STANDARD_OUTPUT, NamedOutput
 from relume.types.errors import RelumeError
 
 FAILED, MISUSED, INTERRUPTED, PIPE_CLOSED = 1, 2, 130, 141  # the last two are what a shell reports for those signals
@@ -51,13 +53,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if _is_our_process():  # a last search for garbage would be a tenth of a short run
         atexit.register(gc.freeze)
     given = list(sys.argv[1:] if arguments is None else arguments)
-    command = typer.main.get_command(app)
+    output: Any = sys.stdout if sys.stdout is None or sys.stdout.isatty() else NamedOutput(sys.stdout)
     try:
-        with command.make_context("relume", given or ["--help"]) as context:
-            command.invoke(context)
-        print(end="", flush=True)
-    except typer.Exit as ending:
-        return ending.exit_code
+        with redirect_stdout(output):
+            status = _run(given or ["--help"])
+            print(end="", flush=True)
     except (KeyboardInterrupt, typer.Abort):
         note("", dim=False)
         return INTERRUPTED
@@ -70,11 +70,21 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except RelumeError as error:
         return _fail(str(error))
     except OSError as error:
-        if not error.filename:
+        if error.filename in (None, STANDARD_OUTPUT):
             _drop_output()
         return _fail(f"{error.filename}: {error.strerror}" if error.filename else error.strerror or str(error))
     except MemoryError:
         return _fail("out of memory; take a smaller model, or try --quantize q4_0 or --max-context")
+    return status
+
+
+def _run(arguments: list[str]) -> int:
+    command = typer.main.get_command(app)
+    try:
+        with command.make_context("relume", arguments) as context:
+            command.invoke(context)
+    except typer.Exit as ending:
+        return ending.exit_code
     return 0
 
 

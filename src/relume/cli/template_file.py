@@ -20,9 +20,9 @@ def read_template(path: Path) -> str:
     except OSError as error:
         raise ConfigError(f"--chat-template takes a file, and {path!s:.100} cannot be read: {error.strerror}") from None
     except UnicodeError:
-        text = "\0"
+        raise ConfigError(f"{path} is not UTF-8 text; save the chat template as UTF-8") from None
     if "\0" in text:
-        raise ConfigError(f"{path} is not UTF-8 text; save the chat template as UTF-8")
+        raise ConfigError(f"{path} has a NUL character; remove it or, if the file is UTF-16, save it as UTF-8")
     if len(text) > _MAX_CHARACTERS:
         raise ConfigError(f"{path} has over {_MAX_CHARACTERS:,} characters; give a chat template")
     for start, wrapper in _WRAPPERS.items():

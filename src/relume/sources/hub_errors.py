@@ -1,8 +1,10 @@
 """Turn a failure of the hub's client into one line, with what the hub said."""
 
+import errno
 import re
 from typing import Any
 
+from relume.sources.hub_cache import cache_folder
 from relume.sources.hub_name import HubName
 from relume.types.errors import ModelError
 
@@ -25,6 +27,11 @@ def explain(name: HubName, error: BaseException, file: str | None = None) -> Hub
         return HubError(f"{_not_shown(name)}; check the spelling")
     if isinstance(error, errors.HfHubHTTPError):
         return _explain_answer(name, error, file)
+    if file and isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return HubError(
+            f"{file} of {name.label} cannot be written to {cache_folder()}: {error.strerror}; "
+            "make room there, or set HF_HOME to another folder"
+        )
     cause = _one_line(str(error).strip().partition("\n")[0]) or type(error).__name__
     if file:
         return UnreachableError(f"downloading {name.label} failed ({cause}); check the network and disk, then retry")

@@ -49,6 +49,7 @@ def batch(
 ) -> None:
     """Answer every row of a file, in order. Run it again to go on where it stopped."""
     from relume.cli.batch.running import Answerer
+    from relume.cli.batch.watching import InputWatch
     from relume.cli.batch.writing import hash_files, hash_settings, open_output
     from relume.loading.vetting import find_model
     from relume.runtime.core import Core
@@ -58,6 +59,8 @@ def batch(
     fields = generation.fields(default_seed=0)
     properties = read_properties((), (), options.properties() | template_property(chat.chat_template))
     input_file = InputFile(source, input_format, column, id_column, encoding, image_column)
+    input_file.require_regular()
+    watch = InputWatch(source)
     total = sum(1 for _ in input_file)  # a fault of the whole file shows now, not hours later
     if all(row.error for row in input_file):
         first = next((f": in row 1, {row.error}" for row in input_file), "")
@@ -82,6 +85,7 @@ def batch(
         return Answerer(core, fields, chat, raw)
 
     with open_output(output, hash_files(weights), hash_settings(settings)) as out, ExitStack() as stack:
+        stack.enter_context(watch.blamed_for_faults())
         out.resume(rows := iter(input_file))
         earlier, tokens, started = out.rows, 0, perf_counter()
         if earlier:
@@ -108,8 +112,13 @@ def batch(
                 warn_of_no_template(model)
             started = perf_counter()
             for row, answer in _with_progress(answers, earlier, total):
+                watch.check()
                 out.write(row, answer)
                 tokens += answer.generated_tokens
+        out.finish()
+        watch.check(thoroughly=True)
+        if out.rows != total:  # it was read while it was being saved again
+            raise watch.error()
     if out.errors == out.rows:
         raise InputError(f'no row could be answered; see "error" in {output}')
     failed = f', {out.errors} of them with an "error"' if out.errors else ""

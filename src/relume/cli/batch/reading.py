@@ -72,9 +72,12 @@ class InputFile:
     encoding: str = "utf-8-sig"
     image_column: str | None = None  # "image" if there is one; "" for none
 
-    def __iter__(self) -> Iterator[InputRow]:
+    def require_regular(self) -> None:
         if not self.path.is_file():
             raise InputError(f"{self.path} {'is not a regular file' if self.path.exists() else 'does not exist'}")
+
+    def __iter__(self) -> Iterator[InputRow]:
+        self.require_regular()
         kind = self.format or _SUFFIXES.get(self.path.suffix.lower(), Format.TEXT)
         read = {Format.TEXT: self._text_rows, Format.JSONL: self._json_rows, Format.CSV: self._csv_rows}[kind]
         folder = self.path.absolute().parent
@@ -91,9 +94,12 @@ class InputFile:
             with self.path.open(encoding=self.encoding) as file:
                 if file.read(1) != "\ufeff":  # "utf-8" and "utf-16-le" leave the byte-order mark in
                     file.seek(0)
-                while line := file.readline(MAX_LINE + 1):
+                for number, line in enumerate(iter(lambda: file.readline(MAX_LINE + 1), ""), 1):
                     if "\0" in line:
-                        raise InputError(advice)
+                        raise InputError(
+                            f"{self.path} has a NUL character in line {number}; "
+                            "remove it or, if the file is UTF-16, pass --encoding utf-16-le"
+                        )
                     if len(line) > MAX_LINE:
                         raise InputError(f"{self.path} has a line of over {MAX_LINE:,} characters; shorten it")
                     yield line

@@ -7,7 +7,9 @@ here, and how the hashes are computed, stay as they are for version 1.
 import hashlib
 import json
 import os
+import shutil
 import sys
+import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
@@ -17,6 +19,7 @@ from typing import Any, BinaryIO
 import xxhash
 
 from relume.cli.batch.reading import MAX_LINE, InputRow
+from relume.cli.writing_errors import writing_to
 from relume.types.errors import InputError
 
 VERSION = 1
@@ -63,21 +66,22 @@ class OutputFile:
         self._path, self._file = path, file
         self._hashes = {"model_hash": model_hash, "settings_hash": settings_hash}
         self.rows = self.errors = 0
+        self._size, self._digest = 0, xxhash.xxh3_64()  # of what the file should hold
 
     def resume(self, rows: Iterator[InputRow]) -> None:
         """Take from `rows` those that the file answers, and drop a torn last line. A refusal changes nothing."""
         self._file.seek(0)
-        end = 0
         while line := self._file.readline(16 * MAX_LINE):
             written = line.rstrip(b"\0")  # a power cut can leave zeros in place of the last bytes
             if not line.endswith(b"\n") and (written or self.rows) and _OPENING.startswith(written[: len(_OPENING)]):
-                self._file.truncate(end)
+                with writing_to(self._path):
+                    self._file.truncate(self._size)
                 return
             if line.strip():
                 self._check(line, next(rows, None))
-            end += len(line)
+            self._expect(line)
             if not line.endswith(b"\n"):
-                self._file.write(b"\n")
+                self._append(b"\n")
 
     def _check(self, line: bytes, row: InputRow | None) -> None:
         try:
@@ -113,17 +117,67 @@ class OutputFile:
         if answer.error is None and (pictures := _hash_pictures(row)):
             record["pictures_hash"] = pictures
         line = json.dumps(record, ensure_ascii=False, separators=(",", ":")) + "\n"
-        self._file.write(line.encode(errors="backslashreplace"))  # half an emoji in an id stays a JSON escape
-        self._file.flush()
+        if os.fstat(self._file.fileno()).st_size != self._size:
+            raise self._changed()
+        self._append(line.encode(errors="backslashreplace"))  # half an emoji in an id stays a JSON escape
         self.rows += 1
         self.errors += answer.error is not None
+        if not self._is_in_place():
+            raise self._gone()
+
+    def finish(self) -> None:
+        """Make the rows durable, and check that the file holds just them."""
+        with writing_to(self._path):
+            os.fsync(self._file.fileno())
+        if not self._is_in_place():
+            raise self._gone()
+        if hash_files([self._path]) != self._digest.hexdigest():
+            raise self._changed()
+
+    def rescue(self) -> Path | None:
+        """A file that has lost its name can be read for as long as it is open. Returns its copy, if it needed one."""
+        if self._is_in_place() or not self._size:
+            return None
+        folder = self._path.parent if self._path.parent.is_dir() else None
+        descriptor, name = tempfile.mkstemp(self._path.suffix, f"{self._path.stem[:50]}-rescued-", folder)
+        with writing_to(name), os.fdopen(descriptor, "wb") as copy:
+            self._file.seek(0)
+            shutil.copyfileobj(self._file, copy)
+        return Path(name)
+
+    def _append(self, data: bytes) -> None:
+        with writing_to(self._path):
+            self._file.write(data)
+            self._file.flush()
+        self._expect(data)
+
+    def _expect(self, data: bytes) -> None:
+        self._size += len(data)
+        self._digest.update(data)
+
+    def _is_in_place(self) -> bool:
+        try:
+            return os.path.samestat(os.fstat(self._file.fileno()), self._path.stat())
+        except (FileNotFoundError, NotADirectoryError):
+            return False
+
+    def _gone(self) -> InputError:
+        return InputError(f"{self._path} was deleted, moved or replaced while the batch ran")
+
+    def _changed(self) -> InputError:
+        return InputError(
+            f"{self._path} was changed by another program while the batch ran; "
+            "run the command again to check it and go on"
+        )
 
 
 @contextmanager
 def open_output(path: Path, model_hash: str, settings_hash: str) -> Iterator[OutputFile]:
     if path.exists() and not path.is_file():
         raise InputError(f"{path} is not a regular file; name a file for the output")
-    with path.open("a+b") as file:
+    file = path.open("a+b")
+    output = OutputFile(path, file, model_hash, settings_hash)
+    try:
         if sys.platform != "win32":
             import fcntl
 
@@ -131,5 +185,11 @@ def open_output(path: Path, model_hash: str, settings_hash: str) -> Iterator[Out
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
                 raise InputError(f"another batch is writing to {path}; wait for it to end") from None
-        yield OutputFile(path, file, model_hash, settings_hash)
-        os.fsync(file.fileno())
+        yield output
+    except InputError as error:
+        if copy := output.rescue():
+            raise InputError(f"{error}; its rows are saved in {copy}, so give that as --output to go on") from None
+        raise
+    finally:
+        with suppress(OSError):  # closing tries a failed write again, and its error would hide the one with the name
+            file.close()
