@@ -79,6 +79,7 @@ class PicturePrompter:
         without_tiles, _ = _replace(text, signs, ["".join(tiling.texts) for tiling in tilings], [])
         placeholder, spelling = self._placeholder(without_tiles)
         text, offsets = _replace(text, signs, [spelling.join(tiling.texts) for tiling in tilings], offsets)
+        self.tokenizer.refuse_overflow(text, self.context_length)
         tokens, positions = encode(text, offsets)
         tiles = [tile for pair in zip(in_order, tilings, strict=True) for tile in self._tiles(*pair)]
         tokens, positions = _make_room(tiles, tokens, placeholder, positions)

@@ -23,6 +23,7 @@ class Prompter:
     picture_prompter: "Callable[[], PicturePrompter]"  # called only when there is a picture: it loads the tower
     allow_control_tokens: bool = False  # whether the text of a message may spell them
     find_boundaries: bool = False
+    context_length: int | None = None  # if given, a text that is far too long is refused before all of it is encoded
 
     def encode(self, given: Input, templated: bool) -> Prompt:
         """With `templated`, a text becomes a user's message if the model has a chat template."""
@@ -36,6 +37,8 @@ class Prompter:
         if isinstance(given, Illustrated):
             return self.picture_prompter().encode_text(given)
         started = perf_counter()
+        if self.context_length:
+            self.tokenizer.refuse_overflow(given, self.context_length)
         tokens = self.tokenizer.encode_ids(given)
         return Prompt(tokens, tokenization=perf_counter() - started)
 
@@ -58,6 +61,8 @@ class Prompter:
 
         started = perf_counter()
         text = render(messages)
+        if self.context_length and not pictures:  # with them, the text is not yet the prompt's
+            self.tokenizer.refuse_overflow(text, self.context_length)
         offsets = boundary_offsets(text, messages, render) if self.find_boundaries else []
         rendered = perf_counter()
         if pictures:

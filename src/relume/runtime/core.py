@@ -49,7 +49,11 @@ class Core:
         self.draft_report = draft.report if draft else LoadReport() if properties.prompt_lookup else None
         self._warn_of_drafts = self.draft_report is None
         self.prompter = Prompter(
-            self.tokenizer, self.tower.prompter, properties.allow_control_tokens, self.engine.uses_boundaries
+            self.tokenizer,
+            self.tower.prompter,
+            properties.allow_control_tokens,
+            self.engine.uses_boundaries,
+            self.context_length,
         )
         self.default_config = GenerationConfig.from_model_defaults(model.generation_defaults)
         if properties.prompt_lookup:
@@ -101,7 +105,10 @@ class Core:
         if structure and structure.grammar is None and prompt.templating is not None:  # a grammar may spell its own
             prompt = replace(prompt, tokens=prompt.tokens + self.answer_format.answer_header)
         decoder: bool | IncrementalDecoder = text
-        if text and prompt.templating is not None and (form := self.answer_format).opens_thought(prompt.tokens):
+        if prompt.templating is None:
+            if (text or config.stop_strings) and not config.echo:  # the answer goes on from the prompt's last word
+                decoder = IncrementalDecoder(self.tokenizer, mid_text=True)
+        elif text and (form := self.answer_format).opens_thought(prompt.tokens):
             # Were the thought's closer hidden as a control token, nothing would tell the thought from the answer.
             decoder = IncrementalDecoder(self.tokenizer, shown=form.marker_tokens(with_tools=False))
         return self.engine.submit(replace(prompt.submission(config, text=decoder), caller=caller))

@@ -1,6 +1,7 @@
 """What a chat needs in any API: limits, a prompt whose answer can be read, and the effort of reasoning."""
 
 import json
+from dataclasses import replace
 from typing import Any
 
 from relume.answers.answer_format import AnswerFormat
@@ -12,7 +13,7 @@ from relume.server.errors import ApiError
 from relume.types.chat_history import ChatHistory
 
 
-def encode_chat(core: Core, form: AnswerFormat, chat: ChatHistory) -> Prompt:
+def encode_chat(core: Core, form: AnswerFormat, chat: ChatHistory, must_fit: bool = True) -> Prompt:
     """A picture in `chat` must be bytes: a string would be opened as a path."""
     if not core.tokenizer.chat_template:
         raise ApiError(
@@ -26,7 +27,9 @@ def encode_chat(core: Core, form: AnswerFormat, chat: ChatHistory) -> Prompt:
         raise ApiError(f"the chat has {pictures} pictures, but the limit is {limits.PICTURES}", param="messages")
     text = json.dumps([messages, chat.get_extra_context()], ensure_ascii=False, default=lambda picture: None)
     limits.check_text_length(len(text), core.context_length, "messages")
-    return core.prompter.encode_chat(chat, tools_as_text=form.own_tool_format is None)
+    prompter = core.prompter if must_fit else replace(core.prompter, context_length=None)
+    with limits.reporting_overflow("messages"):
+        return prompter.encode_chat(chat, tools_as_text=form.own_tool_format is None)
 
 
 def reasoning_variables(template: str, effort: str | None) -> dict[str, Any]:

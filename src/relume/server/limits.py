@@ -1,9 +1,12 @@
 """The most that one request may bring."""
 
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from relume.server.errors import ApiError
+from relume.types.errors import ContextLengthError
 
 BODY_BYTES = 32 * 2**20
 TEXT_CHARACTERS = 2**21  # of all prompts or messages: about half a million tokens
@@ -32,6 +35,15 @@ def check_text_length(characters: int, context_length: int, param: str) -> None:
             f"and the context holds {context_length} tokens; shorten it"
         )
         raise ApiError(message, param=param, code="context_length_exceeded")
+
+
+@contextmanager
+def reporting_overflow(param: str) -> Iterator[None]:
+    """A text that is far too long is refused while it is encoded."""
+    try:
+        yield
+    except ContextLengthError as error:
+        raise ApiError(str(error), param=param, code="context_length_exceeded") from error
 
 
 def check_prompt(tokens: list[int], context_length: int, vocab_size: int, param: str) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 
 from tokenizers import Encoding, Tokenizer, normalizers
 
+from relume.text import overflow
 from relume.text.control import ControlTokens
 from relume.text.excerpts import Excerpts
 from relume.text.markers import shown_markers
@@ -86,6 +87,10 @@ class Codec:
             return end
 
         return encoding.ids, [bisect_left(range(len(encoding)), offset, key=end_of) for offset in offsets]
+
+    def overflowing_start(self, text: str, context_length: int) -> int | None:
+        tokens = overflow.overflowing_start(text, context_length, lambda start: len(self._encode_bare(start)))
+        return tokens if tokens and overflow.reads_from_the_left(self._library) else None
 
     def _encode_bare(self, text: str, with_offsets: bool = False) -> Encoding:
         if not isinstance(text, str):

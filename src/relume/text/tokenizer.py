@@ -13,7 +13,7 @@ from relume.text.incremental import IncrementalDecoder
 from relume.text.settings import TokenizerSettings
 from relume.text.spec import TokenizerSpec, read_tokenizer_spec
 from relume.types.chat_history import ChatHistory
-from relume.types.errors import ConfigError, InputError
+from relume.types.errors import ConfigError, ContextLengthError, InputError
 from relume.types.settings import brief, require, unknown_name
 from relume.types.tensor import Tensor, TokenizedInputs, as_array, token_rows
 
@@ -73,6 +73,14 @@ class Tokenizer:
     def encode_ids(self, text: str, add_special_tokens: bool = True) -> list[int]:
         """The ids of one text. Control tokens written in it are read as such."""
         return self._codec.encode([text], add_special_tokens)
+
+    def refuse_overflow(self, text: str, context_length: int) -> None:
+        """Spares encoding all of a text that is far too long. One that passes may still be too long."""
+        if isinstance(text, str) and (tokens := self._codec.overflowing_start(text, context_length)):
+            raise ContextLengthError(
+                f"the prompt's beginning alone has {tokens} tokens, but the maximum context length is "
+                f"{context_length} tokens; shorten the prompt"
+            )
 
     @overload
     def decode(self, tokens: Sequence[int], skip_special_tokens: bool = True) -> str: ...

@@ -17,5 +17,9 @@ class InputError(RelumeError):
     """A prompt, chat or picture cannot be used."""
 
 
+class ContextLengthError(InputError):
+    """A text is too long for the context, as its beginning alone has shown."""
+
+
 class BusyError(RelumeError):
     """A request is sound, but others have taken what it needs. It may be tried again."""

@@ -108,6 +108,15 @@ def test_a_bad_request(server, path, body, param, words):
     assert (server.metric("prompt_tokens_total"), server.metric("requests_running")) == (before, 0)
 
 
+def test_a_text_far_over_the_context_is_refused_early_but_can_be_counted(server):
+    messages = [{"role": "user", "content": "word " * 10_000}]
+    for path, param, value in ((CHAT, "messages", messages), ("/v1/completions", "prompt", "word " * 10_000)):
+        status, answer = server.call(path, {param: value})
+        assert (status, answer["error"]["code"], answer["error"]["param"]) == (400, "context_length_exceeded", param)
+        assert "beginning alone" in answer["error"]["message"]
+        assert server.call("/tokenize", {param: value})[1]["count"] >= 10_000
+
+
 def test_the_client_raises_its_own_errors(server):
     with pytest.raises(openai.BadRequestError) as refusal:
         server.chat([{"role": "user", "content": "x" * 600}])

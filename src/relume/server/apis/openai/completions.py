@@ -32,7 +32,8 @@ def completion_generation(core: Core, data: bytes) -> Generation:
         message = f"{len(inputs)} prompts with n={body.n} are over the limit of {limits.SEQUENCES} answers; send fewer"
         raise ApiError(message, param="prompt")
     limits.check_text_length(sum(len(each) for each in inputs if isinstance(each, str)), core.context_length, "prompt")
-    prompts = [core.encode(each, templated=False) for each in inputs]
+    with limits.reporting_overflow("prompt"):
+        prompts = [core.encode(each, templated=False) for each in inputs]
     for prompt in prompts:
         limits.check_prompt(prompt.tokens, core.context_length, tokenizer.vocab_size, "prompt")
     schema = answer_schema(body.response_format)

@@ -57,7 +57,7 @@ class OpenAiApi:
             tokens = core.tokenizer.encode_ids(body.prompt, body.add_special_tokens)
         elif body.messages and given <= {"messages", "tools", "chat_template_kwargs"}:
             tokens = encode_chat(
-                core, self._form, read_chat(body.messages, body.tools, body.chat_template_kwargs)
+                core, self._form, read_chat(body.messages, body.tools, body.chat_template_kwargs), must_fit=False
             ).tokens
         else:
             raise ApiError("give prompt (with add_special_tokens), or messages (with tools and chat_template_kwargs)")
