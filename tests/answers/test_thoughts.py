@@ -9,7 +9,6 @@ from relume.answers.formats import HARMONY, HERMES, THINK
 from relume.answers.plain_thoughts import PlainThoughts
 from relume.answers.reader import AnswerReader
 from relume.server.chat import reasoning_variables
-from relume.server.errors import ApiError
 from tests.server.apis.openai.test_tools import OSLO, TOOLS, YES, answer
 from tests.support.server import HELLO, Actor, core_of, make_tokenizer, scripted
 from tests.support.templates import template
@@ -74,8 +73,7 @@ def test_the_end_of_a_turn_of_phi_3_is_no_marker_of_a_thought(tmp_path):
 
 
 def test_a_thought_that_has_no_switch_cannot_be_turned_off():
-    with pytest.raises(ApiError, match="no such reasoning_effort"):
-        reasoning_variables("[THINK]", "none")
+    assert reasoning_variables("[THINK]", "none") == {}
 
 
 @pytest.mark.parametrize(("text", "ending"), [(f"{{# {ANALYSIS} #}}", FINAL), ("", "")])

@@ -169,7 +169,7 @@ def environment():
 
 
 def server(pipeline):
-    service = Service(pipeline._core, None, 1)
+    service = Service(pipeline._core, None, 1, 2**30)
     with contextlib.closing(service.engine_loop), TestClient(service.app) as client:
         for route in service.app.routes:
             yield f"route {route.path}", sorted(route.methods)
@@ -192,7 +192,7 @@ def fields(path, body):
     def walk(path, node):
         if "$ref" in node:
             yield from walk(path, schema["$defs"][node["$ref"].rpartition("/")[2]])
-        for choice in node.get("anyOf", ()):
+        for choice in (*node.get("anyOf", ()), *node.get("oneOf", ())):
             yield from walk(path, choice)
         values = node.get("enum", [node["const"]] if "const" in node else [])
         yield path, [json.dumps(value) for value in values] or [node.get("type") != "null" and node.get("type")]

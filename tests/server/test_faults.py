@@ -64,8 +64,10 @@ def test_slow_preparation_holds_up_no_stream_and_its_client_may_leave(server):
     connection.close()
     server.actor.learn("Still here")
     assert "".join(chunk.choices[0].text for chunk in server.complete(stream=True)) == "Still here"
+    until(lambda: server.metric("errors_total", status="499") == 1)
     release.set()
-    until(lambda: server.metric("requests_total", outcome="cancelled") == 1)
+    until(lambda: server.metric("queue_memory_bytes") == 0)
+    assert server.metric("requests_total") == 1  # the other never reached the engine
 
 
 def test_a_long_prompt_shares_each_step_with_a_running_stream(server):

@@ -23,6 +23,7 @@ import relume
 from relume.runtime.core import Core
 from relume.runtime.properties import Properties
 from relume.server.app import Service
+from relume.server.connection import Connection
 from tests.support.fake_engine import FakeModel
 from tests.support.tiny_tokenizer import CHAT_TEMPLATE, EOS_ID, write_hf_tokenizer
 
@@ -85,7 +86,8 @@ class Server:
         return sum(self.samples(name, **labels))
 
     def until_idle(self):
-        until(lambda: not any(map(self.metric, ("requests_running", "requests_waiting", "kv_cache_usage_ratio"))))
+        held = "requests_running", "requests_waiting", "kv_cache_usage_ratio", "queue_memory_bytes"
+        until(lambda: not any(map(self.metric, held)))
 
 
 @contextmanager
@@ -152,19 +154,19 @@ def core_of(actor):
 
 
 @contextmanager
-def scripted(tokenizer, api_key=None, max_queue=8):
+def scripted(tokenizer, api_key=None, max_queue=8, queue_bytes=2**31):
     """The application over an `Actor`, which the server has as `actor`."""
     actor = Actor(tokenizer)
-    with hosting(core_of(actor), api_key, max_queue) as server:
+    with hosting(core_of(actor), api_key, max_queue, queue_bytes) as server:
         server.actor = actor
         yield server
 
 
 @contextmanager
-def hosting(core, api_key=None, max_queue=8):
+def hosting(core, api_key=None, max_queue=8, queue_bytes=2**31):
     """The application in a thread of this process."""
-    service = Service(core, api_key, max_queue)
-    runner = uvicorn.Server(uvicorn.Config(service.app, lifespan="off", ws="none", log_config=None))
+    service = Service(core, api_key, max_queue, queue_bytes)
+    runner = uvicorn.Server(uvicorn.Config(service.app, lifespan="off", ws="none", http=Connection, log_config=None))
     with socket.create_server(("127.0.0.1", 0)) as listener:
         thread = threading.Thread(target=runner.run, args=([listener],), daemon=True)
         thread.start()

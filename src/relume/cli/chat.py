@@ -43,7 +43,7 @@ def chat(
     from relume.runtime.core import Core
     from relume.runtime.properties import read_properties
 
-    fields = generation.fields(default_seed=int.from_bytes(os.urandom(4)))
+    fields = generation.fields()
     properties = options.properties(lookup_by_default=True) | template_property(chat_options.chat_template)
     core = Core.load(model, read_properties((), (), properties))
     options.report(core.load_report)

@@ -1,7 +1,6 @@
 """`relume generate`: one answer, streamed."""
 
 import io
-import os
 import sys
 from typing import Annotated
 
@@ -42,7 +41,7 @@ def generate(
     from relume.pipelines.vlm import VLMPipeline
 
     chat.refuse_with(raw)
-    fields = generation.fields(default_seed=int.from_bytes(os.urandom(4)))
+    fields = generation.fields()
     properties = options.properties(lookup_by_default=True) | template_property(chat.chat_template)
     text = _read_prompt() if prompt is None else prompt
     if not text:

@@ -1,6 +1,7 @@
 """The options that several commands share, each declared once."""
 
 import inspect
+import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, is_dataclass
 from functools import wraps
@@ -18,6 +19,7 @@ from relume.types.structured_output import StructuredOutputConfig
 
 _MODEL, _GENERATION, _RAY = "Model", "Generation", "Ray"  # the panels of --help
 _PICTURES = "Pictures"
+RANDOM_SEED = -1
 
 
 def _option(panel: str, text: str, *names: str, **settings: Any) -> Any:
@@ -219,7 +221,7 @@ class GenerationOptions:
     top_p: Annotated[float | None, _option(_GENERATION, "Sample from the likeliest tokens with this mass.")] = None
     top_k: Annotated[int | None, _option(_GENERATION, "Sample from this many of the likeliest tokens.")] = None
     min_p: Annotated[float | None, _option(_GENERATION, "Sample from tokens this likely beside the best.")] = None
-    seed: Annotated[int | None, _option(_GENERATION, "Makes sampling repeatable.", min=0)] = None
+    seed: Annotated[int | None, _option(_GENERATION, "Makes sampling repeatable; -1 is random.", min=-1)] = None
     repetition_penalty: Annotated[float | None, _option(_GENERATION, "Above 1, discourages repeated tokens.")] = None
     presence_penalty: Annotated[float | None, _option(_GENERATION, "Taken off a used token, once.")] = None
     frequency_penalty: Annotated[float | None, _option(_GENERATION, "Taken off a token for each use.")] = None
@@ -227,7 +229,7 @@ class GenerationOptions:
     json_schema: Annotated[str | None, _option(_GENERATION, "Answer by this JSON schema, or that in this file.")] = None
     regex: Annotated[str | None, _option(_GENERATION, "Answer with a match of this regular expression.")] = None
 
-    def fields(self, default_seed: int) -> dict[str, Any]:
+    def fields(self, default_seed: int = RANDOM_SEED) -> dict[str, Any]:
         """The keywords for `generate`. They are checked here, so that a mistake costs no load."""
         from relume.types.generation_config import GenerationConfig
 
@@ -238,7 +240,8 @@ class GenerationOptions:
         elif fields := fields | self._given("temperature"):
             fields["do_sample"] = True
         fields |= self._given("max_new_tokens", "repetition_penalty", "presence_penalty", "frequency_penalty")
-        fields["rng_seed"] = default_seed if self.seed is None else self.seed
+        seed = default_seed if self.seed is None else self.seed
+        fields["rng_seed"] = int.from_bytes(os.urandom(4)) if seed == RANDOM_SEED else seed
         if self.stop:
             fields["stop_strings"] = sorted(set(self.stop))
         if self.json_schema is not None or self.regex is not None:

@@ -48,6 +48,7 @@ def serve(
     port: Annotated[int, Option(help="0 takes a free one.", min=0, max=65535)] = 8000,
     api_key: Annotated[str | None, Option(help="Clients must send this.", envvar="RELUME_API_KEY")] = None,
     max_queue: Annotated[int, Option(help="The most requests under way; more get status 429.", min=1)] = 256,
+    queue_memory: Annotated[int, Option(help="The most MiB that all requests under way may hold.", min=16)] = 2048,
     grace: Annotated[int, Option(help="The seconds that running answers get after SIGTERM.", min=0)] = 20,
     chat_template: ChatTemplate = None,
     engine: EngineOptions,
@@ -69,6 +70,7 @@ def serve(
     scheduler = engine.scheduler_config(options.kv_cache_size)
     keywords = options.properties(lookup_by_default=True) | template_property(chat_template)
     properties = read_properties((), (), keywords | {"scheduler_config": scheduler})
+    queue_bytes = queue_memory * 2**20
     with process.listen(host, port) as listener, ExitStack() as stack:
         if ray.replicas:
             from relume.server.cluster.launch import on_ray
@@ -77,12 +79,12 @@ def serve(
             from relume.server.cluster.proxy import deployed
 
             name, report = replicas.try_one(lambda core: (core.name, core.load_report))
-            proxy = stack.enter_context(deployed(replicas, api_key, max_queue, options.verbose))
+            proxy = stack.enter_context(deployed(replicas, api_key, max_queue, queue_bytes, options.verbose))
             app: Any = proxy
             cancel_all = proxy.cancel_all
         else:
             core = Core.load(model, properties)
-            name, report, service = core.name, core.load_report, Service(core, api_key, max_queue)
+            name, report, service = core.name, core.load_report, Service(core, api_key, max_queue, queue_bytes)
             stack.callback(service.engine_loop.close)
             app, cancel_all = service.app, service.engine_loop.cancel_all
             process.share_the_gil()

@@ -11,6 +11,7 @@ from relume.runtime.core import Core
 from relume.server.apis.openai.errors import error_response
 from relume.server.apis.openai.routes import OpenAiApi
 from relume.server.auth import check_key
+from relume.server.budget import MemoryBudget
 from relume.server.engine_loop import EngineLoop
 from relume.server.errors import ApiError, as_api_error
 from relume.server.page import page_routes
@@ -25,11 +26,11 @@ Endpoint = Callable[[Request], Awaitable[Response]]
 class Service:
     """One model behind the ASGI application `app`."""
 
-    def __init__(self, core: Core, api_key: str | None, max_queue: int) -> None:
+    def __init__(self, core: Core, api_key: str | None, max_queue: int, queue_bytes: int) -> None:
         self._api_key = api_key
         core.tokenizer.warm_up()
         _index_vocabulary(core)
-        self.engine_loop = EngineLoop(core.engine, max_queue)
+        self.engine_loop = EngineLoop(core.engine, max_queue, MemoryBudget(queue_bytes))
         self.app = app = FastAPI(openapi_url=None)
         for kind in (RelumeError, HTTPException, Exception):
             app.add_exception_handler(kind, self._error)

@@ -10,10 +10,14 @@ from relume.prompts.prompt import Prompt
 from relume.runtime.core import Core
 from relume.server import limits
 from relume.server.errors import ApiError
+from relume.server.pictures import expect_pictures, keep_small
+from relume.server.preparation import Preparation
 from relume.types.chat_history import ChatHistory
 
 
-def encode_chat(core: Core, form: AnswerFormat, chat: ChatHistory, must_fit: bool = True) -> Prompt:
+def encode_chat(
+    core: Core, form: AnswerFormat, chat: ChatHistory, preparation: Preparation, must_fit: bool = True
+) -> Prompt:
     """A picture in `chat` must be bytes: a string would be opened as a path."""
     if not core.tokenizer.chat_template:
         raise ApiError(
@@ -21,24 +25,28 @@ def encode_chat(core: Core, form: AnswerFormat, chat: ChatHistory, must_fit: boo
             param="messages",
         )
     messages = chat.get_messages()
-    limits.check_schema_size(chat.get_tools(), "tools")
+    tools = limits.check_schema_size(chat.get_tools(), "tools")
     parts = [part for message in messages if isinstance(message["content"], list) for part in message["content"]]
-    if (pictures := sum(part["type"] == "image" for part in parts)) > limits.PICTURES:
-        raise ApiError(f"the chat has {pictures} pictures, but the limit is {limits.PICTURES}", param="messages")
+    if len(files := [part["image"] for part in parts if part["type"] == "image"]) > limits.PICTURES:
+        raise ApiError(f"the chat has {len(files)} pictures, but the limit is {limits.PICTURES}", param="messages")
     text = json.dumps([messages, chat.get_extra_context()], ensure_ascii=False, default=lambda picture: None)
     limits.check_text_length(len(text), core.context_length, "messages")
+    preparation.expect_text(len(text) + tools, core.context_length if must_fit and not files else None)
+    pixels = expect_pictures(files, preparation) if files else 0
     prompter = core.prompter if must_fit else replace(core.prompter, context_length=None)
     with limits.reporting_overflow("messages"):
-        return prompter.encode_chat(chat, tools_as_text=form.own_tool_format is None)
+        prompt = prompter.encode_chat(chat, tools_as_text=form.own_tool_format is None)
+    if prompt.pictures:
+        keep_small(prompt.pictures, pixels, preparation)
+    return prompt
 
 
 def reasoning_variables(template: str, effort: str | None) -> dict[str, Any]:
-    """The template's variables that ask for this effort."""
+    """The template's variables that ask for this effort: none if it has no way to."""
     if effort is None:
         return {}
     if "reasoning_effort" in template:
         return {"reasoning_effort": effort}
     if effort == "none" and ("enable_thinking" in template or not thought_format_of(template)):
         return {"enable_thinking": False}
-    message = "this model's template has no such reasoning_effort; leave it out"
-    raise ApiError(message, param="reasoning_effort", code="unsupported_parameter")
+    return {}

@@ -6,14 +6,18 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
-from time import perf_counter
 from typing import TypeVar
 
 from relume.engine.engine import Engine
 from relume.engine.request import Request
 from relume.engine.submission import Submission
-from relume.server.errors import ApiError
+from relume.server import limits
+from relume.server.budget import Account, MemoryBudget
+from relume.server.errors import ApiError, queue_full
+from relume.server.exchange import Exchange
 from relume.server.metrics import Metrics
+from relume.server.preparation import Turns, in_thread
+from relume.server.unknown_fields import IgnoredLog
 from relume.types.generation_config import GenerationConfig
 from relume.types.statuses import GenerationStatus
 
@@ -23,40 +27,18 @@ _Result = TypeVar("_Result")
 _SECONDS_BETWEEN_PROBES = 5
 
 
-class Exchange:
-    """An HTTP request that is under way, with its requests in the engine: one for each prompt."""
-
-    def __init__(self) -> None:
-        self.arrived = perf_counter()
-        self.requests: list[Request] = []
-        self.preparing = True  # a worker thread may still add requests
-        self.streaming = False
-        self.changed = asyncio.Event()
-        self.failure: ApiError | None = None
-
-    @property
-    def done(self) -> bool:
-        return not self.preparing and all(request.done for request in self.requests)
-
-    def cancel(self, failure: ApiError) -> None:
-        """The engine's next step frees the blocks."""
-        self.failure = self.failure or failure
-        for request in self.requests:
-            request.cancel()
-        self.changed.set()
-
-
 class EngineLoop:
     """Methods belong to the event loop's thread unless they say otherwise."""
 
-    def __init__(self, engine: Engine, max_queue: int) -> None:
-        self._engine, self._max_queue = engine, max_queue
+    def __init__(self, engine: Engine, max_queue: int, budget: MemoryBudget) -> None:
+        self._engine, self._max_queue, self._budget = engine, max_queue, budget
+        self.turns, self._ignored_log = Turns(), IgnoredLog()
         self._exchanges: dict[Exchange, None] = {}  # in order of arrival. A client that only has to read holds none
         self._event_loop: asyncio.AbstractEventLoop
         self._work, self._closed = threading.Event(), False
         self._probe: Request | None = None
         self._broken = False
-        self.metrics = Metrics(engine, self._unfinished)
+        self.metrics = Metrics(engine, self._unfinished, budget)
         self._thread = threading.Thread(target=self._run, name="relume-engine", daemon=True)
         self._thread.start()
 
@@ -65,25 +47,42 @@ class EngineLoop:
         return self._thread.is_alive() and not self._broken
 
     def admit(self) -> Exchange:
-        """`prepare` must follow."""
+        """`release` must follow."""
         if len(self._exchanges) >= self._max_queue:
-            message = f"{self._max_queue} requests are under way, which is the server's limit; try again shortly"
-            raise ApiError(message, 429, code="queue_full")
+            raise queue_full(self._max_queue)
         self._event_loop = asyncio.get_running_loop()
-        self._exchanges[exchange := Exchange()] = None
+        self._exchanges[exchange := Exchange(Account(self._budget))] = None
         return exchange
 
     async def prepare(self, exchange: Exchange, work: Callable[[], _Result]) -> _Result:
         """Run `work`, which may call `submit`, in a worker thread. The exchange lasts as long, come what may."""
 
-        def prepared(future: asyncio.Future[_Result]) -> None:
-            future.exception()  # nobody else may be left to take it
-            exchange.preparing = False
+        def prepared(future: object) -> None:
+            exchange.preparing, exchange.submitted = False, True
+            self.turns.leave(exchange)
+            self._ignored_log.note(exchange.ignored)
             self._announce()
 
-        future = self._event_loop.run_in_executor(None, work)
+        future = in_thread(work)
+        exchange.preparing = True
         future.add_done_callback(prepared)
-        return await asyncio.shield(future)
+        await asyncio.wait([future], timeout=limits.PREPARATION_SECONDS)
+        if not future.done():
+            message = f"the request was not ready for the model in {limits.PREPARATION_SECONDS} s; send less, or later"
+            raise ApiError(message, 503, code="preparation_timeout")
+        if isinstance(result := future.result(), ApiError):
+            raise result
+        return result
+
+    def release(self, exchange: Exchange) -> None:
+        """Its response has ended. Its memory counts until its worker thread and the engine have let go too."""
+        exchange.responding, exchange.submitted = False, not exchange.preparing
+        exchange.cancel(ApiError("the request has ended"))
+        self.turns.wake(exchange)
+        if exchange in self._exchanges:
+            self._announce()
+        else:
+            exchange.account.close()
 
     def submit(self, exchange: Exchange, submission: Submission) -> None:
         """For any thread."""
@@ -107,13 +106,31 @@ class EngineLoop:
 
     def _announce(self) -> None:
         for exchange in list(self._exchanges):
+            if exchange.requests:
+                tokens = sum(request.stats.generated_tokens for request in exchange.requests)
+                exchange.account.record("answer", tokens * exchange.token_bytes)
+            if exchange.failure:  # the engine's thread may have set it
+                exchange.failed.set()
             if exchange.done:
-                del self._exchanges[exchange]
-                for request in exchange.requests:
-                    self.metrics.count_request(request, exchange.arrived)
-                exchange.changed.set()
+                self._retire(exchange)
             elif exchange.streaming and any(request.can_read() for request in exchange.requests):
                 exchange.changed.set()
+        if self._budget.overdrawn:
+            self._end_largest_answer()
+
+    def _retire(self, exchange: Exchange) -> None:
+        del self._exchanges[exchange]
+        for request in exchange.requests:
+            self.metrics.count_request(request, exchange.arrived)
+        if not exchange.responding:
+            exchange.account.close()
+        exchange.changed.set()
+
+    def _end_largest_answer(self) -> None:
+        growing = [exchange for exchange in self._exchanges if exchange.requests and exchange.account.large]
+        if growing:  # one that has been ended stays the largest until it is gone, so no other is ended for it
+            message = "the answers under way outgrew the server's --queue-memory; ask for fewer tokens, or later"
+            max(growing, key=lambda exchange: exchange.account.held).cancel(ApiError(message, 429, code="queue_full"))
 
     def _run(self) -> None:
         while not self._closed:

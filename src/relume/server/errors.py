@@ -8,7 +8,7 @@ from relume.types.errors import BusyError, RelumeError
 
 logger = logging.getLogger("relume")
 
-_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
+_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 408: {"Connection": "close"}, 429: {"Retry-After": "1"}}
 
 
 class ApiError(RelumeError):
@@ -18,10 +18,16 @@ class ApiError(RelumeError):
         self.headers = _HEADERS.get(status, {})
 
 
-def as_api_error(error: Exception) -> ApiError:
+def queue_full(limit: int) -> ApiError:
+    message = f"{limit} requests are under way, which is the server's limit; try again shortly"
+    return ApiError(message, 429, code="queue_full")
+
+
+def as_api_error(error: BaseException) -> ApiError:
     """What Relume raises on purpose is the request's fault. Anything else is logged, and its details stay here."""
     if isinstance(error, ApiError):
-        return error
+        error.__context__ = error.__cause__ = None
+        return error.with_traceback(None)  # its frames would keep the request's body until a garbage collection
     if isinstance(error, RelumeError):
         return ApiError(str(error), 429 if isinstance(error, BusyError) else 400)
     if isinstance(error, HTTPException):

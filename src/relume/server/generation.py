@@ -1,18 +1,18 @@
-"""A generating request of any API, from its admission to its last byte."""
+"""A generating request of any API: handing it to the engine, and its outputs to the client."""
 
-import asyncio
+import secrets
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple, Protocol
 
-from starlette.responses import Response
-from starlette.types import Receive, Scope, Send
-
 from relume.prompts.prompt import Prompt
-from relume.server.engine_loop import EngineLoop, Exchange
-from relume.server.errors import ApiError, as_api_error
+from relume.server.engine_loop import EngineLoop
+from relume.server.errors import ApiError
+from relume.server.preparation import Preparation, off_loop
+from relume.server.responses import Dialect, ExchangeResponse
 from relume.server.sampling import choose_seed
-from relume.server.transport import client_left, json_response
+from relume.server.transport import json_response
 from relume.text.incremental import IncrementalDecoder
 from relume.types.generation_config import GenerationConfig
 from relume.types.results import GenerationOutput
@@ -20,7 +20,14 @@ from relume.types.statuses import GenerationStatus
 
 Outputs = dict[int, GenerationOutput]  # by sequence: all samples of the first prompt, then those of the next
 
-_STREAM_HEADERS = [(b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")]  # the second is for nginx
+# Bytes of memory.
+_PROMPT_TOKEN_BYTES = 64
+_ANSWER_TOKEN_BYTES = 768  # and as much again for each log-probability, with its JSON
+_SEQUENCE_BYTES = 4096
+_BIAS_BYTES = 192
+_MATCHER_BYTES = 2**17  # a sequence's place in a grammar
+_GRAMMAR_CHARACTER_BYTES = 128
+_INLINE_LOG_PROBS = 1024  # more than this many tokens or log-probabilities are not written on the event loop
 
 
 class Usage(NamedTuple):
@@ -32,17 +39,12 @@ class Usage(NamedTuple):
 class ResponseWriter(Protocol):
     """Puts the outputs of one HTTP request in the shape of its API."""
 
-    media_type: str  # of a stream
-
     def whole(self, outputs: Outputs, usage: Usage) -> dict[str, Any]: ...
 
     def events(self, outputs: Outputs) -> bytes:
         """For a stream, from what is new. There may be nothing to send yet."""
 
     def last_events(self, usage: Usage) -> bytes: ...
-
-    def error_events(self, error: ApiError) -> bytes:
-        """End a stream that has begun."""
 
 
 @dataclass(frozen=True)
@@ -53,55 +55,45 @@ class Generation:
     config: GenerationConfig
     seed: int | None  # None for a random one for each prompt
     decoder: IncrementalDecoder
-    stream: bool
     writer: ResponseWriter
+    share_prefix: bool = True  # whether the prefix cache may serve it
 
 
-class GenerationResponse(Response):
-    """Sends nothing before the first token, so that a failure up to then gets its own status.
+class GenerationResponse(ExchangeResponse):
+    """Output waits in the engine's request until the client takes it, so a slow reader holds up nobody."""
 
-    Output waits in the engine's request until the client takes it, so a slow reader holds up nobody.
-    """
-
-    def __init__(self, engine_loop: EngineLoop, prepare: Callable[[], Generation]) -> None:
-        super().__init__()
-        self._engine_loop, self._prepare = engine_loop, prepare
-        self._streaming = False  # whether the status has been sent
-        self._exchange: Exchange
+    def __init__(self, engine_loop: EngineLoop, dialect: Dialect, prepare: Callable[[Preparation], Generation]) -> None:
+        """`prepare` says as soon as it can whether the exchange is `streaming`."""
+        super().__init__(engine_loop, dialect)
+        self._prepare = prepare
         self._generation: Generation
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        self._exchange = self._engine_loop.admit()
-        watcher = asyncio.create_task(self._watch(receive))
-        try:
-            self._generation = await self._engine_loop.prepare(self._exchange, self._submit)
-            if self._generation.stream:
-                await self._stream(send)
-            else:
-                while not await self._next_change():
-                    pass
-                response = await asyncio.to_thread(self._whole)
-                await response(scope, receive, send)
-        except Exception as error:
-            if not self._streaming:
-                raise
-            failure = as_api_error(error)
-            self._engine_loop.metrics.count_error(failure.status)
-            await self._send(send, self._generation.writer.error_events(failure), last=True)
-        finally:
-            watcher.cancel()
-            self._exchange.cancel(ApiError("the request has ended"))
+    async def _answer(self, preparation: Preparation) -> None:
+        self._generation = await self._engine_loop.prepare(self._exchange, partial(self._submit, preparation))
+        writer = self._generation.writer
+        if self._exchange.streaming:
+            while not await self._next_change():
+                if events := await self._new_events():
+                    await self._send_events(events)
+            await self._send_events(await self._new_events() + writer.last_events(self._usage()), last=True)
+        else:
+            while not await self._next_change():
+                pass
+            await self._send_whole(await off_loop(lambda: json_response(writer.whole(self._read(), self._usage()))))
 
-    async def _watch(self, receive: Receive) -> None:
-        self._exchange.cancel(await client_left(receive))
-
-    def _submit(self) -> Generation:
+    def _submit(self, preparation: Preparation) -> Generation:
         """Parsing, templates, tokenising and compiling grammars: all that takes time, in a worker thread."""
-        generation = self._prepare()
-        self._exchange.streaming = generation.stream
-        for prompt in generation.prompts:
-            generation.config.rng_seed = choose_seed(generation.seed)
-            submission = prompt.submission(generation.config, text=generation.decoder.copy(), trim=False)
+        generation = self._prepare(preparation)
+        config, prompts = generation.config, generation.prompts
+        self._exchange.token_bytes = _token_bytes(config)
+        preparation.expect("text", sum(_prompt_bytes(prompt, config) for prompt in prompts))
+        preparation.expect("body", 0)
+        for prompt in prompts:
+            preparation.go_on(1e-5 * _grammar_length(config))
+            config.rng_seed = choose_seed(generation.seed)
+            submission = prompt.submission(config, text=generation.decoder.copy(), trim=False)
+            if not generation.share_prefix:
+                submission = replace(submission, cache_salt=secrets.token_hex(16))
             self._engine_loop.submit(self._exchange, submission)
         return generation
 
@@ -118,22 +110,11 @@ class GenerationResponse(Response):
                 raise ApiError(request.reason, code="generation_failed")
         return done
 
-    def _whole(self) -> Response:
-        return json_response(self._generation.writer.whole(self._read(), self._usage()))
-
-    async def _stream(self, send: Send) -> None:
-        writer = self._generation.writer
-        while not await self._next_change():
-            if events := writer.events(self._read()):
-                await self._send(send, events, last=False)
-        await self._send(send, writer.events(self._read()) + writer.last_events(self._usage()), last=True)
-
-    async def _send(self, send: Send, events: bytes, last: bool) -> None:
-        if not self._streaming:
-            self._streaming = True
-            content_type = b"content-type", f"{self._generation.writer.media_type}; charset=utf-8".encode()
-            await send({"type": "http.response.start", "status": 200, "headers": [content_type, *_STREAM_HEADERS]})
-        await send({"type": "http.response.body", "body": events, "more_body": not last})
+    async def _new_events(self) -> bytes:
+        outputs = self._read()
+        write = partial(self._generation.writer.events, outputs)
+        tokens = sum(len(output.generated_ids) for output in outputs.values())
+        return await off_loop(write) if tokens * (1 + self._generation.config.logprobs) > _INLINE_LOG_PROBS else write()
 
     def _read(self) -> Outputs:
         samples = self._generation.config.num_return_sequences
@@ -150,3 +131,19 @@ class GenerationResponse(Response):
             cached_tokens=sum(each.cached_tokens for each in stats),
             generated_tokens=sum(each.generated_tokens for each in stats),
         )
+
+
+def _grammar_length(config: GenerationConfig) -> int:
+    return len(config.structured_output_config.grammar or "") if config.structured_output_config else 0
+
+
+def _token_bytes(config: GenerationConfig) -> int:
+    return _ANSWER_TOKEN_BYTES * (config.logprobs + 2 if config.logprobs else 1)
+
+
+def _prompt_bytes(prompt: Prompt, config: GenerationConfig) -> int:
+    """All that it holds before its first new token. Each sample has its own list of tokens, and its own echo."""
+    token = 8 if not config.echo else _token_bytes(config) if config.logprobs else _PROMPT_TOKEN_BYTES
+    sample = _SEQUENCE_BYTES + token * len(prompt.tokens) + _MATCHER_BYTES * bool(config.structured_output_config)
+    settings = _BIAS_BYTES * len(config.logit_bias) + _GRAMMAR_CHARACTER_BYTES * _grammar_length(config)
+    return _PROMPT_TOKEN_BYTES * len(prompt.tokens) + settings + config.num_return_sequences * sample

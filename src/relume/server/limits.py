@@ -1,4 +1,4 @@
-"""The most that one request may bring."""
+"""The most that one request may bring, and how long it may take."""
 
 import json
 from collections.abc import Iterator
@@ -8,7 +8,11 @@ from typing import Any
 from relume.server.errors import ApiError
 from relume.types.errors import ContextLengthError
 
+HEAD_BYTES = 2**16  # of the request's line and headers
 BODY_BYTES = 32 * 2**20
+BODY_VALUES = 2**22
+BODY_STRUCTURES = 2**19  # the strings, lists and objects in it
+UNKNOWN_FIELDS = 256  # different ones
 TEXT_CHARACTERS = 2**21  # of all prompts or messages: about half a million tokens
 MESSAGES = 4096
 SAMPLES = 128  # `n`
@@ -20,11 +24,21 @@ TOOLS = 128
 SCHEMA_CHARACTERS = 2**18  # of the response format, and of all tools together
 PICTURES = 16
 
+HEAD_SECONDS = 90  # from connecting or the last answer to the end of the next headers; longer than an idle connection
+UPLOAD_SECONDS = 30  # how far a body may fall behind the least rate
+UPLOAD_BYTES_PER_SECOND = 2**14
+PREPARATION_SECONDS = 60
+SLOW_PREPARATIONS = 4  # at once
+KEEP_ALIVE_SECONDS = 4  # a stream is silent for less than twice this
+READ_SECONDS = 120  # in which a client must take some of what waits for it
 
-def check_schema_size(value: Any, param: str) -> None:
+
+def check_schema_size(value: Any, param: str) -> int:
+    """Returns its characters."""
     if (size := len(json.dumps(value, ensure_ascii=False))) > SCHEMA_CHARACTERS:
         message = f"{param} takes {size:,} characters, but the limit is {SCHEMA_CHARACTERS:,}; shorten it"
         raise ApiError(message, param=param)
+    return size
 
 
 def check_text_length(characters: int, context_length: int, param: str) -> None:

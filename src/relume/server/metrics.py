@@ -7,6 +7,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Proc
 
 from relume.engine.engine import Engine
 from relume.engine.request import Request
+from relume.server.budget import MemoryBudget
 
 _SECONDS = [scale * step for scale in (0.001, 0.01, 0.1, 1, 10, 100) for step in (1, 2.5, 5)]
 
@@ -14,7 +15,7 @@ _SECONDS = [scale * step for scale in (0.001, 0.01, 0.1, 1, 10, 100) for step in
 class Metrics:
     """A request is counted when it ends."""
 
-    def __init__(self, engine: Engine, requests: Callable[[], list[Request]]) -> None:
+    def __init__(self, engine: Engine, requests: Callable[[], list[Request]], budget: MemoryBudget) -> None:
         self._engine, self._requests, self._registry = engine, requests, CollectorRegistry()
         ProcessCollector(registry=self._registry)
         self._ended = self._counter("requests", "Prompts that have left the engine.", "outcome")
@@ -29,6 +30,7 @@ class Metrics:
         self._waiting = self._gauge("requests_waiting", "Prompts that wait for their first step.")
         self._kv_usage = self._gauge("kv_cache_usage_ratio", "The share of the KV cache that requests hold.")
         self._kv_size = self._gauge("kv_cache_size_bytes", "The most that the KV cache can hold.")
+        self._gauge("queue_memory_bytes", "What requests hold of --queue-memory.").set_function(lambda: budget.held)
         self._first_token = self._histogram("time_to_first_token_seconds", "From a request's arrival.")
         self._next_token = self._histogram("time_between_tokens_seconds", "Between the steps that extend an answer.")
 

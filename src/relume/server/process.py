@@ -12,6 +12,7 @@ from types import FrameType
 import uvicorn
 from starlette.types import ASGIApp
 
+from relume.server.connection import Connection
 from relume.server.errors import ApiError
 from relume.types.errors import ConfigError
 
@@ -78,6 +79,7 @@ def run(
         app,
         lifespan="off",
         ws="none",
+        http=Connection,
         log_level="info" if log else "warning",
         timeout_keep_alive=75,  # longer than clients keep an idle connection, or they would find it closed
         timeout_graceful_shutdown=grace + _LAST_WORDS_SECONDS,

@@ -30,7 +30,8 @@ def sampling_fields(defaults: GenerationConfig, given: Mapping[str, float | None
 
 
 def choose_seed(given: int | None) -> int:
-    return secrets.randbits(64) if given is None else given % 2**64
+    """-1 is how llama.cpp's clients ask for a random one."""
+    return secrets.randbits(64) if given is None or given == -1 else given % 2**64
 
 
 def control_tokens_among(stop_strings: Iterable[str], tokenizer: Tokenizer) -> list[int]:

@@ -1,5 +1,6 @@
 """HTTP as every API uses it: a body comes in, JSON or events go out, and the client may leave."""
 
+import asyncio
 import json
 from collections.abc import Mapping
 from typing import Any
@@ -9,28 +10,45 @@ from starlette.responses import Response
 from starlette.types import Receive
 
 from relume.server import limits
+from relume.server.budget import Account
 from relume.server.errors import ApiError
 
 _CLIENT_LEFT = 499  # nginx's status for this; only the metrics see it
+
+KEEP_ALIVE_COMMENT = b": keep-alive\n\n"  # readers of server-sent events pass over it
 
 # In ASCII, since some clients split a stream's lines at U+2028 too.
 _encode = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
 
 
-async def read_body(request: Request) -> bytes:
-    """Refuses by the declared length if there is one, and else as soon as too much has come."""
-    too_large = ApiError(f"the body is over the limit of {limits.BODY_BYTES // 2**20} MiB; send less", 413)
-    if int(request.headers.get("content-length", 0)) > limits.BODY_BYTES:
-        raise too_large
-    body = bytearray()
+async def read_body(request: Request, account: Account) -> bytes:
+    """Refuses by the declared length if there is one, and else as soon as too much has come.
+
+    Only bytes that have come are counted, so that a client cannot reserve the budget by promising them.
+    """
+    _check_length(int(request.headers.get("content-length", 0)))
+    body, now = bytearray(), asyncio.get_running_loop().time
+    deadline = now() + limits.UPLOAD_SECONDS
     try:
-        async for chunk in request.stream():
-            body += chunk
-            if len(body) > limits.BODY_BYTES:
-                raise too_large
+        async with asyncio.timeout_at(deadline) as timeout:
+            async for chunk in request.stream():
+                _check_length(length := len(body) + len(chunk))
+                account.hold("body", 2 * length)  # it is copied at the end
+                body += chunk
+                deadline = min(deadline + len(chunk) / limits.UPLOAD_BYTES_PER_SECOND, now() + limits.UPLOAD_SECONDS)
+                timeout.reschedule(deadline)
+        return bytes(body)
     except ClientDisconnect:
         raise ApiError("the client left before its request was complete", _CLIENT_LEFT) from None
-    return bytes(body)
+    except TimeoutError:
+        raise ApiError(f"the upload stalled after {len(body):,} bytes; send the request again", 408) from None
+    finally:
+        body.clear()  # an error's traceback would keep it
+
+
+def _check_length(length: int) -> None:
+    if length > limits.BODY_BYTES:
+        raise ApiError(f"the body is over the limit of {limits.BODY_BYTES // 2**20} MiB; send less", 413)
 
 
 async def client_left(receive: Receive) -> ApiError:

@@ -11,6 +11,7 @@ from typer import Argument, Option
 
 from relume.cli.batch.reading import Format, InputFile
 from relume.cli.options import (
+    RANDOM_SEED,
     ChatOptions,
     GenerationOptions,
     ModelArgument,
@@ -68,6 +69,8 @@ def batch(
     settings = {"system": chat.system or None, "thinking": chat.thinking, "raw": raw or None, **_plain(fields)}
     settings |= {"quantize": properties.load.quantize, "max_context": options.max_context}
     settings |= {"max_image_tokens": options.max_image_tokens, "precision": properties.load.precision}
+    if generation.seed == RANDOM_SEED:  # the same command must go on with its file
+        settings["rng_seed"] = RANDOM_SEED
     settings["chat_template"] = properties.chat_template
     if properties.load.kv_cache_type != "f16":  # files from before there was a choice must keep their hash
         settings["kv_cache_type"] = properties.load.kv_cache_type

@@ -22,10 +22,13 @@ from starlette.types import Receive, Scope, Send
 
 from relume.server.apis.openai.errors import error_events, error_response
 from relume.server.auth import check_key
+from relume.server.budget import Account, MemoryBudget
 from relume.server.cluster.launch import Replicas
 from relume.server.cluster.replica import Forwarded, Replica
-from relume.server.errors import ApiError, as_api_error
+from relume.server.errors import ApiError, as_api_error, queue_full
+from relume.server.json_size import checked_size
 from relume.server.page import PAGE_FILES
+from relume.server.preparation import off_loop
 from relume.server.transport import client_left, json_response, read_body
 
 # Its public name, in ray.serve.llm, cannot be imported without vLLM.
@@ -36,7 +39,9 @@ _BROADCAST_SECONDS = 5
 
 
 @contextmanager
-def deployed(replicas: Replicas, api_key: str | None, max_queue: int, verbose: bool) -> Iterator["Proxy"]:
+def deployed(
+    replicas: Replicas, api_key: str | None, max_queue: int, queue_bytes: int, verbose: bool
+) -> Iterator["Proxy"]:
     router = RequestRouterConfig(
         request_router_class=_ROUTER, request_router_kwargs={"imbalanced_threshold": _IMBALANCE, "do_eviction": True}
     )
@@ -54,8 +59,9 @@ def deployed(replicas: Replicas, api_key: str | None, max_queue: int, verbose: b
     name = f"relume-{os.urandom(4).hex()}"  # a cluster may have other applications
     serve.start(proxy_location="Disabled", logging_config=log)
     try:
-        application = deployment.bind(replicas, max_queue)
-        yield Proxy(serve.run(application, name=name, route_prefix=None, logging_config=log), api_key)
+        application = deployment.bind(replicas, max_queue, queue_bytes)
+        handle = serve.run(application, name=name, route_prefix=None, logging_config=log)
+        yield Proxy(handle, api_key, max_queue, MemoryBudget(queue_bytes))
     finally:
         serve.delete(name)
 
@@ -63,8 +69,9 @@ def deployed(replicas: Replicas, api_key: str | None, max_queue: int, verbose: b
 class Proxy:
     """An ASGI application."""
 
-    def __init__(self, handle: Any, api_key: str | None) -> None:
-        self._handle, self._api_key = handle, api_key
+    def __init__(self, handle: Any, api_key: str | None, max_queue: int, budget: MemoryBudget) -> None:
+        self._handle, self._api_key, self._max_queue, self._budget = handle, api_key, max_queue, budget
+        self._arriving = 0  # requests that Ray does not yet count
         self._answer = handle.options(method_name="answer", stream=True)
         self._endings: set[asyncio.Future[ApiError]] = set()  # one for each request under way
 
@@ -75,21 +82,36 @@ class Proxy:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request, path, relay = Request(scope, receive), scope["path"], _Relay(send)
+        account = Account(self._budget)
         try:
             if path in ("/health", "/metrics"):
                 await (await self._ask_all_replicas(path))(scope, receive, send)
                 return
             if path not in PAGE_FILES:
                 check_key(request, self._api_key)
-            body = await read_body(request)
-            forwarded = Forwarded(request.method, path, body, await asyncio.to_thread(routing_text, body))
-            await self._forward(forwarded, receive, relay)
+            await self._forward(await self._receive(request, account), receive, relay)
         except Exception as error:
             failure = _explain(error)
             if relay.streaming:
                 await send({"type": "http.response.body", "body": error_events(failure)})
             else:
                 await error_response(failure)(scope, receive, send)
+        finally:
+            account.close()
+
+    async def _receive(self, request: Request, account: Account) -> Forwarded:
+        if self._arriving >= self._max_queue:
+            raise queue_full(self._max_queue)
+        self._arriving += 1
+        try:
+            body = await read_body(request, account)
+            account.hold("body", 3 * len(body))  # sizing it takes two copies
+            account.hold("body", len(body) + (await off_loop(lambda: checked_size(body))).memory)
+            text = await off_loop(lambda: routing_text(body))
+        finally:
+            self._arriving -= 1
+        account.hold("body", 2 * len(body))  # with Ray's copy
+        return Forwarded(request.method, request.scope["path"], body, text)
 
     async def _forward(self, request: Forwarded, receive: Receive, relay: "_Relay") -> None:
         messages = self._answer.remote(request)

@@ -27,8 +27,8 @@ class Forwarded:
 
 
 class Replica:
-    def __init__(self, replicas: Replicas, max_queue: int) -> None:
-        self._service = Service(replicas.load(), None, max_queue)
+    def __init__(self, replicas: Replicas, max_queue: int, queue_bytes: int) -> None:
+        self._service = Service(replicas.load(), None, max_queue, queue_bytes)
         share_the_gil()
         _stay_on_loopback()
 

@@ -24,7 +24,7 @@ async function* chunks(response) {
     if (done) throw new Error("The answer broke off.");
     const events = (rest + value).split("\n\n");
     rest = events.pop();
-    for (const data of events.map((event) => event.slice("data: ".length))) {
+    for (const data of events.flatMap((event) => event.match(/^data: (.*)/s)?.[1] ?? [])) {
       if (data === "[DONE]") return;
       const chunk = JSON.parse(data);
       if (chunk.error) throw new Error(chunk.error.message);
@@ -36,11 +36,12 @@ async function* chunks(response) {
 async function showAnswer(response, answer) {
   const turn = add($("log"), "article", { className: "assistant" });
   const [thought, text, speed] = ["thought", "text", "speed"].map((className) => add(turn, "div", { className }));
-  const started = performance.now(); // the response begins with the first token
+  let started; // when the first token came
   let tokens = 0;
   let cut = "";
   for await (const { choices: [choice], usage } of chunks(response)) {
     if (choice?.delta.role) continue; // that chunk holds no token
+    started ??= performance.now();
     const following = $("log").scrollHeight - $("log").scrollTop - $("log").clientHeight < 60;
     thought.textContent += choice?.delta.reasoning_content ?? "";
     answer.content += choice?.delta.content ?? "";

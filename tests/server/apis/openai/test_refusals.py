@@ -59,7 +59,6 @@ BAD_CHATS = [
     ({"top_logprobs": 2}, "top_logprobs", "needs logprobs"),
     ({"functions": [{"name": "f"}]}, "functions", "not supported"),
     ({"modalities": ["audio"]}, "modalities[0]", "'text'"),
-    ({"reasoning_effort": "high"}, "reasoning_effort", "leave it out"),
     ({"chat_template_kwargs": {"messages": []}}, None, "cannot set"),
     ({"response_format": {"type": "json_schema"}}, "response_format", "both"),
     (schema({"type": "nonsense"}), None, "nonsense"),

@@ -8,16 +8,18 @@ from typing import Any
 from relume.answers.answer_format import AnswerFormat
 from relume.answers.grammars import chat_grammar
 from relume.answers.reader import Reader
-from relume.answers.tools import Tool, ToolCall, ToolUse
+from relume.answers.tools import Schema, Tool, ToolCall, ToolUse
+from relume.prompts.prompt import Prompt
 from relume.runtime.core import Core
 from relume.server.apis.openai.choices import ChoicesWriter, ObjectNames, finite, token_text
-from relume.server.apis.openai.messages import read_chat
-from relume.server.apis.openai.options import answer_schema, make_config
+from relume.server.apis.openai.messages import read_chat, unheeded_details
+from relume.server.apis.openai.options import answer_schema, begin, make_config, token_budget
 from relume.server.apis.openai.schemas import ChatRequest, NamedChoice
 from relume.server.chat import encode_chat, reasoning_variables
 from relume.server.errors import ApiError
 from relume.server.generation import Generation
 from relume.server.limits import check_prompt
+from relume.server.preparation import Preparation
 from relume.server.sampling import control_tokens_among
 from relume.text.incremental import IncrementalDecoder
 from relume.text.tokenizer import Tokenizer
@@ -28,17 +30,17 @@ from relume.types.statuses import GenerationFinishReason as Reason
 _NAMES = ObjectNames(id_prefix="chatcmpl", whole="chat.completion", chunk="chat.completion.chunk")
 
 
-def chat_generation(core: Core, form: AnswerFormat, data: bytes) -> Generation:
-    tokenizer, body = core.tokenizer, ChatRequest.read(data)
-    top_logprobs, max_tokens = _top_logprobs(body), _max_tokens(body) or core.context_length
-    use, schema = _tool_use(body), answer_schema(body.response_format)
-    variables = body.chat_template_kwargs | reasoning_variables(tokenizer.chat_template, body.reasoning_effort)
-    prompt = encode_chat(core, form, read_chat(body.messages, body.tools if use.tools else [], variables))
+def chat_generation(core: Core, form: AnswerFormat, preparation: Preparation) -> Generation:
+    tokenizer, body, ignored = core.tokenizer, preparation.read(ChatRequest), preparation.exchange.ignored
+    top_logprobs, max_tokens = _top_logprobs(body), token_budget(_max_tokens(body), core)
+    use, schema = _tool_use(body), answer_schema(body)
+    effort = reasoning_variables(tokenizer.chat_template, body.reasoning_effort)
+    ignored += ["reasoning_effort"] * bool(body.reasoning_effort and not effort) + unheeded_details(body.messages)
+    begin(core, body, preparation)
+    chat = read_chat(body.messages, body.tools if use.tools else [], body.chat_template_kwargs | effort)
+    prompt = encode_chat(core, form, chat, preparation)
     check_prompt(prompt.tokens, core.context_length, tokenizer.vocab_size, "messages")
-    try:
-        grammar = chat_grammar(form, prompt.tokens, schema, use)
-    except InputError as error:
-        raise ApiError(str(error), param="tools") from None
+    grammar = _own_grammar(body, form, prompt, use) if body.grammar else _grammar(form, prompt, schema, use)
     config = make_config(core, body, max_tokens, top_logprobs, grammar)
 
     shown = form.marker_tokens(with_tools=bool(use.tools)) + control_tokens_among(config.stop_strings, tokenizer)
@@ -46,7 +48,25 @@ def chat_generation(core: Core, form: AnswerFormat, data: bytes) -> Generation:
     readers = [form.reader(prompt.tokens, use.tools) for _ in range(body.n)]
     choices = [ChatChoice(tokenizer, reader, top_logprobs, stop_ids) for reader in readers]
     writer = ChoicesWriter(core.name, body, _NAMES, choices)
-    return Generation([prompt], config, body.seed, IncrementalDecoder(tokenizer, shown=shown), body.stream, writer)
+    decoder = IncrementalDecoder(tokenizer, shown=shown)
+    return Generation([prompt], config, body.seed, decoder, writer, body.cache_prompt)
+
+
+def _grammar(form: AnswerFormat, prompt: Prompt, schema: Schema | None, use: ToolUse) -> str | None:
+    try:
+        return chat_grammar(form, prompt.tokens, schema, use)
+    except InputError as error:
+        raise ApiError(str(error), param="tools") from None
+
+
+def _own_grammar(body: ChatRequest, form: AnswerFormat, prompt: Prompt, use: ToolUse) -> str:
+    """It holds from the first token."""
+    if use.tools:
+        raise ApiError("a grammar leaves no way to call tools; give one or the other", param="grammar")
+    if form.opens_thought(prompt.tokens):
+        message = 'a grammar would hold for the thought that this model begins with; set reasoning_effort to "none"'
+        raise ApiError(message, param="grammar")
+    return body.grammar
 
 
 def _top_logprobs(body: ChatRequest) -> int | None:

@@ -5,9 +5,8 @@ import time
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
-from relume.server.apis.openai.errors import END_OF_STREAM, error_events
+from relume.server.apis.openai.errors import END_OF_STREAM
 from relume.server.apis.openai.schemas import GenerationRequest
-from relume.server.errors import ApiError
 from relume.server.generation import Outputs, Usage
 from relume.server.transport import server_sent_event
 from relume.types.results import GenerationOutput
@@ -31,8 +30,6 @@ class ObjectNames(NamedTuple):
 
 
 class ChoicesWriter:
-    media_type = "text/event-stream"
-
     def __init__(self, model: str, body: GenerationRequest, names: ObjectNames, choices: Sequence[Choice]) -> None:
         self._choices, self._streams_usage = choices, body.stream_options.include_usage
         self._head = {
@@ -58,9 +55,6 @@ class ChoicesWriter:
         if not self._streams_usage:
             return END_OF_STREAM
         return server_sent_event(self._head | {"usage": _usage(usage), "choices": []}) + END_OF_STREAM
-
-    def error_events(self, error: ApiError) -> bytes:
-        return error_events(error)
 
 
 def _usage(usage: Usage) -> dict[str, Any]:

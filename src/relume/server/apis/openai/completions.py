@@ -1,5 +1,6 @@
 """/v1/completions: text is continued as it is written."""
 
+from copy import copy
 from itertools import accumulate, islice
 from typing import Any
 
@@ -8,10 +9,11 @@ from relume.prompts.prompt import Prompt
 from relume.runtime.core import Core
 from relume.server import limits
 from relume.server.apis.openai.choices import ChoicesWriter, ObjectNames, finite, token_text
-from relume.server.apis.openai.options import answer_schema, make_config
+from relume.server.apis.openai.options import answer_schema, begin, make_config, token_budget
 from relume.server.apis.openai.schemas import CompletionRequest
 from relume.server.errors import ApiError
 from relume.server.generation import Generation
+from relume.server.preparation import Preparation
 from relume.server.sampling import control_tokens_among
 from relume.text.incremental import IncrementalDecoder
 from relume.text.tokenizer import Tokenizer
@@ -20,8 +22,9 @@ from relume.types.results import GenerationOutput
 _NAMES = ObjectNames(id_prefix="cmpl", whole="text_completion", chunk="text_completion")
 
 
-def completion_generation(core: Core, data: bytes) -> Generation:
-    tokenizer, body = core.tokenizer, CompletionRequest.read(data)
+def completion_generation(core: Core, preparation: Preparation) -> Generation:
+    tokenizer, body = core.tokenizer, preparation.read(CompletionRequest)
+    begin(core, body, preparation)
     if body.best_of not in (None, body.n):
         raise ApiError("best_of is not supported; leave it out", param="best_of", code="unsupported_parameter")
     if not (body.max_tokens or body.echo):
@@ -31,22 +34,32 @@ def completion_generation(core: Core, data: bytes) -> Generation:
     if len(inputs) * body.n > limits.SEQUENCES:
         message = f"{len(inputs)} prompts with n={body.n} are over the limit of {limits.SEQUENCES} answers; send fewer"
         raise ApiError(message, param="prompt")
-    limits.check_text_length(sum(len(each) for each in inputs if isinstance(each, str)), core.context_length, "prompt")
-    with limits.reporting_overflow("prompt"):
-        prompts = [core.encode(each, templated=False) for each in inputs]
-    for prompt in prompts:
-        limits.check_prompt(prompt.tokens, core.context_length, tokenizer.vocab_size, "prompt")
-    schema = answer_schema(body.response_format)
-    grammar = None if schema is None else schema_grammar(schema)
-    config = make_config(core, body, body.max_tokens, body.logprobs, grammar, body.echo)
+    characters = sum(len(each) for each in inputs if isinstance(each, str))
+    limits.check_text_length(characters, core.context_length, "prompt")
+    preparation.expect_text(characters, core.context_length * len(inputs))
+    prompts = [_encode(core, each, preparation) for each in inputs]
+    schema = answer_schema(body)
+    grammar = body.grammar or (None if schema is None else schema_grammar(schema))
+    config = make_config(core, body, token_budget(body.max_tokens, core), body.logprobs, grammar, body.echo)
 
     decoder = IncrementalDecoder(tokenizer, shown=control_tokens_among(config.stop_strings, tokenizer), mid_text=True)
     choices = []
     for each, prompt in zip(inputs, prompts, strict=True):
         # Whether a first BOS token would be the tokenizer's addition.
         framed = isinstance(each, str) and not each.startswith(tokenizer.get_bos_token())
-        choices += [CompletionChoice(tokenizer, decoder.copy(), body, prompt, framed) for _ in range(body.n)]
-    return Generation(prompts, config, body.seed, decoder, body.stream, ChoicesWriter(core.name, body, _NAMES, choices))
+        preparation.go_on()
+        first = CompletionChoice(tokenizer, decoder.copy(), body, prompt, framed)
+        choices += [first.copy() for _ in range(body.n)]
+    writer = ChoicesWriter(core.name, body, _NAMES, choices)
+    return Generation(prompts, config, body.seed, decoder, writer, body.cache_prompt)
+
+
+def _encode(core: Core, given: str | list[int], preparation: Preparation) -> Prompt:
+    preparation.go_on()
+    with limits.reporting_overflow("prompt"):
+        prompt = core.encode(given, templated=False)
+    limits.check_prompt(prompt.tokens, core.context_length, core.tokenizer.vocab_size, "prompt")
+    return prompt
 
 
 class CompletionChoice:
@@ -66,6 +79,12 @@ class CompletionChoice:
         if body.echo:
             self._engine_echo_length = sum(len(self._decoder.push(token)) for token in prompt.tokens)
         self._offset = 0 if body.echo else sum(map(len, self._prompt_texts))
+
+    def copy(self) -> "CompletionChoice":
+        """For another sample, which shares the prompt's texts."""
+        other = copy(self)
+        other._decoder = self._decoder.copy()
+        return other
 
     def whole(self, output: GenerationOutput) -> dict[str, Any]:
         echoed, self._echo = self._prompt_texts if self._echo else [], False

@@ -15,6 +15,13 @@ def read_chat(messages: list[ChatMessage], tools: list[ToolDefinition], variable
     return chat
 
 
+def unheeded_details(messages: list[ChatMessage]) -> list[str]:
+    """The field's path, if a picture asks for another size than the server's one."""
+    parts = (part for message in messages if isinstance(message.content, list) for part in message.content)
+    unheeded = any(part.image_url and part.image_url.detail in ("low", "original") for part in parts)
+    return ["messages[].content[].image_url.detail"] * unheeded
+
+
 def _message(message: ChatMessage, param: str) -> Message:
     plain = message.model_dump(include={"role", "name", "reasoning_content", "tool_call_id"}, exclude_none=True)
     if isinstance(message.content, list):

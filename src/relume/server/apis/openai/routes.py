@@ -12,6 +12,7 @@ from relume.answers.answer_format import AnswerFormat
 from relume.runtime.core import Core
 from relume.server.apis.openai.chat import chat_generation
 from relume.server.apis.openai.completions import completion_generation
+from relume.server.apis.openai.errors import error_events, error_response
 from relume.server.apis.openai.messages import read_chat
 from relume.server.apis.openai.schemas import DetokenizeRequest, TokenizeRequest
 from relume.server.chat import encode_chat
@@ -19,7 +20,11 @@ from relume.server.engine_loop import EngineLoop
 from relume.server.errors import ApiError
 from relume.server.generation import GenerationResponse
 from relume.server.limits import check_text_length
-from relume.server.transport import json_response, read_body
+from relume.server.preparation import Preparation
+from relume.server.responses import Dialect, WorkerResponse
+from relume.server.transport import KEEP_ALIVE_COMMENT, json_response
+
+_DIALECT = Dialect(error_response, error_events, "text/event-stream", KEEP_ALIVE_COMMENT)
 
 
 class OpenAiApi:
@@ -38,33 +43,31 @@ class OpenAiApi:
         ]
 
     async def _chat(self, request: Request) -> Response:
-        prepare = partial(chat_generation, self._core, self._form, await read_body(request))
-        return GenerationResponse(self._engine_loop, prepare)
+        return GenerationResponse(self._engine_loop, _DIALECT, partial(chat_generation, self._core, self._form))
 
     async def _complete(self, request: Request) -> Response:
-        prepare = partial(completion_generation, self._core, await read_body(request))
-        return GenerationResponse(self._engine_loop, prepare)
+        return GenerationResponse(self._engine_loop, _DIALECT, partial(completion_generation, self._core))
 
-    async def _in_thread(self, work: Callable[[bytes], dict[str, Any]], request: Request) -> Response:
-        data = await read_body(request)
-        return await self._engine_loop.prepare(self._engine_loop.admit(), lambda: json_response(work(data)))
+    async def _in_thread(self, work: Callable[[Preparation], dict[str, Any]], request: Request) -> Response:
+        return WorkerResponse(self._engine_loop, _DIALECT, work)
 
-    def _tokenize(self, data: bytes) -> dict[str, Any]:
-        core, body = self._core, TokenizeRequest.read(data)
+    def _tokenize(self, preparation: Preparation) -> dict[str, Any]:
+        core, body = self._core, preparation.read(TokenizeRequest)
         given = body.model_fields_set - {"model"}
         if body.prompt is not None and given <= {"prompt", "add_special_tokens"}:
             check_text_length(len(body.prompt), core.context_length, "prompt")
+            preparation.expect_text(len(body.prompt))
             tokens = core.tokenizer.encode_ids(body.prompt, body.add_special_tokens)
         elif body.messages and given <= {"messages", "tools", "chat_template_kwargs"}:
-            tokens = encode_chat(
-                core, self._form, read_chat(body.messages, body.tools, body.chat_template_kwargs), must_fit=False
-            ).tokens
+            chat = read_chat(body.messages, body.tools, body.chat_template_kwargs)
+            tokens = encode_chat(core, self._form, chat, preparation, must_fit=False).tokens
         else:
             raise ApiError("give prompt (with add_special_tokens), or messages (with tools and chat_template_kwargs)")
         return {"tokens": tokens, "count": len(tokens), "max_model_len": core.context_length}
 
-    def _detokenize(self, data: bytes) -> dict[str, Any]:
-        tokens = DetokenizeRequest.read(data).tokens
+    def _detokenize(self, preparation: Preparation) -> dict[str, Any]:
+        tokens = preparation.read(DetokenizeRequest).tokens
+        preparation.expect_text(len(tokens))
         return {"prompt": self._core.tokenizer.decode(tokens, skip_special_tokens=False) if tokens else ""}
 
     def _card(self) -> dict[str, Any]:

@@ -4,16 +4,45 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import AfterValidator, AliasChoices, BeforeValidator, Field, Tag, WrapValidator
 
 from relume.server import limits
-from relume.server.bodies import Body
+from relume.server.apis.openai import lacking
+from relume.server.bodies import LIST, OBJECT, STRING, Body, fail_fast, json_type, one_of
 
-TokenIds = Annotated[list[int], Field(max_length=limits.TEXT_CHARACTERS, fail_fast=True)]
+NO_LIMIT = -1  # as llama.cpp's clients write it
+
+
+def _not_zero(count: int) -> int:
+    if not count:
+        raise ValueError("Input should be greater than or equal to 1, or -1 for no limit")
+    return count
+
+
+def _biases_by_token(value: Any) -> Any:
+    """llama.cpp's clients may send pairs of a token and its bias, with false for the lowest."""
+    if isinstance(value, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in value):
+        return {str(token): -100 if bias is False else bias for token, bias in value}
+    return value
+
+
+def _prompt_form(value: Any) -> str:
+    is_batch = isinstance(value, list) and value and isinstance(value[0], str | list)
+    return "<batch>" if is_batch else json_type(value)
+
+
+Text = Annotated[str, STRING]
+TokenIds = Annotated[list[int], Field(max_length=limits.TEXT_CHARACTERS, fail_fast=True), LIST]
+OnePrompt = Annotated[Text | TokenIds, one_of("a string or a list of token ids")]
+Batch = Annotated[list[OnePrompt], Field(max_length=limits.SEQUENCES, fail_fast=True), Tag("<batch>")]
+Biases = dict[Annotated[str, Field(pattern="^[0-9]{1,10}$")], Annotated[float, Field(ge=-100, le=100)]]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 Stop = Annotated[str, Field(min_length=1, max_length=limits.STOP_CHARACTERS)]
+Stops = Annotated[list[Stop], Field(max_length=limits.STOP_STRINGS, fail_fast=True), LIST]
 TopLogprobs = Annotated[int, Field(ge=0, le=limits.TOP_LOGPROBS)]
 TokenCount = Annotated[int, Field(ge=0, lt=2**63)]
+TokenLimit = Annotated[int, Field(ge=NO_LIMIT, lt=2**63)]
+AnswerLimit = Annotated[TokenLimit, AfterValidator(_not_zero)]
 FunctionName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.-]{1,128}$")]
 
 
@@ -30,6 +59,7 @@ class JsonSchema(Body):
 class ResponseFormat(Body):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: JsonSchema | None = None
+    definition: dict[str, Any] | None = Field(default=None, alias="schema")  # llama.cpp's, beside "json_object"
 
 
 class GenerationRequest(Body):
@@ -42,26 +72,35 @@ class GenerationRequest(Body):
     model: str = ""
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
-    n: Annotated[int, Field(ge=1, le=limits.SAMPLES)] = 1
+    n: Annotated[int, Field(ge=1, le=limits.SAMPLES)] = Field(1, validation_alias=AliasChoices("n", "n_cmpl"))
     seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] | None = None
-    stop: Stop | Annotated[list[Stop], Field(max_length=limits.STOP_STRINGS)] = []
+    stop: Annotated[Annotated[Stop, STRING] | Stops, one_of("a string or a list of strings")] = []
     temperature: Annotated[float, Field(ge=0, le=2)] | None = None
     top_p: Annotated[float, Field(ge=0, le=1)] | None = None
     presence_penalty: Penalty | None = None
     frequency_penalty: Penalty | None = None
-    logit_bias: dict[Annotated[str, Field(pattern="^[0-9]{1,10}$")], Annotated[float, Field(ge=-100, le=100)]] = {}
+    logit_bias: Annotated[Biases, WrapValidator(fail_fast), BeforeValidator(_biases_by_token)] = {}
     response_format: ResponseFormat = ResponseFormat(type="text")
     # Beyond OpenAI's API, as other servers spell them.
     top_k: Annotated[int, Field(ge=-1, lt=2**63)] | None = None
     min_p: Annotated[float, Field(ge=0, lt=1)] | None = None
-    repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] | None = None
+    repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] | None = Field(
+        None, validation_alias=AliasChoices("repetition_penalty", "repeat_penalty")
+    )
+    repeat_last_n: TokenLimit = NO_LIMIT
     min_tokens: TokenCount = 0
     ignore_eos: bool = False
+    grammar: Annotated[str, Field(max_length=limits.SCHEMA_CHARACTERS)] = ""
+    json_schema: dict[str, Any] | None = None
+    cache_prompt: bool = True
 
 
 class CompletionRequest(GenerationRequest):
-    prompt: str | TokenIds | Annotated[list[str | TokenIds], Field(fail_fast=True)]
-    max_tokens: TokenCount = 16
+    _lacking = lacking.IN_COMPLETIONS
+    prompt: Annotated[Text | TokenIds | Batch, one_of("a string, token ids, or a list of either", _prompt_form)]
+    max_tokens: TokenLimit = Field(
+        16, validation_alias=AliasChoices("max_tokens", "n_predict", "max_completion_tokens")
+    )
     echo: bool = False
     logprobs: TopLogprobs | None = None
     best_of: int | None = None
@@ -70,7 +109,7 @@ class CompletionRequest(GenerationRequest):
 
 class ImageUrl(Body):
     url: str
-    detail: Literal["auto", "high"] = "auto"
+    detail: Literal["auto", "low", "high", "original"] = "auto"
 
 
 class Part(Body):
@@ -84,7 +123,7 @@ class Part(Body):
 class CalledFunction(Body):
     _harmless = frozenset({"parsed_arguments"})
     name: str
-    arguments: str | dict[str, Any]
+    arguments: Annotated[Text | Annotated[dict[str, Any], OBJECT], one_of("a string or an object")]
 
 
 class PastCall(Body):
@@ -94,11 +133,15 @@ class PastCall(Body):
     function: CalledFunction
 
 
+Parts = Annotated[list[Part], Field(fail_fast=True), LIST]
+
+
 class ChatMessage(Body):
     # Clients send whole answers back.
     _harmless = frozenset({"annotations", "parsed", "provider_specific_fields", "cache_control"})
+    _lacking = lacking.IN_MESSAGES
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | Annotated[list[Part], Field(fail_fast=True)] = ""
+    content: Annotated[Text | Parts, one_of("a string or a list of parts")] = ""
     name: str | None = None
     refusal: str | None = None
     reasoning_content: str | None = None
@@ -107,6 +150,7 @@ class ChatMessage(Body):
 
 
 class Function(Body):
+    _lacking = lacking.IN_FUNCTIONS
     name: FunctionName
     description: str = ""
     parameters: dict[str, Any] = {}
@@ -130,23 +174,26 @@ class NamedChoice(Body):
 
 Messages = Annotated[list[ChatMessage], Field(min_length=1, max_length=limits.MESSAGES, fail_fast=True)]
 Tools = Annotated[list[ToolDefinition], Field(max_length=limits.TOOLS, fail_fast=True)]
+ToolMode = Annotated[Literal["none", "auto", "required"], STRING]
 
 
 class ChatRequest(GenerationRequest):
+    _lacking = lacking.IN_CHATS
     messages: Messages
-    max_tokens: Annotated[TokenCount, Field(ge=1)] | None = None
-    max_completion_tokens: Annotated[TokenCount, Field(ge=1)] | None = None
+    max_tokens: AnswerLimit | None = Field(None, validation_alias=AliasChoices("max_tokens", "n_predict"))
+    max_completion_tokens: AnswerLimit | None = None
     logprobs: bool = False
     top_logprobs: TopLogprobs = 0
     tools: Tools = []
-    tool_choice: Literal["none", "auto", "required"] | NamedChoice = "auto"
+    tool_choice: Annotated[ToolMode | Annotated[NamedChoice, OBJECT], one_of("a string or an object")] = "auto"
     parallel_tool_calls: bool = True
-    modalities: list[Literal["text"]] = ["text"]
-    reasoning_effort: str | None = None
+    modalities: Annotated[list[Literal["text"]], Field(fail_fast=True)] = ["text"]
+    reasoning_effort: Annotated[str, Field(max_length=64)] | None = None
     chat_template_kwargs: dict[str, Any] = {}
 
 
 class TokenizeRequest(Body):
+    _lacking = lacking.IN_TOKENIZE
     model: str = ""
     prompt: str | None = None
     add_special_tokens: bool = True
@@ -156,5 +203,6 @@ class TokenizeRequest(Body):
 
 
 class DetokenizeRequest(Body):
+    _lacking = {"skip_special_tokens": (False,)}
     model: str = ""
     tokens: Annotated[list[TokenCount], Field(max_length=limits.TEXT_CHARACTERS, fail_fast=True)]
