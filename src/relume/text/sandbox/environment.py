@@ -46,14 +46,15 @@ class MeteredEnvironment(ImmutableSandboxedEnvironment):
         self.globals.update(functions)
         self._global_names = {id(function): name for name, function in self.globals.items()}
         self.filters = _all_priced({**self.filters, **filters}, prices.FREE_FILTERS) | _ADDED_FILTERS
-        self.tests = _all_priced({**self.tests, **tests}, prices.FREE_TESTS)
+        all_tests: dict[str, Any] = {**self.tests, **tests}
+        self.tests = {**_all_priced(all_tests, prices.FREE_TESTS)}
 
     def compile_metered(self, source: str) -> jinja2.Template:
         if len(source) > MAX_CHARACTERS:
             raise TooLargeError(f"it has {len(source):,} characters, and the limit is {MAX_CHARACTERS:,}")
         if any(number >= MAX_TOKENS for number, _ in enumerate(self.lex(source))):
             raise TooLargeError(f"it has over {MAX_TOKENS:,} names, operators and other pieces")
-        return self.from_string(with_meter(self.parse(source)).set_environment(self))  # type: ignore[arg-type]
+        return self.from_string(with_meter(self.parse(source)).set_environment(self))
 
     @staticmethod
     def concat(pieces: Iterable[str]) -> str:  # type: ignore[override]
@@ -99,7 +100,7 @@ class MeteredEnvironment(ImmutableSandboxedEnvironment):
 
         return format_after_trial
 
-    def call(self, context: Context, function: Any, /, *args: Any, **options: Any) -> Any:  # type: ignore[override]
+    def call(self, context: Context, function: Any, /, *args: Any, **options: Any) -> Any:
         meter = METER.get()
         meter.spend(_CALL_STEPS + ITEM_STEPS * (len(args) + len(options)))
         if isinstance(function, Macro | LoopContext | BlockReference):  # their bodies pay

@@ -81,7 +81,7 @@ def _is_constant(node: nodes.Node) -> bool:
 
 
 class _Rewriter(NodeTransformer):
-    def visit(self, node: nodes.Node) -> nodes.Node:  # type: ignore[override]
+    def visit(self, node: nodes.Node) -> nodes.Node:
         self.generic_visit(node)
         match node:
             case nodes.EvalContextModifier():
