@@ -78,6 +78,7 @@ def test_closing_frees_the_model(tiny_llama, monkeypatch):
         return model
 
     monkeypatch.setattr(core, "load_model", load_and_watch)
+    monkeypatch.setattr("relume.loading.draft_head.load_model", load_and_watch)
     with LLMPipeline(tiny_llama, draft_model=relume.draft_model(tiny_llama)) as pipe:
         pipe("Hello", max_new_tokens=3)
         assert all(decoder() for decoder in decoders)
