@@ -1,6 +1,7 @@
-"""Mixed requests, with a fifth of the clients dropping out: python benchmarks/soak.py MODEL
+"""Mixed requests, a tenth of them hostile, with a fifth of the clients dropping out: python benchmarks/soak.py MODEL
 
-Fails if a request hangs or gets a wrong answer, if memory goes on growing, or if a KV block does not return.
+Fails if a request hangs or gets a wrong answer, if memory goes on growing, or if a KV block or some of
+the queue's memory does not return.
 It reads the server's memory from /metrics, which has it on Linux only. Memory levels off once the prefix cache has its
 1 GiB; a toy model never gets that far, so give it --no-prefix-caching.
 """
@@ -16,6 +17,7 @@ from collections import Counter
 from http.client import HTTPConnection
 from typing import Any
 
+from hostile_requests import KINDS, hostile_request
 from serving import send, serving
 
 WORDS = ["why", "is", "the", "sky", "blue", "quick", "brown", "fox", "one", "two", "Café", "日本語", "😀", "<|im_end|>"]
@@ -31,6 +33,7 @@ EXTRAS = [
 CHAT_EXTRAS = [{"logprobs": True, "top_logprobs": 5}, {"tools": TOOLS}, {"tools": TOOLS, "tool_choice": "required"}]
 COMPLETION_EXTRAS = [{"echo": True, "logprobs": 2}, {"prompt": [[5, 6, 7], [8, 9]]}]
 MISTAKES = [{"temperature": -1}, {"stop": "\ud83d"}, {"logit_bias": {"999999999": 1}}]
+HOSTILE_SHARE = 0.1
 READINGS = 10
 MOST_GROWTH = 0.05  # of resident memory, over the second half
 
@@ -52,8 +55,30 @@ def make_request(rng: random.Random) -> tuple[str, dict[str, Any], int]:
     return (path, body | rng.choice(MISTAKES), 400) if rng.random() < 0.05 else (path, body, 200)
 
 
+async def run_hostile(port: int, rng: random.Random, patience: float) -> str:
+    """It must be answered or refused. Some stall in the middle of their upload, and then leave."""
+    path, data = hostile_request(kind := rng.choice(list(KINDS)))
+    stalls = rng.random() < 0.2
+    reader, writer = await asyncio.open_connection("127.0.0.1", port)
+    writer.write(f"POST {path} HTTP/1.1\r\nHost: 127.0.0.1\r\nContent-Length: {len(data)}\r\n\r\n".encode())
+    writer.write(data[: len(data) // 2] if stalls else data)
+    try:
+        async with asyncio.timeout(patience):
+            if stalls:
+                await asyncio.sleep(2 * rng.random())
+                return "hostile, stalled"
+            status = (await reader.readline())[9:12].decode()
+    except TimeoutError:
+        return f"FAILED: {kind} hung"
+    finally:
+        writer.transport.abort()
+    return f"hostile, {status}" if status in ("200", "400", "413", "429") else f"FAILED: {kind} got {status}"
+
+
 async def run_one(port: int, number: int, patience: float) -> str:
     rng = random.Random(number)
+    if rng.random() < HOSTILE_SHARE:
+        return await run_hostile(port, rng, patience)
     path, body, status = make_request(rng)
     drops_out = rng.random() < 0.2
     reader, writer = await send(port, path, body | ({"max_tokens": 10**6, "ignore_eos": True} if drops_out else {}))
@@ -109,7 +134,8 @@ def main() -> None:
         before = metrics(port)
         time.sleep(5)
         after = metrics(port)
-    left = {name: before[name] for name in ("requests_running", "requests_waiting", "kv_cache_usage_ratio")}
+    held = "requests_running", "requests_waiting", "kv_cache_usage_ratio", "queue_memory_bytes"
+    left = {name: before[name] for name in held}
     growth = memory[-1] / memory[len(memory) // 2 - 1] - 1
     print(f"{args.requests} requests in {seconds:.0f} s: {dict(outcomes)}")
     print(f"resident MiB: {' '.join(f'{each:.0f}' for each in memory)} ({growth:+.1%} in the second half)")

@@ -96,6 +96,12 @@ def test_it_goes_on_from_any_byte(batch, out):
             assert (batch("--concurrency", 1).status, out.read_bytes()) == (0, whole)
 
 
+def test_a_random_seed_gives_other_answers_and_still_goes_on(batch, out, tmp_path):
+    options, other = ("--seed", -1, "--temperature", 2), tmp_path / "other.jsonl"
+    assert batch(*options).status == batch(*options, output=other).status == batch(*options).status == 0
+    assert records(out) != records(other)
+
+
 def test_rows_added_to_the_input_are_answered(batch, prompts, out):
     batch()
     before = out.read_bytes()

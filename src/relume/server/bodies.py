@@ -24,6 +24,7 @@ _ITEMS_AT_ONCE = 256
 
 class Body(BaseModel):
     model_config = ConfigDict(strict=True, extra="ignore", allow_inf_nan=False)
+    most_values: ClassVar[int] = limits.BODY_VALUES
     _harmless: ClassVar[frozenset[str]] = frozenset()  # fields that are not meant to change an answer
     # Fields that would change it and that we lack, each with the values that ask for nothing.
     _lacking: ClassVar[Mapping[str, tuple[Any, ...]]] = {}

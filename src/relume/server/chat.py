@@ -1,6 +1,5 @@
 """What a chat needs in any API: limits, a prompt whose answer can be read, and the effort of reasoning."""
 
-import json
 from dataclasses import replace
 from typing import Any
 
@@ -29,9 +28,9 @@ def encode_chat(
     parts = [part for message in messages if isinstance(message["content"], list) for part in message["content"]]
     if len(files := [part["image"] for part in parts if part["type"] == "image"]) > limits.PICTURES:
         raise ApiError(f"the chat has {len(files)} pictures, but the limit is {limits.PICTURES}", param="messages")
-    text = json.dumps([messages, chat.get_extra_context()], ensure_ascii=False, default=lambda picture: None)
-    limits.check_text_length(len(text), core.context_length, "messages")
-    preparation.expect_text(len(text) + tools, core.context_length if must_fit and not files else None)
+    characters = limits.json_length([messages, chat.get_extra_context()], limits.TEXT_CHARACTERS)
+    limits.check_text_length(characters, core.context_length, "messages")
+    preparation.expect_text(characters + tools, core.context_length if must_fit and not files else None)
     pixels = expect_pictures(files, preparation) if files else 0
     prompter = core.prompter if must_fit else replace(core.prompter, context_length=None)
     with limits.reporting_overflow("messages"):

@@ -25,7 +25,7 @@ class JsonSize(NamedTuple):
         return 2e-9 * self.text_bytes + 1e-7 * self.values + 2e-6 * self.structures
 
 
-def checked_size(data: bytes) -> JsonSize:
+def checked_size(data: bytes, most_values: int = limits.BODY_VALUES_WITH_TOKENS) -> JsonSize:
     """Refuses a text that is too costly. Of one that is not JSON, the parser reads only a valid beginning."""
     unescaped = np.frombuffer(data.replace(b"\\\\", b"").replace(b'\\"', b""), np.uint8)
     quotes = commas = openers = 0
@@ -41,7 +41,7 @@ def checked_size(data: bytes) -> JsonSize:
     size = JsonSize(width * len(data), commas + 1, quotes // 2 + openers)
     for count, limit, things in (
         (size.structures, limits.BODY_STRUCTURES, "strings, lists and objects"),
-        (size.values, limits.BODY_VALUES, "values"),
+        (size.values, most_values, "values"),
     ):
         if count > limit:
             raise ApiError(f"the body has {count:,} {things}, but the limit is {limit:,}; send less", 413)

@@ -10,7 +10,8 @@ from relume.types.errors import ContextLengthError
 
 HEAD_BYTES = 2**16  # of the request's line and headers
 BODY_BYTES = 32 * 2**20
-BODY_VALUES = 2**22
+BODY_VALUES = 2**19
+BODY_VALUES_WITH_TOKENS = 2**22
 BODY_STRUCTURES = 2**19  # the strings, lists and objects in it
 UNKNOWN_FIELDS = 256  # different ones
 TEXT_CHARACTERS = 2**21  # of all prompts or messages: about half a million tokens
@@ -33,10 +34,28 @@ KEEP_ALIVE_SECONDS = 4  # a stream is silent for less than twice this
 READ_SECONDS = 120  # in which a client must take some of what waits for it
 
 
+def json_length(value: Any, limit: int) -> int:
+    """Its characters as JSON, without any bytes in it. Counting stops once they are over the limit.
+
+    Writing millions of numbers would take seconds in which no other thread runs, so a low estimate comes first.
+    """
+    least, left = 0, [value]
+    while left:
+        if isinstance(item := left.pop(), str | list | dict):
+            least += len(item) * (1 if isinstance(item, str) else 3)
+        elif isinstance(item, int | float):
+            least += item.bit_length() // 4 if isinstance(item, int) else 2
+        if least > limit:
+            return least
+        if isinstance(item, list | dict):
+            left += item.values() if isinstance(item, dict) else item
+    return len(json.dumps(value, ensure_ascii=False, default=lambda picture: None))
+
+
 def check_schema_size(value: Any, param: str) -> int:
     """Returns its characters."""
-    if (size := len(json.dumps(value, ensure_ascii=False))) > SCHEMA_CHARACTERS:
-        message = f"{param} takes {size:,} characters, but the limit is {SCHEMA_CHARACTERS:,}; shorten it"
+    if (size := json_length(value, SCHEMA_CHARACTERS)) > SCHEMA_CHARACTERS:
+        message = f"{param} takes {size:,} characters or more, but the limit is {SCHEMA_CHARACTERS:,}; shorten it"
         raise ApiError(message, param=param)
     return size
 
@@ -45,7 +64,7 @@ def check_text_length(characters: int, context_length: int, param: str) -> None:
     """Spares the tokenizer what no context could hold."""
     if characters > TEXT_CHARACTERS:
         message = (
-            f"the text has {characters:,} characters, but the limit is {TEXT_CHARACTERS:,} "
+            f"the text has {characters:,} characters or more, but the limit is {TEXT_CHARACTERS:,} "
             f"and the context holds {context_length} tokens; shorten it"
         )
         raise ApiError(message, param=param, code="context_length_exceeded")

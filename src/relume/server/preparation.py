@@ -93,7 +93,7 @@ class Preparation:
     def read(self, kind: type[_Body]) -> _Body:
         data, self._data = self._data, b""
         self.expect("body", 3 * len(data), 1e-8 * len(data))  # sizing it takes two copies
-        size = checked_size(data)
+        size = checked_size(data, kind.most_values)
         self.expect("body", len(data) + size.memory, size.seconds)
         return kind.read(data, self.exchange.ignored)
 

@@ -17,16 +17,17 @@ _LOGGED_NAMES = 1024
 def meant_name(name: str, known: Iterable[str]) -> str | None:
     """The known name that this one misspells: in case or separators, by a swap, or in one short stretch."""
     given = _letters(name[:NAME_CHARACTERS])
-    for candidate in known:
-        right = _letters(candidate)
-        head = len(commonprefix([given, right]))  # noqa: RUF071 - these are no paths
-        ours, theirs = right[head:][::-1], given[head:][::-1]
-        tail = len(commonprefix([ours, theirs]))  # noqa: RUF071
-        ours, theirs = ours[tail:], theirs[tail:]
-        swapped = len(ours) == 2 and ours == theirs[::-1]
-        if max(len(ours), len(theirs)) <= len(right) // 4 or (swapped and len(right) > 2):
-            return candidate
-    return None
+    slips = {candidate: _slip(given, _letters(candidate)) for candidate in known}
+    near = [candidate for candidate, letters in slips.items() if letters <= len(candidate) // 4]
+    return min(near, key=slips.__getitem__, default=None)
+
+
+def _slip(given: str, right: str) -> int:
+    """The letters between what both begin with and what both end with. A swap of two counts as one."""
+    for _ in ("beginning", "end"):
+        shared = len(commonprefix([given, right]))  # noqa: RUF071 - these are no paths
+        given, right = given[shared:][::-1], right[shared:][::-1]
+    return 1 if len(right) == 2 and given == right[::-1] else max(len(given), len(right))
 
 
 def _letters(name: str) -> str:

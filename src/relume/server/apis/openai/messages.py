@@ -1,6 +1,7 @@
 """From OpenAI's messages and tools to a chat."""
 
 from base64 import b64decode
+from string import whitespace
 from typing import Any
 
 from relume.server.apis.openai.schemas import ChatMessage, Part, ToolDefinition
@@ -57,6 +58,6 @@ def _picture(url: str, param: str) -> bytes:
         message = f"{param} must be like data:image/png;base64,...; this server opens no file and no address"
         raise ApiError(message, param=param)
     try:
-        return b64decode("".join(data.split()), validate=True)
+        return b64decode(data.encode("ascii").translate(None, whitespace.encode()), validate=True)
     except ValueError as error:
         raise ApiError(f"{param} is not valid base64: {error}", param=param) from None

@@ -22,6 +22,8 @@ def _not_zero(count: int) -> int:
 def _biases_by_token(value: Any) -> Any:
     """llama.cpp's clients may send pairs of a token and its bias, with false for the lowest."""
     if isinstance(value, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in value):
+        if not all(isinstance(token, int) for token, _ in value):
+            raise ValueError("Input should name tokens by their ids")
         return {str(token): -100 if bias is False else bias for token, bias in value}
     return value
 
@@ -96,6 +98,7 @@ class GenerationRequest(Body):
 
 
 class CompletionRequest(GenerationRequest):
+    most_values = limits.BODY_VALUES_WITH_TOKENS
     _lacking = lacking.IN_COMPLETIONS
     prompt: Annotated[Text | TokenIds | Batch, one_of("a string, token ids, or a list of either", _prompt_form)]
     max_tokens: TokenLimit = Field(
@@ -203,6 +206,7 @@ class TokenizeRequest(Body):
 
 
 class DetokenizeRequest(Body):
+    most_values = limits.BODY_VALUES_WITH_TOKENS
     _lacking = {"skip_special_tokens": (False,)}
     model: str = ""
     tokens: Annotated[list[TokenCount], Field(max_length=limits.TEXT_CHARACTERS, fail_fast=True)]
