@@ -70,15 +70,18 @@ def test_a_config_replaces_the_models_defaults_and_keywords_lie_on_top(tiny_llam
 
 
 def test_closing_frees_the_model(tiny_llama, monkeypatch):
-    decoders, load_model = [], core.load_model
+    decoders = []
 
-    def load_and_watch(*arguments):
-        model = load_model(*arguments)
-        decoders.append(weakref.ref(model.decoder))
-        return model
+    def watching(load):
+        def load_and_watch(*arguments):
+            model = load(*arguments)
+            decoders.append(weakref.ref(model.decoder))
+            return model
 
-    monkeypatch.setattr(core, "load_model", load_and_watch)
-    monkeypatch.setattr("relume.loading.draft_head.load_model", load_and_watch)
+        return load_and_watch
+
+    for name in ("load_model", "load_draft"):
+        monkeypatch.setattr(core, name, watching(getattr(core, name)))
     with LLMPipeline(tiny_llama, draft_model=relume.draft_model(tiny_llama)) as pipe:
         pipe("Hello", max_new_tokens=3)
         assert all(decoder() for decoder in decoders)
