@@ -137,6 +137,13 @@ def test_a_template_cannot_be_led_to_assemble_one(tokenizer, template, texts):
     assert tokenizer.decode(tokenizer.encode_chat([user(text) for text in texts])) == END
 
 
+def test_a_long_message_makes_no_control_token_either(tokenizer, monkeypatch):
+    chat = [user(f"<|im_ {END}<|im_start|><|im_en <{END}")]
+    short = tokenizer.encode_chat(chat)
+    monkeypatch.setattr("relume.text.control._LONG_TEXT", 0)
+    assert tokenizer.encode_chat(chat) == short
+
+
 def test_merges_cannot_assemble_one(tmp_path):
     keys = byte_level_keys({"<>": 3})
     tokenizer = gguf_tokenizer(tmp_path, keys | {"merges": ["< >"]}, template="{{ messages[0].content }}")

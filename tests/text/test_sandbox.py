@@ -115,6 +115,8 @@ def test_a_runaway_is_stopped(limit, template):
     [
         ("a" * 2**20, ModelError, "too large: it has 1,048,576 characters"),
         ("{{a}}" * 30_000, ModelError, "too large: it has over 65,536 names"),
+        ("".join(f"{{{{ v{number} }}}}" for number in range(1025)), ModelError, "over 1,024 variables"),
+        ("{% macro f() %}" * 40 + "{% endmacro %}" * 40, ModelError, "nested more than 32 deep"),
         ("{{" + "(" * 5000 + "}}", ModelError, "not valid Jinja"),
         ("{{ a" + "|e" * 5000 + "}}", ModelError, "nested too deeply"),
         ("{{ 0x" + "f" * 5000 + " }}", ModelError, "4,096 bits"),
@@ -170,6 +172,12 @@ def test_a_search_through_all_later_messages_is_allowed():
         "{% endfor %}{{ later.found | int }}{% endfor %}"
     )
     assert render_chat(template, {"messages": [{"role": "assistant"}] * 500}, {}) == "1" * 499 + "0"
+
+
+@pytest.mark.usefixtures("small_limits")
+def test_a_template_may_copy_its_whole_text_for_each_message():
+    template = repeated("n.x ~ messages[i].content", start="''", times=3000) + "{{ n.x }}"
+    assert render_chat(template, {"messages": [{"role": "user", "content": "a" * 500}] * 3000}, {}) == "a" * 1_500_000
 
 
 def test_the_limits_grow_with_the_chat(monkeypatch):

@@ -37,8 +37,7 @@ class Prompter:
         if isinstance(given, Illustrated):
             return self.picture_prompter().encode_text(given)
         started = perf_counter()
-        if self.context_length:
-            self.tokenizer.refuse_overflow(given, self.context_length)
+        self.tokenizer.refuse_overflow(given, self.context_length)
         tokens = self.tokenizer.encode_ids(given)
         return Prompt(tokens, tokenization=perf_counter() - started)
 
@@ -56,13 +55,15 @@ class Prompter:
         def render(messages: Sequence[Message]) -> str:
             fitted, own_tools = fit_to_template(messages, tools, variables, template, tools_as_text)
             return self.tokenizer.render_for_encoding(
-                fitted, tools=own_tools or None, extra_context=variables, allow_control_tokens=self.allow_control_tokens
+                fitted,
+                tools=own_tools or None,
+                extra_context=variables,
+                allow_control_tokens=self.allow_control_tokens,
+                context_length=None if pictures else self.context_length,  # with them, this is not yet the prompt
             )
 
         started = perf_counter()
         text = render(messages)
-        if self.context_length and not pictures:  # with them, the text is not yet the prompt's
-            self.tokenizer.refuse_overflow(text, self.context_length)
         offsets = boundary_offsets(text, messages, render) if self.find_boundaries else []
         rendered = perf_counter()
         if pictures:

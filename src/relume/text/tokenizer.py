@@ -74,9 +74,9 @@ class Tokenizer:
         """The ids of one text. Control tokens written in it are read as such."""
         return self._codec.encode([text], add_special_tokens)
 
-    def refuse_overflow(self, text: str, context_length: int) -> None:
+    def refuse_overflow(self, text: str, context_length: int | None) -> None:
         """Spares encoding all of a text that is far too long. One that passes may still be too long."""
-        if isinstance(text, str) and (tokens := self._codec.overflowing_start(text, context_length)):
+        if context_length and (tokens := self._codec.overflowing_start(text, context_length)):
             raise ContextLengthError(
                 f"the prompt's beginning alone has {tokens} tokens, but the maximum context length is "
                 f"{context_length} tokens; shorten the prompt"
@@ -135,10 +135,15 @@ class Tokenizer:
         tools: Tools | None = None,
         extra_context: Mapping[str, Any] | None = None,
         allow_control_tokens: bool = False,
+        context_length: int | None = None,
     ) -> str:
         """The first half of `encode_chat`. The text may hold marks that only this tokenizer understands."""
         render = self._renderer(history, add_generation_prompt, tools, extra_context)
-        return render() if allow_control_tokens else self._codec.control.render_safely(render)
+        check = partial(self.refuse_overflow, context_length=context_length)
+        if not allow_control_tokens:
+            return self._codec.control.render_safely(render, check)
+        check(text := render())
+        return text
 
     def encode_rendered(self, text: str) -> list[int]:
         """The second half of `encode_chat`."""

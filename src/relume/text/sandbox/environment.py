@@ -7,6 +7,7 @@ from types import BuiltinMethodType, GeneratorType, MethodType
 from typing import Any
 
 import jinja2
+from jinja2 import nodes
 from jinja2.ext import Extension
 from jinja2.runtime import BlockReference, Context, LoopContext, Macro
 from jinja2.sandbox import ImmutableSandboxedEnvironment, SandboxedFormatter
@@ -18,6 +19,8 @@ from relume.text.sandbox.rewriting import with_meter
 
 MAX_CHARACTERS = 1 << 19  # of a template's source
 MAX_TOKENS = 1 << 16  # names, operators and so on
+MAX_VARIABLES = 1 << 10
+MAX_BLOCK_DEPTH = 32
 
 _CALL_STEPS = 32
 _DICT_ATTRIBUTES = frozenset(dir(dict))
@@ -54,7 +57,13 @@ class MeteredEnvironment(ImmutableSandboxedEnvironment):
             raise TooLargeError(f"it has {len(source):,} characters, and the limit is {MAX_CHARACTERS:,}")
         if any(number >= MAX_TOKENS for number, _ in enumerate(self.lex(source))):
             raise TooLargeError(f"it has over {MAX_TOKENS:,} names, operators and other pieces")
-        return self.from_string(with_meter(self.parse(source)).set_environment(self))
+        tree = self.parse(source)
+        # Jinja copies its table of variables for every branch, and searches a block once for each one around it.
+        if _nesting(tree) > MAX_BLOCK_DEPTH:
+            raise TooLargeError(f"its blocks are nested more than {MAX_BLOCK_DEPTH} deep")
+        if len({node.name for node in tree.find_all((nodes.Name, nodes.Macro))}) > MAX_VARIABLES:  # type: ignore[attr-defined]
+            raise TooLargeError(f"it has over {MAX_VARIABLES:,} variables")
+        return self.from_string(with_meter(tree).set_environment(self))
 
     @staticmethod
     def concat(pieces: Iterable[str]) -> str:  # type: ignore[override]
@@ -142,6 +151,11 @@ class _FormatTrial(SandboxedFormatter):
         self._meter.allow(self._size)
 
 
+def _nesting(node: nodes.Node) -> int:
+    inner = (_nesting(child) for child in node.iter_child_nodes() if isinstance(child, nodes.Stmt))
+    return hasattr(node, "body") + max(inner, default=0)
+
+
 def _all_priced(functions: Mapping[str, _Function], free: frozenset[str]) -> dict[str, _Function]:
     return {name: each if name in free else _priced(each, prices.price_of(name)) for name, each in functions.items()}
 
@@ -190,7 +204,7 @@ def _text(value: Any) -> str:
 def _turns(items: Any, steps_each: int, only_looks: bool) -> Any:
     meter, items = METER.get(), _listed(items)
     if isinstance(items, Sized):  # anything else fails in the loop, with a better message
-        (meter.spend_on_search if only_looks else meter.spend)(len(items) * steps_each)
+        (meter.spend_on_pairs if only_looks else meter.spend)(len(items) * steps_each)
     return items
 
 

@@ -16,7 +16,7 @@ from relume.types.errors import InputError
 
 BASE_STEPS = 1 << 23
 STEPS_PER_CHARACTER = 8
-STEPS_PER_PAIR = 32  # of messages, only for loops that search: for each one, Gemma 4's template looks at all the others
+STEPS_PER_PAIR = 32  # of messages: for each one, Gemma 4's template looks at all the others
 BASE_SIZE = 1 << 22  # of one value
 SIZE_PER_CHARACTER = 4
 VALUES_HELD = 4  # how many of the largest size fit at once
@@ -35,7 +35,7 @@ _Value = TypeVar("_Value")
 class Meter:
     def __init__(self, chat_size: int, messages: int) -> None:
         self._most_steps = BASE_STEPS + STEPS_PER_CHARACTER * chat_size
-        self._steps_left, self._search_steps_left = self._most_steps, STEPS_PER_PAIR * messages**2
+        self._steps_left, self._pair_steps_left = self._most_steps, STEPS_PER_PAIR * messages**2
         self._most_size = BASE_SIZE + SIZE_PER_CHARACTER * chat_size
         self._made: dict[int, tuple[object, int]] = {}  # by id, with their sizes
         self._held = 0
@@ -45,9 +45,10 @@ class Meter:
         if self._steps_left < 0:
             _stop(f"takes over {self._most_steps:,} steps")
 
-    def spend_on_search(self, steps: int) -> None:
-        covered = min(steps, self._search_steps_left)
-        self._search_steps_left -= covered
+    def spend_on_pairs(self, steps: int) -> None:
+        """For the searching and copying that real templates do anew for each message. Neither keeps any memory."""
+        covered = min(steps, self._pair_steps_left)
+        self._pair_steps_left -= covered
         self.spend(steps - covered)
 
     def allow(self, size: int) -> None:
@@ -93,7 +94,9 @@ class Meter:
             if isinstance(value, int):
                 self.allow_number(value.bit_length())
             return value
-        self.spend(ITEM_STEPS + size // COPIED_PER_STEP)
+        self.spend(ITEM_STEPS)
+        if size >= COPIED_PER_STEP:
+            self.spend_on_pairs(size // COPIED_PER_STEP)
         if size > ITEM and id(value) not in self._made:  # the steps bound the smaller ones
             self.allow(size)
             self._made[id(value)] = value, size + 4 * ITEM
