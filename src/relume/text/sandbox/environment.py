@@ -63,10 +63,11 @@ class MeteredEnvironment(ImmutableSandboxedEnvironment):
             raise TooLargeError(f"its blocks are nested more than {MAX_BLOCK_DEPTH} deep")
         if len({node.name for node in tree.find_all((nodes.Name, nodes.Macro))}) > MAX_VARIABLES:  # type: ignore[attr-defined]
             raise TooLargeError(f"it has over {MAX_VARIABLES:,} variables")
-        return self.from_string(with_meter(tree).set_environment(self))
+        with_meter(tree).set_environment(self)
+        return self.from_string(tree)
 
     @staticmethod
-    def concat(pieces: Iterable[str]) -> str:  # type: ignore[override]
+    def concat(pieces: Iterable[str]) -> str:
         """Joins the output of the template, a macro or a block."""
         meter, kept, size = METER.get(), [], 0
         for piece in pieces:
