@@ -11,6 +11,7 @@ from relume.formats.codebooks import CODEBOOKS
 from relume.formats.tensors import TensorType
 from relume.loading.model import load_model
 from relume.loading.options import LoadOptions
+from tests.support.accelerators import DEVICE
 from tests.support.kernels import FACTOR_OFFSETS
 from tests.support.logits import distance, llama_cpp_logits, load_transformers, relume_logits, transformers_logits
 from tests.support.tiny_gguf import to_gguf
@@ -56,6 +57,7 @@ def test_codebook_types_give_the_logits_of_ggufs_weights(mixed, device, toleranc
     assert distance(coded, plain) < tolerance
 
 
+@pytest.mark.skipif(DEVICE != "CPU", reason="only the CPU back end keeps these types, and is exact")
 def test_codebook_types_keep_their_size_and_their_bits_in_the_model_cache(mixed, tmp_path):
     stored = sum(tensor.n_bytes for tensor in gguf.GGUFReader(mixed[0]).tensors)
     assert stored <= load_model(mixed[0], LoadOptions(cache_dir=tmp_path, threads=1)).weight_bytes < 1.02 * stored

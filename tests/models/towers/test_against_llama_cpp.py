@@ -81,6 +81,8 @@ def test_llama_cpp_reads_the_same_tower(family, tmp_path, tiny_llama_gguf):
 def test_llama_cpp_answers_alike_where_a_picture_changes_the_decoder(family, tmp_path):
     """By DeepStack, by per-layer embeddings, or by tokens that see ahead."""
     vlm, pixels = tiny_vlm(family), picture(120, 84) if family in GEMMA4S else picture(64, 40)
+    if family == "qwen3_vl_moe":  # some experts all but tie here, and how llama.cpp is built would decide between them
+        vlm.text.config["num_experts_per_tok"] = vlm.text.config["num_experts"]
     model, mmproj = vlm.save_gguf(tmp_path)
     if family not in GEMMA4S:
         save_with_whole_rope(vlm, model)
