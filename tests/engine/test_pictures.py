@@ -123,13 +123,13 @@ def test_echo_scores_a_prompt_with_pictures_where_that_has_a_meaning(folders):
 def test_a_step_encodes_one_tile_while_others_go_on_and_a_cancel_ends_it(folders):
     core = load_core(folders("idefics3"))
     requests = [start(core, chat)[1] for chat in ([OPENING], [question("Hm?", B)], [question("Hello")])]
-    for steps in (1, 2, 3):
+    for steps, tiles in enumerate([[1, 0, 0], [1, 1, 0], [2, 1, 0]], 1):  # the callers take turns
         core.engine.step()
-        assert [each.stats.encoded_tiles for each in requests] == [steps, 0, 0]
+        assert [each.stats.encoded_tiles for each in requests] == tiles
         assert requests[2].stats.generated_tokens == steps
     requests[0].cancel()
     finish(core.engine)
-    assert [each.stats.encoded_tiles for each in requests] == [3, 7, 0]
+    assert [each.stats.encoded_tiles for each in requests] == [2, 7, 0]
 
 
 def test_the_tower_runs_once_for_a_picture(folders):

@@ -221,7 +221,8 @@ class Engine:
             elif outputs := job.take_outputs():
                 job.request.publish(outputs)
         if plan.wanted:
-            self._encode(*list(plan.wanted.values())[self.totals.steps % len(plan.wanted)])  # callers take turns
+            turn = (self.totals.steps - 1) % len(plan.wanted)
+            self._encode(*list(plan.wanted.values())[turn])
 
     def _encode(self, job: Job, tile: Tile) -> None:
         """One tile a step, so that other requests go on and a cancel is soon heard."""
