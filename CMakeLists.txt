@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.24)
 project(relume LANGUAGES CXX)
 
 option(RELUME_EMULATE "Also build the AVX-512 and AVX-VNNI kernels over emulations, to test them on other CPUs" OFF)
+set(RELUME_LEAVE_OUT "" CACHE STRING "To shorten a test build: any of avx_vnni, avx512_bw and the emulations, with commas")
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -20,6 +21,11 @@ install(TARGETS _native LIBRARY DESTINATION relume/backends/cpu)
 
 # One copy of the kernels. Exactness needs every float step to be the one written: no contraction, no fast math.
 function(add_kernels name header tables)
+    if(RELUME_LEAVE_OUT MATCHES "(^|,)${name}(,|$)")
+        string(TOUPPER ${name} upper)
+        target_compile_definitions(_native PRIVATE RELUME_WITHOUT_${upper})
+        return()
+    endif()
     list(TRANSFORM tables PREPEND csrc/kernels/)
     add_library(kernels_${name} OBJECT ${tables})
     target_compile_definitions(kernels_${name} PRIVATE RELUME_SIMD_HEADER="${header}" RELUME_SET=${name})

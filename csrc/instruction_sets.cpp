@@ -24,7 +24,7 @@ void add_vector_tables(NamedTables& tables) {
     // Every CPU with AVX2 and FMA has F16C.
     if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return;
     const unsigned newer = Cpuid(7, 0).eax >= 1 ? Cpuid(7, 1).eax : 0;
-    const bool avx_vnni = newer & 1 << 4, bf16 = newer & 1 << 5;
+    [[maybe_unused]] const bool avx_vnni = newer & 1 << 4, bf16 = newer & 1 << 5;
     const bool avx512 =
         __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
     if (avx512 && __builtin_cpu_supports("avx512vnni")) {
@@ -34,8 +34,12 @@ void add_vector_tables(NamedTables& tables) {
             tables.emplace(__builtin_cpu_is("amd") ? tables.begin() : tables.end(), "avx512-bf16",
                            &kernels_avx512_bf16);
     }
+#if !defined(RELUME_WITHOUT_AVX_VNNI)
     if (avx_vnni) tables.emplace_back("avx-vnni", &kernels_avx_vnni);
+#endif
+#if !defined(RELUME_WITHOUT_AVX512_BW)
     if (avx512) tables.emplace_back("avx512-bw", &kernels_avx512_bw);
+#endif
     tables.emplace_back("avx2", &kernels_avx2);
 }
 
@@ -65,11 +69,11 @@ NamedTables find_tables() {
     NamedTables tables;
     add_vector_tables(tables);
     tables.emplace_back("portable", &kernels_portable);
-#if defined(RELUME_EMULATE)
+#if defined(RELUME_EMULATE) && !defined(RELUME_WITHOUT_AVX512_EMULATED)
     tables.emplace_back("avx512-emulated", &kernels_avx512_emulated);
-#if defined(__x86_64__)
-    if (__builtin_cpu_supports("avx2")) tables.emplace_back("avx-vnni-emulated", &kernels_avx_vnni_emulated);
 #endif
+#if defined(RELUME_EMULATE) && !defined(RELUME_WITHOUT_AVX_VNNI_EMULATED) && defined(__x86_64__)
+    if (__builtin_cpu_supports("avx2")) tables.emplace_back("avx-vnni-emulated", &kernels_avx_vnni_emulated);
 #endif
     return tables;
 }
