@@ -37,8 +37,7 @@ class AssistantHead:
     def guess(
         self, scope: Scope, embedded: Rows, hidden: Rows, batch: Batch, caches: Sequence[LayerCache]
     ) -> tuple[Rows, Rows]:
-        ropes = enumerate(self.stack.ropes)
-        tables = {rope: rope.table(scope.under(f"ropes.{index}."), batch.positions) for index, rope in ropes}
+        tables = self.stack.rope_tables(scope, batch.positions)
         x = scope.linear(scope.ops.join([embedded, hidden]), "input")
         for index, layer in enumerate(self.stack.layers):
             assert layer.mixer.cache_source is not None

@@ -84,7 +84,7 @@ class Stack:
 
         `own_inputs` has one for each layer, if any. `picture_additions` join the pictures after the first layers.
         """
-        ops, tables = scope.ops, self._rope_tables(scope, batch.positions)
+        ops, tables = scope.ops, self.rope_tables(scope, batch.positions)
         last = None if every_row else self.last_storing
         inputs: Sequence[Rows | None] = own_inputs or [None] * len(self.layers)
         for index, (layer, cache) in enumerate(zip(self.layers, self.layer_caches(batch, caches), strict=True)):
@@ -96,17 +96,17 @@ class Stack:
             if context.last and index + 1 < len(self.layers):
                 inputs = [None if each is None else context.going_on(ops, each) for each in inputs]
                 batch = _logit_rows_alone(ops, batch)
-                tables = self._rope_tables(scope, batch.positions)
+                tables = self.rope_tables(scope, batch.positions)
         return x
 
     def encode(self, scope: Scope, x: Rows, positions: Rows, spans: Mapping[int, Span]) -> Rows:
         """All rows, with no cache. `spans` says what they see, for each window that a layer has."""
-        context = Context(self._rope_tables(scope, positions), spans=spans)
+        context = Context(self.rope_tables(scope, positions), spans=spans)
         for index, layer in enumerate(self.layers):
             x = layer.forward(scope.under(f"layers.{index}."), x, context)
         return x
 
-    def _rope_tables(self, scope: Scope, positions: Rows) -> dict[Rope, Rows]:
+    def rope_tables(self, scope: Scope, positions: Rows) -> dict[Rope, Rows]:
         return {rope: rope.table(scope.under(f"ropes.{index}."), positions) for index, rope in enumerate(self.ropes)}
 
     def layer_caches(self, batch: Batch, caches: Sequence[Cache]) -> list[LayerCache]:

@@ -64,9 +64,12 @@ class Experts:
             }
         if take.has("ffn_up_exps.weight") or not self.gated:
             return {role: [take.rows(f"ffn_{role}_exps.weight", count, *shape)] for role, shape in shapes.items()}
-        merged = take.rows("ffn_gate_up_exps.weight", count, 2 * inner, width)  # each expert's gate, then its up
-        halves = [merged.section(start, inner) for start in range(0, merged.rows, inner)]
-        down = take.rows("ffn_down_exps.weight", count, width, inner)
+        merged = take.rows("ffn_gate_up_exps.weight", count, 2 * inner, width)
+        return self._unmerged(merged, take.rows("ffn_down_exps.weight", count, width, inner))
+
+    def _unmerged(self, merged: "SourceRows", down: "SourceRows") -> dict[str, list["SourceRows"]]:
+        """`merged` has each expert's gate, and then its up."""
+        halves = [merged.section(start, self.inner_width) for start in range(0, merged.rows, self.inner_width)]
         return {"gate": halves[0::2], "up": halves[1::2], "down": [down]}
 
     def forward(self, scope: Scope, x: Rows) -> Rows:

@@ -22,9 +22,7 @@ class MaybeTransposedExperts(Experts):
         if not (take.has(_GATE_UP) and self._is_transposed(take)):
             return Experts.stacks(self, take)
         merged = take.weights.take_transposed(take.spell(_GATE_UP), count, 2 * inner, width)
-        halves = [merged.section(start, inner) for start in range(0, merged.rows, inner)]
-        down = take.weights.take_transposed(take.spell(_DOWN), count, width, inner)
-        return {"gate": halves[0::2], "up": halves[1::2], "down": [down]}
+        return self._unmerged(merged, take.weights.take_transposed(take.spell(_DOWN), count, width, inner))
 
     def _is_transposed(self, take: "Taker") -> bool:
         """By both stacks, since either may be square."""

@@ -23,8 +23,7 @@ class Qwen3VL(qwen3_5.Qwen35):
     def _encode(self, scope: Scope, x: Rows, places: Rows, spans: Mapping[int, Span], merged: Rows) -> Rows:
         """A token's embedding, and then what each tapped layer adds to it, side by side."""
         config, ops, additions = self.config, scope.ops, []
-        (rope,) = config.stack.ropes
-        context = Context({rope: rope.table(scope.under("ropes.0."), places)}, spans=spans)
+        context = Context(config.stack.rope_tables(scope, places), spans=spans)
         for index, layer in enumerate(config.stack.layers):
             x = layer.forward(scope.under(f"layers.{index}."), x, context)
             if index in config.taps:  # unlike the last projector, these norm a square of patches as a whole
