@@ -16,12 +16,13 @@ from pathlib import Path
 
 import typer
 from prometheus_client.parser import text_string_to_metric_families
-from pydantic import BaseModel
 from starlette.testclient import TestClient
 
 import relume
 from relume.cli.main import app
 from relume.server.app import Service
+from relume.server.bodies import Body
+from tests.support.server import lone
 from tests.support.tiny_models import tiny_model
 
 REQUIRED = "required"
@@ -31,12 +32,6 @@ MADE_BY_RELUME = {"GenerationHandle"}  # so its constructor is not public
 # The pipelines take these beside the properties that they list.
 OTHER_PROPERTIES = {"CACHE_DIR": "", "INFERENCE_NUM_THREADS": 1, "ATTENTION_BACKEND": "PA", "KV_CACHE_PRECISION": "f16"}
 OTHER_PROPERTIES |= {"enable_save_ov_model": False, "config": {}, "properties": {}}
-BODIES = {
-    "/v1/chat/completions": "ChatRequest",
-    "/v1/completions": "CompletionRequest",
-    "/tokenize": "TokenizeRequest",
-    "/detokenize": "DetokenizeRequest",
-}
 
 
 def surface(model):
@@ -169,12 +164,13 @@ def environment():
 
 
 def server(pipeline):
-    service = Service(pipeline._core, None, 1, 2**30)
-    with contextlib.closing(service.engine_loop), TestClient(service.app) as client:
+    service = Service([lone(pipeline._core)], None, 1, 2**30)
+    with contextlib.closing(service), TestClient(service.app) as client:
         for route in service.app.routes:
             yield f"route {route.path}", sorted(route.methods)
-            if route.path in BODIES:
-                yield from fields(f"route {route.path}", BODIES[route.path])
+        for route in service.routes:
+            if route.body:
+                yield from fields(f"route {route.path}", route.body)
         # A metric shows its labels only once it has counted something.
         client.post("/v1/completions", json={"prompt": "Hello", "max_tokens": 2}).raise_for_status()
         client.post("/v1/completions", json={})
@@ -186,8 +182,9 @@ def server(pipeline):
 
 def fields(path, body):
     """Those of a request's body, with the ones that are taken but have no effect."""
-    bodies = {each.__name__: each for each in subclasses(BaseModel) if each.__module__.startswith("relume.")}
-    schema = bodies[body].model_json_schema()
+    own_api = body.__module__.rpartition(".")[0]
+    others_first = sorted(subclasses(Body), key=lambda each: each.__module__.startswith(own_api))
+    bodies, schema = {each.__name__: each for each in others_first}, body.model_json_schema()
 
     def walk(path, node):
         if "$ref" in node:

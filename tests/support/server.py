@@ -23,6 +23,8 @@ import relume
 from relume.runtime.core import Core
 from relume.runtime.properties import Properties
 from relume.server.app import Service
+from relume.server.cards import ModelCard
+from relume.server.catalog import Listed
 from relume.server.connection import Connection
 from tests.support.fake_engine import FakeModel
 from tests.support.tiny_tokenizer import CHAT_TEMPLATE, EOS_ID, write_hf_tokenizer
@@ -162,19 +164,30 @@ def scripted(tokenizer, api_key=None, max_queue=8, queue_bytes=2**31):
         yield server
 
 
+def lone(core, **card):
+    card = ModelCard(core.name, core.context_length, core.tokenizer.chat_template, **card)
+    return Listed(card, lambda: core, is_default=True)
+
+
 @contextmanager
-def hosting(core, api_key=None, max_queue=8, queue_bytes=2**31):
-    """The application in a thread of this process."""
-    service = Service(core, api_key, max_queue, queue_bytes)
+def hosting(core, api_key=None, max_queue=8, queue_bytes=2**31, **card):
+    """The application in a thread of this process. `card` is what it says of the model."""
+    with running(Service([lone(core, **card)], api_key, max_queue, queue_bytes), api_key) as server:
+        server.core = core
+        yield server
+
+
+@contextmanager
+def running(service, api_key=None):
     runner = uvicorn.Server(uvicorn.Config(service.app, lifespan="off", ws="none", http=Connection, log_config=None))
     with socket.create_server(("127.0.0.1", 0)) as listener:
         thread = threading.Thread(target=runner.run, args=([listener],), daemon=True)
         thread.start()
         server = Server(listener.getsockname()[1], api_key)
-        server.core = core
+        server.service = service
         try:
             yield server
         finally:
             runner.should_exit = runner.force_exit = True
             thread.join(10)
-            service.engine_loop.close()
+            service.close()

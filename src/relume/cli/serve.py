@@ -66,6 +66,7 @@ def serve(
     from relume.runtime.properties import read_properties
     from relume.server import process
     from relume.server.app import Service
+    from relume.server.listing import lone_model
 
     scheduler = engine.scheduler_config(options.kv_cache_size)
     keywords = options.properties(lookup_by_default=True) | template_property(chat_template)
@@ -84,9 +85,10 @@ def serve(
             cancel_all = proxy.cancel_all
         else:
             core = Core.load(model, properties)
-            name, report, service = core.name, core.load_report, Service(core, api_key, max_queue, queue_bytes)
-            stack.callback(service.engine_loop.close)
-            app, cancel_all = service.app, service.engine_loop.cancel_all
+            name, report = core.name, core.load_report
+            service = Service([lone_model(core, model, properties)], api_key, max_queue, queue_bytes)
+            stack.callback(service.close)
+            app, cancel_all = service.app, service.exchanges.cancel_all
             process.share_the_gil()
         options.report(report)
         ready = f"Serving {name} at {process.address_of(listener)}"

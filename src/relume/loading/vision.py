@@ -2,6 +2,7 @@
 
 import logging
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -78,7 +79,10 @@ def load_tower(
 
     fetching = Fetching(loader.options.progress, check_preview, loader.options.refresh)
     with loader.stages.timing("read"):
-        source = _find_own(text, fetching) if mmproj is None else find_tower(mmproj, loader.options, check_preview)
+        if mmproj is not None:
+            source: Source | None = find_tower(mmproj, loader.options, check_preview)
+        else:
+            source = text.source and find_own_tower(text.source, text.misfit, fetching)
     if source is None:
         return None
 
@@ -110,33 +114,32 @@ def plan_preview(preview: Source) -> TowerPlan:
     return plan_from_headers(preview, lambda checkpoint: plan_tower(checkpoint, image_settings(preview)))[1]
 
 
-def _find_own(text: TextPart, fetching: Fetching) -> Source | None:
-    if text.source is None:
-        return None
-    metadata = text.source.read_metadata()
+def find_own_tower(decoder: Source, misfit: Callable[[TowerConfig], str | None], fetching: Fetching) -> Source | None:
+    """In the decoder's files, or beside them. `misfit` says why a tower is not its own."""
+    metadata = decoder.read_metadata()
     if has_other_tower(metadata):
-        raise UnsupportedTowerError(f"Relume does not run the vision tower of {text.name}; send it text alone.")
-    if not text.source.format.separate_tower:
-        return text.source if has_tower(metadata) else None
-    if origin := text.source.origin:
+        raise UnsupportedTowerError(f"Relume does not run the vision tower of {decoder.name}; send it text alone.")
+    if not decoder.format.separate_tower:
+        return decoder if has_tower(metadata) else None
+    if origin := decoder.origin:
         if holds_own_tower(metadata):
-            return text.source
+            return decoder
         try:
             return resolve_hub_tower(origin, fetching)
         except UnsupportedTowerError:
             raise
         except ModelError as error:
-            raise ModelError(f"{text.name} needs one mmproj file, given as mmproj= or --mmproj: {error}") from error
-    model = text.source.files["weights.0"]
+            raise ModelError(f"{decoder.name} needs one mmproj file, given as mmproj= or --mmproj: {error}") from error
+    model = decoder.files["weights.0"]
     assert isinstance(model, Path)
-    found, faults = search_beside(model, text.misfit)
+    found, faults = search_beside(model, misfit)
     if found:
         return resolve(found)
     if holds_own_tower(metadata):
-        return text.source
+        return decoder
     if faults and all(isinstance(fault, UnsupportedTowerError) for fault in faults.values()):
         name, fault = next(iter(faults.items()))
-        raise UnsupportedTowerError(f"{text.name} has no vision tower but {name}, beside it. {fault}")
+        raise UnsupportedTowerError(f"{decoder.name} has no vision tower but {name}, beside it. {fault}")
     for name, fault in faults.items():
-        logger.warning("%s cannot be the tower of %s: %s", name, text.name, fault)
+        logger.warning("%s cannot be the tower of %s: %s", name, decoder.name, fault)
     return None

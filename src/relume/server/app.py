@@ -1,44 +1,61 @@
 """The application: the routes of each API behind the key, and the server's own."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Sequence
 
 from fastapi import FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
 
-from relume.prompts.prompt import Prompt
-from relume.runtime.core import Core
-from relume.server.apis.openai.errors import error_response
-from relume.server.apis.openai.routes import OpenAiApi
+from relume.server.apis import APIS, dialect_of
 from relume.server.auth import check_key
 from relume.server.budget import MemoryBudget
-from relume.server.engine_loop import EngineLoop
+from relume.server.catalog import Catalog, Listed
 from relume.server.errors import ApiError, as_api_error
+from relume.server.exchanges import Exchanges
 from relume.server.page import page_routes
+from relume.server.routing import Endpoint, Route, Routes
 from relume.server.transport import json_response
-from relume.types.errors import ConfigError, RelumeError
-from relume.types.generation_config import GenerationConfig
-from relume.types.structured_output import StructuredOutputConfig
-
-Endpoint = Callable[[Request], Awaitable[Response]]
+from relume.types.errors import RelumeError
+from relume.types.settings import brief
 
 
 class Service:
-    """One model behind the ASGI application `app`."""
+    """Models behind the ASGI application `app`. A lone model is loaded at once, and several on their first use."""
 
-    def __init__(self, core: Core, api_key: str | None, max_queue: int, queue_bytes: int) -> None:
+    def __init__(
+        self, models: Sequence[Listed], api_key: str | None, max_queue: int, queue_bytes: int, model_bytes: int = 0
+    ) -> None:
+        """`model_bytes` is what the loaded models may take together."""
         self._api_key = api_key
-        core.tokenizer.warm_up()
-        _index_vocabulary(core)
-        self.engine_loop = EngineLoop(core.engine, max_queue, MemoryBudget(queue_bytes))
+        self.exchanges = Exchanges(max_queue, MemoryBudget(queue_bytes))
+        self.catalog = Catalog(models, model_bytes, self.exchanges)
+        self.routes: list[Route] = []
+        for api in APIS:
+            api.add_routes(routes := Routes(api.dialect, self.exchanges, self.catalog))
+            self.routes += routes.all
+
         self.app = app = FastAPI(openapi_url=None)
         for kind in (RelumeError, HTTPException, Exception):
             app.add_exception_handler(kind, self._error)
-        for method, path, endpoint in OpenAiApi(core, self.engine_loop).routes():
-            app.add_route(path, self._guarded(endpoint), [method])
+        for route in self.routes:
+            app.add_route(route.path, self._guarded(route.endpoint), [route.method])
         app.add_route("/health", self._health)
         app.add_route("/metrics", self._metrics)
         app.routes.extend(page_routes())
+
+    @property
+    def healthy(self) -> bool:
+        return all(model.engine_loop.healthy for model in self.catalog.loaded.values())
+
+    def metrics(self) -> bytes:
+        loaded = self.catalog.loaded
+        engines = {
+            card.name: loaded[card.name].core.engine if card.name in loaded else None for card in self.catalog.cards
+        }
+        return self.exchanges.metrics.render(engines)
+
+    def close(self) -> None:
+        self.catalog.close()
 
     def _guarded(self, endpoint: Endpoint) -> Endpoint:
         async def guarded(request: Request) -> Response:
@@ -48,23 +65,26 @@ class Service:
         return guarded
 
     async def _error(self, request: Request, error: Exception) -> Response:
-        failure = as_api_error(error)
-        self.engine_loop.metrics.count_error(failure.status)
-        return error_response(failure)
+        failure = self._lacking_route(request, error) if isinstance(error, HTTPException) else as_api_error(error)
+        self.exchanges.metrics.count_error(failure.status)
+        return dialect_of(request.scope["path"]).error_response(failure)
+
+    def _lacking_route(self, request: Request, error: HTTPException) -> ApiError:
+        path = request.scope["path"]
+        if allowed := (error.headers or {}).get("Allow"):
+            failure = ApiError(f"{brief(path)} takes {allowed}, not {request.method}", error.status_code)
+            failure.headers = {"Allow": allowed}
+            return failure
+        message = f"Relume has no route {brief(path)}"
+        # A client's base address often has /v1 once too often, or lacks it.
+        meant = {"/v1" + path, path.removeprefix("/v1")} & {route.path for route in self.routes}
+        advice = f"; it has {meant.pop()}, so check the client's base URL" if meant else ""
+        return ApiError(message + advice, error.status_code, code="unknown_route")
 
     async def _health(self, request: Request) -> Response:
-        if not self.engine_loop.healthy:
+        if not self.healthy:
             raise ApiError("the model no longer runs; the server's log has the cause", 503)
         return json_response({"status": "ok"})
 
     async def _metrics(self, request: Request) -> Response:
-        return Response(self.engine_loop.metrics.render(), media_type=CONTENT_TYPE_LATEST)
-
-
-def _index_vocabulary(core: Core) -> None:
-    """The first grammar does this, with the GIL held, so it had better come before any stream."""
-    config = GenerationConfig(max_new_tokens=1, structured_output_config=StructuredOutputConfig(regex="."))
-    try:
-        core.engine.check(Prompt([0]).submission(config))
-    except ConfigError:
-        return  # only the requests that need a grammar have to hear of it
+        return Response(self.metrics(), media_type=CONTENT_TYPE_LATEST)

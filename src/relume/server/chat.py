@@ -1,23 +1,90 @@
-"""What a chat needs in any API: limits, a prompt whose answer can be read, and the effort of reasoning."""
+"""A chat in any API: from its messages, tools and options to a prompt, a config and readers for its answers."""
 
-from dataclasses import replace
+import secrets
+import string
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from relume.answers.answer_format import AnswerFormat
 from relume.answers.formats import thought_format_of
+from relume.answers.grammars import chat_grammar
+from relume.answers.reader import Reader
+from relume.answers.tools import Schema, Tool, ToolUse
 from relume.prompts.prompt import Prompt
-from relume.runtime.core import Core
 from relume.server import limits
 from relume.server.errors import ApiError
+from relume.server.generation import Generation, ResponseWriter
 from relume.server.pictures import expect_pictures, keep_small
 from relume.server.preparation import Preparation
+from relume.server.sampling import Sampling, control_tokens_among
+from relume.server.served import ServedModel
+from relume.text.incremental import IncrementalDecoder
 from relume.types.chat_history import ChatHistory
+from relume.types.errors import InputError
+from relume.types.generation_config import GenerationConfig
 
 
-def encode_chat(
-    core: Core, form: AnswerFormat, chat: ChatHistory, preparation: Preparation, must_fit: bool = True
-) -> Prompt:
+@dataclass(frozen=True)
+class ChatTask:
+    """What an API makes of a body. Messages and tools have the library's shapes, and a picture is bytes."""
+
+    chat: ChatHistory  # with the tools that the model is shown, and the template's variables
+    sampling: Sampling
+    use: ToolUse = field(default_factory=ToolUse)
+    schema: Schema | None = None  # of the answer
+    grammar: str = ""  # the client's own, which holds from the first token
+
+
+@dataclass(frozen=True)
+class PreparedChat:
+    model: ServedModel
+    task: ChatTask
+    prompt: Prompt
+    config: GenerationConfig
+
+    def reader(self) -> Reader:
+        """For one answer."""
+        return self.model.form.reader(self.prompt.tokens, self.task.use.tools)
+
+    def generation(self, writer: ResponseWriter) -> Generation:
+        tokenizer = self.model.core.tokenizer
+        markers = self.model.form.marker_tokens(with_tools=bool(self.task.use.tools))
+        decoder = IncrementalDecoder(
+            tokenizer, shown=markers + control_tokens_among(self.config.stop_strings, tokenizer)
+        )
+        return Generation(self.model, [self.prompt], self.config, self.task.sampling, decoder, writer)
+
+
+def prepare_chat(model: ServedModel, task: ChatTask, preparation: Preparation) -> PreparedChat:
+    core = model.core
+    prompt = encode_chat(model, task.chat, preparation)
+    limits.check_prompt(prompt.tokens, core.context_length, core.tokenizer.vocab_size, "messages")
+    grammar = _own_grammar(model.form, task, prompt) if task.grammar else _grammar(model.form, task, prompt)
+    return PreparedChat(model, task, prompt, task.sampling.config(core, grammar))
+
+
+def choose_tools(tools: Sequence[Tool], mode: str, named: str | None = None, parallel: bool = True) -> ToolUse:
+    """`mode` is "none", "auto" or "required". A `named` tool is required, once."""
+    if len({tool.name for tool in tools}) < len(tools):
+        raise ApiError("two tools have the same name; rename one", param="tools")
+    if named is not None:
+        if not (chosen := [tool for tool in tools if tool.name == named]):
+            raise ApiError("tool_choice names a function that is not in tools", param="tool_choice")
+        return ToolUse(chosen, required=True, parallel=False)
+    if mode == "required" and not tools:
+        raise ApiError("a tool_choice that requires a call needs tools", param="tool_choice")
+    return ToolUse([] if mode == "none" else tools, mode == "required", parallel)
+
+
+def new_call_id() -> str:
+    """Mistral's templates take back only ids of nine letters and digits."""
+    return "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(9))
+
+
+def encode_chat(model: ServedModel, chat: ChatHistory, preparation: Preparation, must_fit: bool = True) -> Prompt:
     """A picture in `chat` must be bytes: a string would be opened as a path."""
+    core, form = model.core, model.form
     if not core.tokenizer.chat_template:
         raise ApiError(
             "this model has no chat template; use /v1/completions, or serve it with --chat-template FILE",
@@ -41,7 +108,7 @@ def encode_chat(
 
 
 def reasoning_variables(template: str, effort: str | None) -> dict[str, Any]:
-    """The template's variables that ask for this effort: none if it has no way to."""
+    """The template's variables that ask for this effort: none if it has no way to. "none" turns thinking off."""
     if effort is None:
         return {}
     if "reasoning_effort" in template:
@@ -49,3 +116,19 @@ def reasoning_variables(template: str, effort: str | None) -> dict[str, Any]:
     if effort == "none" and ("enable_thinking" in template or not thought_format_of(template)):
         return {"enable_thinking": False}
     return {}
+
+
+def _grammar(form: AnswerFormat, task: ChatTask, prompt: Prompt) -> str | None:
+    try:
+        return chat_grammar(form, prompt.tokens, task.schema, task.use)
+    except InputError as error:
+        raise ApiError(str(error), param="tools") from None
+
+
+def _own_grammar(form: AnswerFormat, task: ChatTask, prompt: Prompt) -> str:
+    if task.use.tools:
+        raise ApiError("a grammar leaves no way to call tools; give one or the other", param="grammar")
+    if form.opens_thought(prompt.tokens):
+        message = 'a grammar would hold for the thought that this model begins with; set reasoning_effort to "none"'
+        raise ApiError(message, param="grammar")
+    return task.grammar

@@ -2,8 +2,6 @@
 
 import logging
 
-from starlette.exceptions import HTTPException
-
 from relume.types.errors import BusyError, RelumeError
 
 logger = logging.getLogger("relume")
@@ -30,7 +28,5 @@ def as_api_error(error: BaseException) -> ApiError:
         return error.with_traceback(None)  # its frames would keep the request's body until a garbage collection
     if isinstance(error, RelumeError):
         return ApiError(str(error), 429 if isinstance(error, BusyError) else 400)
-    if isinstance(error, HTTPException):
-        return ApiError(f"{error.detail}; the API is under /v1", error.status_code)
     logger.error("A request failed with %r", error, exc_info=error)
     return ApiError("the server failed on this request; its log has the cause", 500)

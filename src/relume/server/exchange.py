@@ -1,6 +1,8 @@
 """An HTTP request that is under way."""
 
 import asyncio
+import math
+from contextlib import ExitStack
 from time import perf_counter
 
 from relume.engine.request import Request
@@ -14,6 +16,8 @@ class Exchange:
     def __init__(self, account: Account) -> None:
         self.arrived, self.account = perf_counter(), account
         self.requests: list[Request] = []
+        self.leases = ExitStack()  # closed when neither a worker thread nor the engine has any more to do for it
+        self.deadline = math.inf  # of its preparation, as `perf_counter`
         self.preparing = False  # a worker thread may still add requests
         self.submitted = False  # its preparation is over, or will never begin
         self.responding = True  # the client may still take more

@@ -1,17 +1,20 @@
 """A generating request of any API: handing it to the engine, and its outputs to the client."""
 
 import secrets
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 from relume.prompts.prompt import Prompt
-from relume.server.engine_loop import EngineLoop
+from relume.server.catalog import Catalog
 from relume.server.errors import ApiError
+from relume.server.exchanges import Exchanges
 from relume.server.preparation import Preparation, off_loop
 from relume.server.responses import Dialect, ExchangeResponse
-from relume.server.sampling import choose_seed
+from relume.server.sampling import Sampling, choose_seed
+from relume.server.served import ServedModel
 from relume.server.transport import json_response
 from relume.text.incremental import IncrementalDecoder
 from relume.types.generation_config import GenerationConfig
@@ -34,43 +37,65 @@ class Usage(NamedTuple):
     prompt_tokens: int
     cached_tokens: int
     generated_tokens: int
+    prompt_seconds: float = 0.0  # from its submission to the first token
+    answer_seconds: float = 0.0  # from there to the last
 
 
-class ResponseWriter(Protocol):
+class ResponseWriter(ABC):
     """Puts the outputs of one HTTP request in the shape of its API."""
 
+    @abstractmethod
     def whole(self, outputs: Outputs, usage: Usage) -> dict[str, Any]: ...
 
-    def events(self, outputs: Outputs) -> bytes:
-        """For a stream, from what is new. There may be nothing to send yet."""
+    @abstractmethod
+    def events(self, outputs: Outputs, usage: Usage) -> bytes:
+        """For a stream, from what is new and the usage so far. There may be nothing to send yet."""
 
+    @abstractmethod
     def last_events(self, usage: Usage) -> bytes: ...
+
+    def keep_alive_events(self) -> bytes | None:
+        """None if the API's `Dialect` has all that it takes."""
+        return None
+
+    def error_events(self, error: ApiError) -> bytes | None:
+        """They end a stream that has begun. None if the API's `Dialect` has all that it takes."""
+        return None
 
 
 @dataclass(frozen=True)
 class Generation:
     """What an API makes of a request's body."""
 
+    model: ServedModel
     prompts: list[Prompt]
     config: GenerationConfig
-    seed: int | None  # None for a random one for each prompt
+    sampling: Sampling
     decoder: IncrementalDecoder
     writer: ResponseWriter
-    share_prefix: bool = True  # whether the prefix cache may serve it
 
 
 class GenerationResponse(ExchangeResponse):
     """Output waits in the engine's request until the client takes it, so a slow reader holds up nobody."""
 
-    def __init__(self, engine_loop: EngineLoop, dialect: Dialect, prepare: Callable[[Preparation], Generation]) -> None:
+    def __init__(
+        self, exchanges: Exchanges, catalog: Catalog, dialect: Dialect, prepare: Callable[[Preparation], Generation]
+    ) -> None:
         """`prepare` says as soon as it can whether the exchange is `streaming`."""
-        super().__init__(engine_loop, dialect)
+        super().__init__(exchanges, catalog, dialect)
         self._prepare = prepare
         self._generation: Generation
+        self._idle_writer: ResponseWriter | None = None  # None until there is one, and while a thread uses it
+
+    def _keep_alive_events(self) -> bytes:
+        return (self._idle_writer and self._idle_writer.keep_alive_events()) or super()._keep_alive_events()
+
+    def _error_events(self, failure: ApiError) -> bytes:
+        return (self._idle_writer and self._idle_writer.error_events(failure)) or super()._error_events(failure)
 
     async def _answer(self, preparation: Preparation) -> None:
-        self._generation = await self._engine_loop.prepare(self._exchange, partial(self._submit, preparation))
-        writer = self._generation.writer
+        self._generation = await self._exchanges.prepare(self._exchange, partial(self._submit, preparation))
+        self._idle_writer = writer = self._generation.writer
         if self._exchange.streaming:
             while not await self._next_change():
                 if events := await self._new_events():
@@ -90,11 +115,11 @@ class GenerationResponse(ExchangeResponse):
         preparation.expect("body", 0)
         for prompt in prompts:
             preparation.go_on(1e-5 * _grammar_length(config))
-            config.rng_seed = choose_seed(generation.seed)
+            config.rng_seed = choose_seed(generation.sampling.seed)
             submission = prompt.submission(config, text=generation.decoder.copy(), trim=False)
-            if not generation.share_prefix:
+            if not generation.sampling.share_prefix:
                 submission = replace(submission, cache_salt=secrets.token_hex(16))
-            self._engine_loop.submit(self._exchange, submission)
+            generation.model.submit(self._exchange, submission)
         return generation
 
     async def _next_change(self) -> bool:
@@ -112,9 +137,14 @@ class GenerationResponse(ExchangeResponse):
 
     async def _new_events(self) -> bytes:
         outputs = self._read()
-        write = partial(self._generation.writer.events, outputs)
+        write = partial(self._generation.writer.events, outputs, self._usage())
         tokens = sum(len(output.generated_ids) for output in outputs.values())
-        return await off_loop(write) if tokens * (1 + self._generation.config.logprobs) > _INLINE_LOG_PROBS else write()
+        if tokens * (1 + self._generation.config.logprobs) <= _INLINE_LOG_PROBS:
+            return write()
+        self._idle_writer = None
+        events = await off_loop(write)
+        self._idle_writer = self._generation.writer
+        return events
 
     def _read(self) -> Outputs:
         samples = self._generation.config.num_return_sequences
@@ -126,10 +156,14 @@ class GenerationResponse(ExchangeResponse):
 
     def _usage(self) -> Usage:
         stats = [request.stats for request in self._exchange.requests]
+        stepped = [each for each in stats if each.steps]
+        first = min((each.steps[0].ended for each in stepped), default=0.0)
         return Usage(
             prompt_tokens=sum(each.prompt_tokens for each in stats),
             cached_tokens=sum(each.cached_tokens for each in stats),
             generated_tokens=sum(each.generated_tokens for each in stats),
+            prompt_seconds=first - min((each.arrived for each in stepped), default=0.0),
+            answer_seconds=max((each.steps[-1].ended for each in stepped), default=0.0) - first,
         )
 
 

@@ -1,13 +1,15 @@
 """What /metrics shows."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from itertools import pairwise
+from weakref import WeakKeyDictionary
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector, generate_latest
 
 from relume.engine.engine import Engine
 from relume.engine.request import Request
 from relume.server.budget import MemoryBudget
+from relume.types.metrics import PipelineMetrics
 
 _SECONDS = [scale * step for scale in (0.001, 0.01, 0.1, 1, 10, 100) for step in (1, 2.5, 5)]
 
@@ -15,8 +17,8 @@ _SECONDS = [scale * step for scale in (0.001, 0.01, 0.1, 1, 10, 100) for step in
 class Metrics:
     """A request is counted when it ends."""
 
-    def __init__(self, engine: Engine, requests: Callable[[], list[Request]], budget: MemoryBudget) -> None:
-        self._engine, self._requests, self._registry = engine, requests, CollectorRegistry()
+    def __init__(self, requests: Callable[[], list[Request]], budget: MemoryBudget) -> None:
+        self._requests, self._registry = requests, CollectorRegistry()
         ProcessCollector(registry=self._registry)
         self._ended = self._counter("requests", "Prompts that have left the engine.", "outcome")
         self._refused = self._counter("errors", "Errors sent to clients.", "status")
@@ -25,7 +27,8 @@ class Metrics:
         self._generated_tokens = self._counter("generated_tokens", "Tokens of answers.")
         self._preemptions = self._counter("preemptions", "Times that a request gave up its KV blocks.")
         self._graphs = self._counter("graph_cache", "Uses of the graph cache.", "event")
-        self._graphs_counted = {"hit": 0, "capture": 0, "eviction": 0}
+        self._graphs_counted: WeakKeyDictionary[Engine, dict[str, int]] = WeakKeyDictionary()
+        self._loaded = self._gauge("model_loaded", "1 while a model is in memory.", "model")
         self._running = self._gauge("requests_running", "Prompts that have begun.")
         self._waiting = self._gauge("requests_waiting", "Prompts that wait for their first step.")
         self._kv_usage = self._gauge("kv_cache_usage_ratio", "The share of the KV cache that requests hold.")
@@ -37,8 +40,8 @@ class Metrics:
     def _counter(self, name: str, text: str, *labels: str) -> Counter:
         return Counter(name, text, labels, "relume", registry=self._registry)
 
-    def _gauge(self, name: str, text: str) -> Gauge:
-        return Gauge(name, text, namespace="relume", registry=self._registry)
+    def _gauge(self, name: str, text: str, *labels: str) -> Gauge:
+        return Gauge(name, text, labels, "relume", registry=self._registry)
 
     def _histogram(self, name: str, text: str) -> Histogram:
         return Histogram(name, text, namespace="relume", registry=self._registry, buckets=_SECONDS)
@@ -58,15 +61,25 @@ class Metrics:
         for before, after in pairwise(stats.steps):
             self._next_token.observe(after.ended - before.ended)
 
-    def render(self) -> bytes:
+    def render(self, engines: Mapping[str, Engine | None]) -> bytes:
+        """`engines` has None for a model that is not loaded."""
         begun = [request.stats.computed_tokens > 0 for request in self._requests()]
         self._running.set(sum(begun))
         self._waiting.set(len(begun) - sum(begun))
-        now = self._engine.metrics()
-        self._kv_usage.set(now.cache_usage / 100)
-        self._kv_size.set(now.cache_size_in_bytes)
+        held = size = 0.0
+        for name, engine in engines.items():
+            self._loaded.labels(name).set(engine is not None)
+            if engine:
+                now = engine.metrics()
+                held += now.cache_usage / 100 * now.cache_size_in_bytes
+                size += now.cache_size_in_bytes
+                self._count_graphs(engine, now)
+        self._kv_usage.set(held / size if size else 0)
+        self._kv_size.set(size)
+        return generate_latest(self._registry)
+
+    def _count_graphs(self, engine: Engine, now: PipelineMetrics) -> None:
         totals = {"hit": now.graph_hits, "capture": now.graph_captures, "eviction": now.graph_evictions}
         for name, total in totals.items():
-            self._graphs.labels(name).inc(total - self._graphs_counted[name])
-        self._graphs_counted = totals
-        return generate_latest(self._registry)
+            self._graphs.labels(name).inc(total - self._graphs_counted.get(engine, {}).get(name, 0))
+        self._graphs_counted[engine] = totals

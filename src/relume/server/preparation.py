@@ -4,6 +4,7 @@ A quick preparation waits for nobody. Slow ones take turns, so that they leave t
 """
 
 import asyncio
+import math
 import threading
 import time
 from collections.abc import Callable
@@ -12,9 +13,11 @@ from typing import TypeVar
 
 from relume.server import limits
 from relume.server.bodies import Body
+from relume.server.catalog import Catalog
 from relume.server.errors import ApiError, as_api_error
 from relume.server.exchange import Exchange
 from relume.server.json_size import checked_size
+from relume.server.served import ServedModel
 
 _Body = TypeVar("_Body", bound=Body)
 _Result = TypeVar("_Result")
@@ -87,8 +90,8 @@ class Turns:
 class Preparation:
     """An API announces each costly step to this. A thread cannot be stopped from outside, so it stops there."""
 
-    def __init__(self, exchange: Exchange, turns: Turns, data: bytes) -> None:
-        self.exchange, self._turns, self._data = exchange, turns, data
+    def __init__(self, exchange: Exchange, turns: Turns, catalog: Catalog, data: bytes) -> None:
+        self.exchange, self._turns, self._catalog, self._data = exchange, turns, catalog, data
 
     def read(self, kind: type[_Body]) -> _Body:
         data, self._data = self._data, b""
@@ -96,6 +99,15 @@ class Preparation:
         size = checked_size(data, kind.most_values)
         self.expect("body", len(data) + size.memory, size.seconds)
         return kind.read(data, self.exchange.ignored)
+
+    def model(self, name: str) -> ServedModel:
+        """Waiting for it to load costs the request none of its time, and others no turn."""
+        if not self._catalog.is_ready(name):
+            self._turns.leave(self.exchange)
+        left, self.exchange.deadline = self.exchange.deadline - time.perf_counter(), math.inf
+        model = self._catalog.lease(name, self.exchange)
+        self.exchange.deadline = time.perf_counter() + left
+        return model
 
     def expect(self, purpose: str, size: int, seconds: float = 0.0) -> None:
         """Before a step that takes this many bytes, and roughly this long."""

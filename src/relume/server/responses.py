@@ -11,9 +11,10 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from relume.server import limits
-from relume.server.engine_loop import EngineLoop
+from relume.server.catalog import Catalog
 from relume.server.errors import ApiError, as_api_error
 from relume.server.exchange import Exchange
+from relume.server.exchanges import Exchanges
 from relume.server.preparation import Preparation
 from relume.server.transport import client_left, json_response, read_body
 from relume.server.unknown_fields import ignored_header
@@ -36,9 +37,9 @@ class ExchangeResponse(Response, ABC):
     The status waits for the first of the answer, so that a quick failure gets its own. A stream waits only briefly.
     """
 
-    def __init__(self, engine_loop: EngineLoop, dialect: Dialect) -> None:
+    def __init__(self, exchanges: Exchanges, catalog: Catalog, dialect: Dialect) -> None:
         super().__init__()
-        self._engine_loop, self._dialect = engine_loop, dialect
+        self._exchanges, self._catalog, self._dialect = exchanges, catalog, dialect
         self._exchange: Exchange
         self._send: Send
         self._sending = asyncio.Lock()
@@ -50,8 +51,14 @@ class ExchangeResponse(Response, ABC):
     async def _answer(self, preparation: Preparation) -> None:
         """Cancelled when the exchange fails."""
 
+    def _keep_alive_events(self) -> bytes:
+        return self._dialect.keep_alive
+
+    def _error_events(self, failure: ApiError) -> bytes:
+        return self._dialect.error_events(failure)
+
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        self._exchange, self._send = self._engine_loop.admit(), send
+        self._exchange, self._send = self._exchanges.admit(), send
         answering = asyncio.create_task(self._receive_and_answer(Request(scope, receive)))
         failing = asyncio.create_task(self._exchange.failed.wait())
         try:
@@ -67,12 +74,13 @@ class ExchangeResponse(Response, ABC):
         finally:
             answering.cancel()
             failing.cancel()
-            self._engine_loop.release(self._exchange)
+            self._exchanges.release(self._exchange)
 
     async def _receive_and_answer(self, request: Request) -> None:
         exchange, watcher = self._exchange, None
         try:
-            preparation = Preparation(exchange, self._engine_loop.turns, await read_body(request, exchange.account))
+            body = await read_body(request, exchange.account)
+            preparation, body = Preparation(exchange, self._exchanges.turns, self._catalog, body), b""
             watcher = asyncio.create_task(self._watch(request.receive))
             await self._answer(preparation)
         except Exception as error:
@@ -86,13 +94,13 @@ class ExchangeResponse(Response, ABC):
 
     async def _keep_alive(self) -> None:
         if self._exchange.streaming and self._silent and not (self._ending or self._sending.locked()):
-            await self._send_events(self._dialect.keep_alive)
+            await self._send_events(self._keep_alive_events())
         self._silent = True
 
     async def _send_failure(self, failure: ApiError) -> None:
-        self._engine_loop.metrics.count_error(failure.status)
+        self._exchanges.metrics.count_error(failure.status)
         if self._begun:
-            await self._send_events(self._dialect.error_events(failure), last=True)
+            await self._send_events(self._error_events(failure), last=True)
         else:
             await self._send_whole(self._dialect.error_response(failure))
 
@@ -118,12 +126,14 @@ class ExchangeResponse(Response, ABC):
 class WorkerResponse(ExchangeResponse):
     """For a route that needs no engine: `work` makes all of its answer."""
 
-    def __init__(self, engine_loop: EngineLoop, dialect: Dialect, work: Callable[[Preparation], Any]) -> None:
-        super().__init__(engine_loop, dialect)
+    def __init__(
+        self, exchanges: Exchanges, catalog: Catalog, dialect: Dialect, work: Callable[[Preparation], Any]
+    ) -> None:
+        super().__init__(exchanges, catalog, dialect)
         self._work = work
 
     async def _answer(self, preparation: Preparation) -> None:
-        response = await self._engine_loop.prepare(self._exchange, lambda: json_response(self._work(preparation)))
+        response = await self._exchanges.prepare(self._exchange, lambda: json_response(self._work(preparation)))
         self._exchange.account.close()
         self._exchange.account.record("answer", 3 * len(response.body))
         await self._send_whole(response)

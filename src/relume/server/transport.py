@@ -62,5 +62,9 @@ def json_response(body: Any, status: int = 200, headers: Mapping[str, str] | Non
     return Response(_encode(body), status, headers, "application/json")
 
 
-def server_sent_event(body: Any) -> bytes:
-    return f"data: {_encode(body)}\n\n".encode()
+def server_sent_event(body: Any, name: str = "") -> bytes:
+    return (f"event: {name}\n" * bool(name) + f"data: {_encode(body)}\n\n").encode()
+
+
+def json_line(body: Any) -> bytes:
+    return f"{_encode(body)}\n".encode()

@@ -1,1 +1,11 @@
-"""One package for each API: a translation to and from what the rest of `server/` does for all."""
+"""The APIs that the server speaks. Each is a thin translation, and knows no other."""
+
+from relume.server.apis.openai.routes import OPENAI
+from relume.server.responses import Dialect
+
+APIS = (OPENAI,)
+
+
+def dialect_of(path: str) -> Dialect:
+    """OpenAI's for a path that no API claims."""
+    return next((api for api in APIS if path.startswith(api.paths)), OPENAI).dialect

@@ -12,6 +12,7 @@ from starlette.types import Message
 
 from relume.server.app import Service
 from relume.server.cluster.launch import Replicas
+from relume.server.listing import lone_model
 from relume.server.process import share_the_gil
 from relume.types.errors import RelumeError
 
@@ -28,7 +29,8 @@ class Forwarded:
 
 class Replica:
     def __init__(self, replicas: Replicas, max_queue: int, queue_bytes: int) -> None:
-        self._service = Service(replicas.load(), None, max_queue, queue_bytes)
+        model = lone_model(replicas.load(), replicas.model, replicas.properties)
+        self._service = Service([model], None, max_queue, queue_bytes)
         share_the_gil()
         _stay_on_loopback()
 
@@ -49,11 +51,11 @@ class Replica:
             running.cancel()
 
     async def metrics(self) -> tuple[str, str]:
-        return serve.get_replica_context().replica_id.unique_id, self._service.engine_loop.metrics.render().decode()
+        return serve.get_replica_context().replica_id.unique_id, self._service.metrics().decode()
 
     async def check_health(self) -> None:
         """Ray replaces a replica that fails this."""
-        if not self._service.engine_loop.healthy:
+        if not self._service.healthy:
             raise RelumeError("the model no longer runs")
 
 

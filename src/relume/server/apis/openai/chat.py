@@ -1,72 +1,43 @@
 """/v1/chat/completions."""
 
-import secrets
-import string
 from itertools import islice
 from typing import Any
 
-from relume.answers.answer_format import AnswerFormat
-from relume.answers.grammars import chat_grammar
 from relume.answers.reader import Reader
-from relume.answers.tools import Schema, Tool, ToolCall, ToolUse
-from relume.prompts.prompt import Prompt
-from relume.runtime.core import Core
+from relume.answers.tools import Tool, ToolCall, ToolUse
 from relume.server.apis.openai.choices import ChoicesWriter, ObjectNames, finite, token_text
 from relume.server.apis.openai.messages import read_chat, unheeded_details
-from relume.server.apis.openai.options import answer_schema, begin, make_config, token_budget
+from relume.server.apis.openai.options import answer_schema, begin, read_sampling
 from relume.server.apis.openai.schemas import ChatRequest, NamedChoice
-from relume.server.chat import encode_chat, reasoning_variables
+from relume.server.chat import ChatTask, choose_tools, new_call_id, prepare_chat, reasoning_variables
 from relume.server.errors import ApiError
 from relume.server.generation import Generation
-from relume.server.limits import check_prompt
 from relume.server.preparation import Preparation
-from relume.server.sampling import control_tokens_among
-from relume.text.incremental import IncrementalDecoder
 from relume.text.tokenizer import Tokenizer
-from relume.types.errors import InputError
 from relume.types.results import GenerationOutput
 from relume.types.statuses import GenerationFinishReason as Reason
 
 _NAMES = ObjectNames(id_prefix="chatcmpl", whole="chat.completion", chunk="chat.completion.chunk")
 
 
-def chat_generation(core: Core, form: AnswerFormat, preparation: Preparation) -> Generation:
-    tokenizer, body, ignored = core.tokenizer, preparation.read(ChatRequest), preparation.exchange.ignored
-    top_logprobs, max_tokens = _top_logprobs(body), token_budget(_max_tokens(body), core)
-    use, schema = _tool_use(body), answer_schema(body)
+def chat_generation(body: ChatRequest, preparation: Preparation) -> Generation:
+    sampling, use, schema = (
+        read_sampling(body, _max_tokens(body), _top_logprobs(body)),
+        _tool_use(body),
+        answer_schema(body),
+    )
+    ignored = preparation.exchange.ignored
+    ignored += unheeded_details(body.messages)
+    model = begin(body, preparation)
+    tokenizer = model.core.tokenizer
     effort = reasoning_variables(tokenizer.chat_template, body.reasoning_effort)
-    ignored += ["reasoning_effort"] * bool(body.reasoning_effort and not effort) + unheeded_details(body.messages)
-    begin(core, body, preparation)
+    ignored += ["reasoning_effort"] * bool(body.reasoning_effort and not effort)
     chat = read_chat(body.messages, body.tools if use.tools else [], body.chat_template_kwargs | effort)
-    prompt = encode_chat(core, form, chat, preparation)
-    check_prompt(prompt.tokens, core.context_length, tokenizer.vocab_size, "messages")
-    grammar = _own_grammar(body, form, prompt, use) if body.grammar else _grammar(form, prompt, schema, use)
-    config = make_config(core, body, max_tokens, top_logprobs, grammar)
+    prepared = prepare_chat(model, ChatTask(chat, sampling, use, schema, body.grammar), preparation)
 
-    shown = form.marker_tokens(with_tools=bool(use.tools)) + control_tokens_among(config.stop_strings, tokenizer)
-    stop_ids = set() if body.ignore_eos else config.stop_token_ids
-    readers = [form.reader(prompt.tokens, use.tools) for _ in range(body.n)]
-    choices = [ChatChoice(tokenizer, reader, top_logprobs, stop_ids) for reader in readers]
-    writer = ChoicesWriter(core.name, body, _NAMES, choices)
-    decoder = IncrementalDecoder(tokenizer, shown=shown)
-    return Generation([prompt], config, body.seed, decoder, writer, body.cache_prompt)
-
-
-def _grammar(form: AnswerFormat, prompt: Prompt, schema: Schema | None, use: ToolUse) -> str | None:
-    try:
-        return chat_grammar(form, prompt.tokens, schema, use)
-    except InputError as error:
-        raise ApiError(str(error), param="tools") from None
-
-
-def _own_grammar(body: ChatRequest, form: AnswerFormat, prompt: Prompt, use: ToolUse) -> str:
-    """It holds from the first token."""
-    if use.tools:
-        raise ApiError("a grammar leaves no way to call tools; give one or the other", param="grammar")
-    if form.opens_thought(prompt.tokens):
-        message = 'a grammar would hold for the thought that this model begins with; set reasoning_effort to "none"'
-        raise ApiError(message, param="grammar")
-    return body.grammar
+    stop_ids = set() if body.ignore_eos else prepared.config.stop_token_ids
+    choices = [ChatChoice(tokenizer, prepared.reader(), sampling.top_logprobs, stop_ids) for _ in range(body.n)]
+    return prepared.generation(ChoicesWriter(model.card.name, body, _NAMES, choices))
 
 
 def _top_logprobs(body: ChatRequest) -> int | None:
@@ -83,16 +54,9 @@ def _max_tokens(body: ChatRequest) -> int | None:
 
 def _tool_use(body: ChatRequest) -> ToolUse:
     tools = [Tool(each.function.name, each.function.parameters, each.function.strict) for each in body.tools]
-    choice = body.tool_choice
-    if len({tool.name for tool in tools}) < len(tools):
-        raise ApiError("two tools have the same name; rename one", param="tools")
-    if isinstance(choice, NamedChoice):
-        if not (named := [tool for tool in tools if tool.name == choice.function.name]):
-            raise ApiError("tool_choice names a function that is not in tools", param="tool_choice")
-        return ToolUse(named, required=True, parallel=False)
-    if choice == "required" and not tools:
-        raise ApiError('tool_choice "required" needs tools', param="tool_choice")
-    return ToolUse([] if choice == "none" else tools, choice == "required", body.parallel_tool_calls)
+    if isinstance(choice := body.tool_choice, NamedChoice):
+        return choose_tools(tools, "required", choice.function.name)
+    return choose_tools(tools, choice, parallel=body.parallel_tool_calls)
 
 
 class ChatChoice:
@@ -148,6 +112,4 @@ class ChatChoice:
 
 
 def _tool_call(call: ToolCall) -> dict[str, Any]:
-    # Mistral's templates take back only ids of nine letters and digits.
-    call_id = "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(9))
-    return {"id": call_id, "type": "function", "function": call._asdict()}
+    return {"id": new_call_id(), "type": "function", "function": call._asdict()}

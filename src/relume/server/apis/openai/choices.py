@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol
 
 from relume.server.apis.openai.errors import END_OF_STREAM
 from relume.server.apis.openai.schemas import GenerationRequest
-from relume.server.generation import Outputs, Usage
+from relume.server.generation import Outputs, ResponseWriter, Usage
 from relume.server.transport import server_sent_event
 from relume.types.results import GenerationOutput
 
@@ -29,7 +29,7 @@ class ObjectNames(NamedTuple):
     chunk: str
 
 
-class ChoicesWriter:
+class ChoicesWriter(ResponseWriter):
     def __init__(self, model: str, body: GenerationRequest, names: ObjectNames, choices: Sequence[Choice]) -> None:
         self._choices, self._streams_usage = choices, body.stream_options.include_usage
         self._head = {
@@ -43,7 +43,7 @@ class ChoicesWriter:
         choices = [{"index": index, **self._choices[index].whole(output)} for index, output in outputs.items()]
         return self._head | {"choices": choices, "usage": _usage(usage)}
 
-    def events(self, outputs: Outputs) -> bytes:
+    def events(self, outputs: Outputs, usage: Usage) -> bytes:
         head = self._head | ({"usage": None} if self._streams_usage else {})
         return b"".join(
             server_sent_event(head | {"choices": [{"index": index, **piece}]})

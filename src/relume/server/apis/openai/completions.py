@@ -9,7 +9,7 @@ from relume.prompts.prompt import Prompt
 from relume.runtime.core import Core
 from relume.server import limits
 from relume.server.apis.openai.choices import ChoicesWriter, ObjectNames, finite, token_text
-from relume.server.apis.openai.options import answer_schema, begin, make_config, token_budget
+from relume.server.apis.openai.options import answer_schema, begin, read_sampling
 from relume.server.apis.openai.schemas import CompletionRequest
 from relume.server.errors import ApiError
 from relume.server.generation import Generation
@@ -22,9 +22,9 @@ from relume.types.results import GenerationOutput
 _NAMES = ObjectNames(id_prefix="cmpl", whole="text_completion", chunk="text_completion")
 
 
-def completion_generation(core: Core, preparation: Preparation) -> Generation:
-    tokenizer, body = core.tokenizer, preparation.read(CompletionRequest)
-    begin(core, body, preparation)
+def completion_generation(body: CompletionRequest, preparation: Preparation) -> Generation:
+    model = begin(body, preparation)
+    core, tokenizer = model.core, model.core.tokenizer
     if body.best_of not in (None, body.n):
         raise ApiError("best_of is not supported; leave it out", param="best_of", code="unsupported_parameter")
     if not (body.max_tokens or body.echo):
@@ -40,7 +40,8 @@ def completion_generation(core: Core, preparation: Preparation) -> Generation:
     prompts = [_encode(core, each, preparation) for each in inputs]
     schema = answer_schema(body)
     grammar = body.grammar or (None if schema is None else schema_grammar(schema))
-    config = make_config(core, body, token_budget(body.max_tokens, core), body.logprobs, grammar, body.echo)
+    sampling = read_sampling(body, body.max_tokens, body.logprobs)
+    config = sampling.config(core, grammar, body.echo)
 
     decoder = IncrementalDecoder(tokenizer, shown=control_tokens_among(config.stop_strings, tokenizer), mid_text=True)
     choices = []
@@ -50,8 +51,8 @@ def completion_generation(core: Core, preparation: Preparation) -> Generation:
         preparation.go_on()
         first = CompletionChoice(tokenizer, decoder.copy(), body, prompt, framed)
         choices += [first.copy() for _ in range(body.n)]
-    writer = ChoicesWriter(core.name, body, _NAMES, choices)
-    return Generation(prompts, config, body.seed, decoder, writer, body.cache_prompt)
+    writer = ChoicesWriter(model.card.name, body, _NAMES, choices)
+    return Generation(model, prompts, config, sampling, decoder, writer)
 
 
 def _encode(core: Core, given: str | list[int], preparation: Preparation) -> Prompt:

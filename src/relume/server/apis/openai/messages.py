@@ -1,11 +1,10 @@
 """From OpenAI's messages and tools to a chat."""
 
-from base64 import b64decode
-from string import whitespace
 from typing import Any
 
 from relume.server.apis.openai.schemas import ChatMessage, Part, ToolDefinition
 from relume.server.errors import ApiError
+from relume.server.fields import read_data_url
 from relume.types.chat_history import ChatHistory, Message
 
 
@@ -47,17 +46,5 @@ def _part(part: Part, param: str) -> dict[str, Any]:
     if part.model_fields_set != {"type", part.type}:
         raise ApiError(f'{param} is of type "{part.type}", so it must hold {part.type} and nothing else', param=param)
     if part.image_url:
-        return {"type": "image", "image": _picture(part.image_url.url, f"{param}.image_url.url")}
+        return {"type": "image", "image": read_data_url(part.image_url.url, f"{param}.image_url.url")}
     return {"type": "text", "text": part.text or part.refusal or ""}
-
-
-def _picture(url: str, param: str) -> bytes:
-    """Only bytes go on from here: a string would be taken for a path."""
-    header, _, data = url.partition(",")
-    if not (header.startswith("data:") and header.endswith(";base64")):
-        message = f"{param} must be like data:image/png;base64,...; this server opens no file and no address"
-        raise ApiError(message, param=param)
-    try:
-        return b64decode(data.encode("ascii").translate(None, whitespace.encode()), validate=True)
-    except ValueError as error:
-        raise ApiError(f"{param} is not valid base64: {error}", param=param) from None

@@ -1,52 +1,40 @@
 """The fields that chat completions and completions share, as a config and a schema."""
 
 from relume.answers.tools import Schema
-from relume.runtime.core import Core
-from relume.server.apis.openai.schemas import NO_LIMIT, GenerationRequest
+from relume.server.apis.openai.schemas import GenerationRequest
 from relume.server.errors import ApiError
+from relume.server.fields import NO_LIMIT
 from relume.server.limits import check_schema_size
 from relume.server.preparation import Preparation
-from relume.server.sampling import SAMPLING_FIELDS, sampling_fields
-from relume.types.generation_config import GenerationConfig
-from relume.types.structured_output import StructuredOutputConfig
+from relume.server.sampling import SAMPLER_FIELDS, Sampling
+from relume.server.served import ServedModel
 
 
-def begin(core: Core, body: GenerationRequest, preparation: Preparation) -> None:
-    """Settle what the response's headers say. From here on a stream may have to send them."""
+def begin(body: GenerationRequest, preparation: Preparation) -> ServedModel:
+    """From here on a stream may have to send its headers."""
+    preparation.exchange.streaming = body.stream
+    model = preparation.model(body.model)
     if body.repeat_last_n != NO_LIMIT:
-        if (body.repetition_penalty or core.default_config.repetition_penalty) != 1:
+        if (body.repetition_penalty or model.core.default_config.repetition_penalty) != 1:
             message = "repeat_last_n is not supported: the penalty covers the whole context; give -1, or leave it out"
             raise ApiError(message, param="repeat_last_n", code="unsupported_parameter")
         preparation.exchange.ignored.append("repeat_last_n")
-    preparation.exchange.streaming = body.stream
+    return model
 
 
-def token_budget(given: int | None, core: Core) -> int:
-    return core.context_length if given is None or given == NO_LIMIT else given
-
-
-def make_config(
-    core: Core,
-    body: GenerationRequest,
-    max_tokens: int,
-    top_logprobs: int | None,
-    grammar: str | None,
-    echo: bool = False,
-) -> GenerationConfig:
-    if body.min_tokens > max_tokens:
-        raise ApiError(f"min_tokens must be at most max_tokens ({max_tokens})", param="min_tokens")
-    config = GenerationConfig(
-        **sampling_fields(core.default_config, {name: getattr(body, name) for name in SAMPLING_FIELDS}, body.n),
-        max_new_tokens=max_tokens,
-        min_new_tokens=body.min_tokens,
+def read_sampling(body: GenerationRequest, max_tokens: int | None, top_logprobs: int | None) -> Sampling:
+    return Sampling(
+        **{name: getattr(body, name) for name in SAMPLER_FIELDS},
+        seed=body.seed,
+        max_tokens=max_tokens,
+        min_tokens=body.min_tokens,
+        stop=body.stop,
         ignore_eos=body.ignore_eos,
-        stop_strings=body.stop,
         logit_bias={int(token): bias for token, bias in body.logit_bias.items()},
-        logprobs=0 if top_logprobs is None else max(1, top_logprobs),
-        echo=echo,
-        structured_output_config=None if grammar is None else StructuredOutputConfig(grammar=grammar),
+        samples=body.n,
+        top_logprobs=top_logprobs,
+        share_prefix=body.cache_prompt,
     )
-    return core.config_for(config)
 
 
 def answer_schema(body: GenerationRequest) -> Schema | None:

@@ -4,19 +4,31 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, AliasChoices, BeforeValidator, Field, Tag, WrapValidator
+from pydantic import AliasChoices, BeforeValidator, Field, Tag, WrapValidator
 
 from relume.server import limits
 from relume.server.apis.openai import lacking
 from relume.server.bodies import LIST, OBJECT, STRING, Body, fail_fast, json_type, one_of
-
-NO_LIMIT = -1  # as llama.cpp's clients write it
-
-
-def _not_zero(count: int) -> int:
-    if not count:
-        raise ValueError("Input should be greater than or equal to 1, or -1 for no limit")
-    return count
+from relume.server.fields import (
+    NO_LIMIT,
+    AnswerLimit,
+    Effort,
+    FunctionName,
+    MinP,
+    Penalty,
+    RepetitionPenalty,
+    Seed,
+    Stop,
+    Stops,
+    Temperature,
+    Text,
+    TokenCount,
+    TokenIds,
+    TokenLimit,
+    TopK,
+    TopLogprobs,
+    TopP,
+)
 
 
 def _biases_by_token(value: Any) -> Any:
@@ -33,19 +45,9 @@ def _prompt_form(value: Any) -> str:
     return "<batch>" if is_batch else json_type(value)
 
 
-Text = Annotated[str, STRING]
-TokenIds = Annotated[list[int], Field(max_length=limits.TEXT_CHARACTERS, fail_fast=True), LIST]
 OnePrompt = Annotated[Text | TokenIds, one_of("a string or a list of token ids")]
 Batch = Annotated[list[OnePrompt], Field(max_length=limits.SEQUENCES, fail_fast=True), Tag("<batch>")]
 Biases = dict[Annotated[str, Field(pattern="^[0-9]{1,10}$")], Annotated[float, Field(ge=-100, le=100)]]
-Penalty = Annotated[float, Field(ge=-2, le=2)]
-Stop = Annotated[str, Field(min_length=1, max_length=limits.STOP_CHARACTERS)]
-Stops = Annotated[list[Stop], Field(max_length=limits.STOP_STRINGS, fail_fast=True), LIST]
-TopLogprobs = Annotated[int, Field(ge=0, le=limits.TOP_LOGPROBS)]
-TokenCount = Annotated[int, Field(ge=0, lt=2**63)]
-TokenLimit = Annotated[int, Field(ge=NO_LIMIT, lt=2**63)]
-AnswerLimit = Annotated[TokenLimit, AfterValidator(_not_zero)]
-FunctionName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.-]{1,128}$")]
 
 
 class StreamOptions(Body):
@@ -75,18 +77,18 @@ class GenerationRequest(Body):
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     n: Annotated[int, Field(ge=1, le=limits.SAMPLES)] = Field(1, validation_alias=AliasChoices("n", "n_cmpl"))
-    seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] | None = None
+    seed: Seed | None = None
     stop: Annotated[Annotated[Stop, STRING] | Stops, one_of("a string or a list of strings")] = []
-    temperature: Annotated[float, Field(ge=0, le=2)] | None = None
-    top_p: Annotated[float, Field(ge=0, le=1)] | None = None
+    temperature: Temperature | None = None
+    top_p: TopP | None = None
     presence_penalty: Penalty | None = None
     frequency_penalty: Penalty | None = None
     logit_bias: Annotated[Biases, WrapValidator(fail_fast), BeforeValidator(_biases_by_token)] = {}
     response_format: ResponseFormat = ResponseFormat(type="text")
     # Beyond OpenAI's API, as other servers spell them.
-    top_k: Annotated[int, Field(ge=-1, lt=2**63)] | None = None
-    min_p: Annotated[float, Field(ge=0, lt=1)] | None = None
-    repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] | None = Field(
+    top_k: TopK | None = None
+    min_p: MinP | None = None
+    repetition_penalty: RepetitionPenalty | None = Field(
         None, validation_alias=AliasChoices("repetition_penalty", "repeat_penalty")
     )
     repeat_last_n: TokenLimit = NO_LIMIT
@@ -191,7 +193,7 @@ class ChatRequest(GenerationRequest):
     tool_choice: Annotated[ToolMode | Annotated[NamedChoice, OBJECT], one_of("a string or an object")] = "auto"
     parallel_tool_calls: bool = True
     modalities: Annotated[list[Literal["text"]], Field(fail_fast=True)] = ["text"]
-    reasoning_effort: Annotated[str, Field(max_length=64)] | None = None
+    reasoning_effort: Effort | None = None
     chat_template_kwargs: dict[str, Any] = {}
 
 

@@ -1,0 +1,28 @@
+"""/v1/models."""
+
+from typing import Any
+
+from starlette.requests import Request
+
+from relume.server.cards import ModelCard
+from relume.server.catalog import Catalog
+
+
+def list_models(catalog: Catalog, request: Request) -> dict[str, Any]:
+    return {"object": "list", "data": [_model(catalog, card) for card in catalog.cards]}
+
+
+def show_model(catalog: Catalog, request: Request) -> dict[str, Any]:
+    return _model(catalog, catalog.card(request.path_params["name"], exact=True))
+
+
+def _model(catalog: Catalog, card: ModelCard) -> dict[str, Any]:
+    return {
+        "id": card.name,
+        "object": "model",
+        "created": int(card.modified),
+        "owned_by": "relume",
+        "max_model_len": card.context_length,
+        "capabilities": card.capabilities,
+        "loaded": card.name in catalog.loaded,
+    }

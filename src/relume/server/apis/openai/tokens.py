@@ -1,0 +1,31 @@
+"""/tokenize and /detokenize."""
+
+from typing import Any
+
+from relume.server.apis.openai.messages import read_chat
+from relume.server.apis.openai.schemas import DetokenizeRequest, TokenizeRequest
+from relume.server.chat import encode_chat
+from relume.server.errors import ApiError
+from relume.server.limits import check_text_length
+from relume.server.preparation import Preparation
+
+
+def tokenize(body: TokenizeRequest, preparation: Preparation) -> dict[str, Any]:
+    model = preparation.model(body.model)
+    core, given = model.core, body.model_fields_set - {"model"}
+    if body.prompt is not None and given <= {"prompt", "add_special_tokens"}:
+        check_text_length(len(body.prompt), core.context_length, "prompt")
+        preparation.expect_text(len(body.prompt))
+        tokens = core.tokenizer.encode_ids(body.prompt, body.add_special_tokens)
+    elif body.messages and given <= {"messages", "tools", "chat_template_kwargs"}:
+        chat = read_chat(body.messages, body.tools, body.chat_template_kwargs)
+        tokens = encode_chat(model, chat, preparation, must_fit=False).tokens
+    else:
+        raise ApiError("give prompt (with add_special_tokens), or messages (with tools and chat_template_kwargs)")
+    return {"tokens": tokens, "count": len(tokens), "max_model_len": core.context_length}
+
+
+def detokenize(body: DetokenizeRequest, preparation: Preparation) -> dict[str, Any]:
+    tokenizer = preparation.model(body.model).core.tokenizer
+    preparation.expect_text(len(body.tokens))
+    return {"prompt": tokenizer.decode(body.tokens, skip_special_tokens=False) if body.tokens else ""}

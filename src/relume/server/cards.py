@@ -1,0 +1,82 @@
+"""What the server says of a model. It comes from the files' headers, so that listing models loads none."""
+
+import time
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+
+from relume.answers.formats import thought_format_of
+from relume.loading.placement import is_quantized, place
+from relume.loading.vetting import plan_decoder
+from relume.loading.vision import find_own_tower, plan_preview
+from relume.models.towers.config import TowerConfig
+from relume.runtime.properties import Properties
+from relume.sources import gguf_names
+from relume.sources.hub import Fetching
+from relume.sources.resolve import Source, resolve
+from relume.text.spec import read_tokenizer_spec
+from relume.types.errors import ModelError
+
+
+@dataclass(frozen=True)
+class ModelCard:
+    name: str
+    context_length: int
+    chat_template: str = ""
+    reads_pictures: bool = False
+    weight_bytes: int = 0  # as converted, with a vision tower's
+    architecture: str = ""
+    file_format: str = ""
+    parameters: int = 0
+    tensor_type: str = ""  # as the file's name has it, or else that of most weights
+    is_quantized: bool = False  # in its files
+    modified: float = 0.0  # as `time.time`
+
+    @property
+    def capabilities(self) -> list[str]:
+        chats, thinks = bool(self.chat_template), bool(thought_format_of(self.chat_template))
+        able = {"chat": chats, "tools": chats, "thinking": thinks, "vision": self.reads_pictures}
+        return [name for name in able if able[name]]
+
+
+def read_card(source: Source, properties: Properties, chat_template: str | None = None) -> ModelCard:
+    """Raises if the model cannot be run. Giving `chat_template` saves reading the tokenizer."""
+    checkpoint, plan = plan_decoder(source)
+    if chat_template is None:
+        chat_template = read_tokenizer_spec(source, checkpoint).settings["chat_templates"].get("default", "")
+    placement = place(plan, properties.load.open_backend(), None if is_quantized(plan) else properties.load.quantize)
+    values = Counter[str]()
+    for run in (run for runs in placement.matrices.values() for run in runs):
+        values[run.type] += run.rows * run.columns
+    tower_bytes, own_context = _tower_bytes(source, plan.config.width, properties), plan.config.context_length
+    weights = source.files.get("weights.0")  # a model that is still on the hub has none
+    return ModelCard(
+        source.name,
+        min(own_context, properties.load.max_context or own_context),
+        chat_template,
+        reads_pictures=bool(tower_bytes),
+        weight_bytes=placement.size + tower_bytes,
+        architecture=plan.config.architecture,
+        file_format=source.kind,
+        parameters=values.total(),
+        tensor_type=(is_quantized(plan) and gguf_names.quantization(source.name)) or values.most_common(1)[0][0],
+        is_quantized=is_quantized(plan),
+        modified=weights.stat().st_mtime if isinstance(weights, Path) else time.time(),
+    )
+
+
+def _tower_bytes(source: Source, width: int, properties: Properties) -> int:
+    """0 if it has none that Relume runs. Such a model still serves text, and a picture's request hears why."""
+
+    def misfit(tower: TowerConfig) -> str | None:
+        return None if tower.output_width == width else f"the model takes embeddings of {width} values"
+
+    options = properties.tower
+    try:
+        if options.mmproj is None:
+            holder = find_own_tower(source, misfit, Fetching(download=False))
+        else:
+            holder = resolve(options.mmproj, download=False)
+        return place(plan_preview(holder), options.load.open_backend(), None).size if holder else 0
+    except ModelError:
+        return 0

@@ -1,0 +1,187 @@
+"""The models that the operator has listed, and which of them are in memory."""
+
+import gc
+import logging
+import threading
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from time import monotonic
+
+from relume.runtime.core import Core
+from relume.server.cards import ModelCard
+from relume.server.engine_loop import StepListener
+from relume.server.errors import ApiError
+from relume.server.exchange import Exchange
+from relume.server.served import ServedModel
+from relume.types.errors import RelumeError
+from relume.types.settings import brief
+
+logger = logging.getLogger("relume")
+
+_SECONDS_BETWEEN_LOOKS = 0.2  # at whether a request that waits for its model has ended
+_NAMES_SHOWN = 20
+
+
+@dataclass(frozen=True)
+class Listed:
+    card: ModelCard
+    load: Callable[[], Core]
+    memory: int = 0  # the bytes that it counts for while it is loaded
+    is_default: bool = False  # whether it answers to names that are not listed
+
+
+@dataclass(eq=False)
+class _Entry:
+    listed: Listed
+    model: ServedModel | None = None
+    users: set[Exchange] = field(default_factory=set)
+    waiting: set[Exchange] = field(default_factory=set)  # they all become users at the moment it is loaded
+    last_used: float = 0.0
+
+
+class Catalog:
+    """For any thread. One thread of its own loads models in the order in which they were asked for.
+
+    To make room it unloads the least recently used, idle ones first. A busy one finishes its answers, and takes no new
+    request meanwhile, or it might never leave.
+    """
+
+    def __init__(self, listed: Sequence[Listed], memory_limit: int, listener: StepListener) -> None:
+        self._entries = {each.card.name: _Entry(each) for each in listed}
+        self._memory_limit, self._listener = memory_limit, listener
+        self._changed = threading.Condition()
+        self._wanted: deque[_Entry] = deque()
+        self._leaving: _Entry | None = None
+        self._closed = False
+        if len(listed) == 1:
+            self._load(*self._entries.values())
+        threading.Thread(target=self._run, name="relume-loader", daemon=True).start()
+
+    @property
+    def cards(self) -> list[ModelCard]:
+        return [entry.listed.card for entry in self._entries.values()]
+
+    @property
+    def loaded(self) -> dict[str, ServedModel]:
+        return {name: model for name, entry in self._entries.items() if (model := entry.model)}
+
+    def card(self, name: str, exact: bool = False) -> ModelCard:
+        """With `exact`, the default model answers only to its own name."""
+        return self._find(name, exact).listed.card
+
+    def lease(self, name: str, exchange: Exchange) -> ServedModel:
+        """Waits until the model is loaded. It stays so until the exchange's `leases` are closed."""
+        entry = self._find(name, exact=False)
+        exchange.leases.callback(partial(self._leave, entry, exchange))
+        with self._changed:
+            if entry.model and entry is not self._leaving:
+                entry.users.add(exchange)
+            else:
+                entry.waiting.add(exchange)
+                if entry not in self._wanted:
+                    self._wanted.append(entry)
+                self._changed.notify_all()
+            while exchange in entry.waiting and not exchange.failure:
+                self._changed.wait(_SECONDS_BETWEEN_LOOKS)
+            if not (entry.model and exchange in entry.users):
+                message = f"{entry.listed.card.name} could not be loaded; the server's log has the cause"
+                raise ApiError(message, 500, "model", "model_not_loaded")
+            return entry.model
+
+    def is_ready(self, name: str) -> bool:
+        """Whether `lease` would have no need to wait, just now."""
+        entry = self._find(name, exact=False)
+        return entry.model is not None and entry is not self._leaving
+
+    def close(self) -> None:
+        """A load under way is not waited for."""
+        with self._changed:
+            self._closed = True
+            self._changed.notify_all()
+        for model in self.loaded.values():
+            model.close()
+
+    def _find(self, name: str, exact: bool) -> _Entry:
+        """A name is only ever compared with the listed ones, never opened."""
+        if name in self._entries:
+            return self._entries[name]
+        alike = [entry for own, entry in self._entries.items() if _plain(own) == _plain(name)]
+        defaults = [entry for entry in self._entries.values() if entry.listed.is_default and not exact]
+        if len(found := alike or defaults) == 1:
+            return found[0]
+        names = [*self._entries][:_NAMES_SHOWN] + ["..."] * (len(self._entries) > _NAMES_SHOWN)
+        if not name:
+            raise ApiError(f"model is missing; give one of {', '.join(names)}", 400, "model", "model_not_found")
+        message = f"the model {brief(name):.200} is not found; this server has {', '.join(names)}"
+        raise ApiError(message, 404, "model", "model_not_found")
+
+    def _leave(self, entry: _Entry, exchange: Exchange) -> None:
+        with self._changed:
+            if exchange in entry.users:
+                entry.last_used = monotonic()
+            entry.users.discard(exchange)
+            entry.waiting.discard(exchange)
+            self._changed.notify_all()
+
+    def _run(self) -> None:
+        while True:
+            with self._changed:
+                while not (self._closed or (task := self._next_task())):
+                    self._changed.wait()
+                if self._closed:
+                    return
+            assert task
+            task()
+            task = None  # it may hold a model
+
+    def _next_task(self) -> Callable[[], None] | None:
+        """A load or an unload, which is done without the lock. None if there is nothing to do yet."""
+        while self._wanted and (self._wanted[0].model or not self._wanted[0].waiting):
+            self._let_in(self._wanted.popleft())  # its clients have gone, or it did not have to leave after all
+        if not self._wanted:
+            self._leaving = None
+            return None
+        wanted, loaded = self._wanted[0], [entry for entry in self._entries.values() if entry.model]
+        if not loaded or sum(entry.listed.memory for entry in [wanted, *loaded]) <= self._memory_limit:
+            self._leaving = None
+            return partial(self._try_to_load, wanted)
+        if not (idle := [entry for entry in loaded if not entry.users]):
+            self._leaving = self._leaving or min(loaded, key=lambda entry: entry.last_used)
+            return None
+        victim, self._leaving = min(idle, key=lambda entry: entry.last_used), None
+        model, victim.model = victim.model, None
+        return partial(_unload, model) if model else None
+
+    def _try_to_load(self, entry: _Entry) -> None:
+        try:
+            self._load(entry)
+        except BaseException as error:  # a panic in a Rust library is no Exception
+            known = isinstance(error, RelumeError)
+            logger.error("%s could not be loaded: %s", entry.listed.card.name, error, exc_info=not known)
+            with self._changed:
+                entry.waiting.clear()
+                self._changed.notify_all()
+
+    def _load(self, entry: _Entry) -> None:
+        model = ServedModel(entry.listed.card, entry.listed.load(), self._listener)
+        with self._changed:
+            entry.model, entry.last_used = model, monotonic()
+            self._let_in(entry)
+
+    def _let_in(self, entry: _Entry) -> None:
+        entry.users |= entry.waiting
+        entry.waiting.clear()
+        self._changed.notify_all()
+
+
+def _unload(model: ServedModel) -> None:
+    logger.info("Unloading %s, to make room for another model", model.card.name)
+    model.close()
+    gc.collect()
+
+
+def _plain(name: str) -> str:
+    """Ollama's clients add a tag to a name that has none."""
+    return name.lower().removesuffix(":latest").removesuffix(".gguf")
