@@ -23,7 +23,7 @@ class Service:
     """Models behind the ASGI application `app`. A lone model is loaded at once, and several on their first use."""
 
     def __init__(
-        self, models: Sequence[Listed], api_key: str | None, max_queue: int, queue_bytes: int, model_bytes: int = 0
+        self, models: Sequence[Listed], api_key: str | None, max_queue: int, queue_bytes: int, model_bytes: float = 0
     ) -> None:
         """`model_bytes` is what the loaded models may take together."""
         self._api_key = api_key

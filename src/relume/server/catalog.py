@@ -48,7 +48,7 @@ class Catalog:
     request meanwhile, or it might never leave.
     """
 
-    def __init__(self, listed: Sequence[Listed], memory_limit: int, listener: StepListener) -> None:
+    def __init__(self, listed: Sequence[Listed], memory_limit: float, listener: StepListener) -> None:
         self._entries = {each.card.name: _Entry(each) for each in listed}
         self._memory_limit, self._listener = memory_limit, listener
         self._changed = threading.Condition()

@@ -20,7 +20,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from relume.server.apis.openai.errors import error_events, error_response
+from relume.server.apis import dialect_of
 from relume.server.auth import check_key
 from relume.server.budget import Account, MemoryBudget
 from relume.server.cluster.launch import Replicas
@@ -91,11 +91,11 @@ class Proxy:
                 check_key(request, self._api_key)
             await self._forward(await self._receive(request, account), receive, relay)
         except Exception as error:
-            failure = _explain(error)
+            failure, dialect = _explain(error), dialect_of(path)
             if relay.streaming:
-                await send({"type": "http.response.body", "body": error_events(failure)})
+                await send({"type": "http.response.body", "body": dialect.error_events(failure)})
             else:
-                await error_response(failure)(scope, receive, send)
+                await dialect.error_response(failure)(scope, receive, send)
         finally:
             account.close()
 
@@ -165,7 +165,7 @@ def routing_text(body: bytes) -> str:
     try:
         value = from_json(body)
         messages = [message.get("content") for message in value.get("messages") or ()]
-        parts = [value.get("tools"), *messages, value.get("prompt")]
+        parts = [value.get("tools"), value.get("instructions"), *messages, value.get("input"), value.get("prompt")]
     except (ValueError, AttributeError, TypeError):
         return ""
     return "".join(part if isinstance(part, str) else json.dumps(part) for part in parts if part)[:_ROUTED_CHARACTERS]
