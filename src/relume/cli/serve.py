@@ -74,7 +74,7 @@ def serve(
     ray: RayOptions,
 ) -> None:
     """Serve models with the APIs of OpenAI, Anthropic and Ollama, and a chat page."""
-    installed = all(map(find_spec, ("fastapi", "uvicorn", "prometheus_client")))
+    installed = all(map(find_spec, ("starlette", "uvicorn", "httptools", "pydantic", "prometheus_client")))
     require(installed, "the server needs more packages; run `pip install 'relume[server]'`")
     usable = api_key is None or (api_key and all("!" <= character <= "~" for character in api_key))
     require(usable, "--api-key must be printable ASCII without spaces, and not empty")

@@ -2,9 +2,11 @@
 
 from collections.abc import Sequence
 
-from fastapi import FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST
+from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import Response
 
 from relume.server.apis import APIS, dialect_of
 from relume.server.auth import check_key
@@ -34,7 +36,7 @@ class Service:
             api.add_routes(routes := Routes(api.dialect, self.exchanges, self.catalog))
             self.routes += routes.all
 
-        self.app = app = FastAPI(openapi_url=None)
+        self.app = app = Starlette()
         for kind in (RelumeError, HTTPException, Exception):
             app.add_exception_handler(kind, self._error)
         for route in self.routes:
