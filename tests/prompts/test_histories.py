@@ -12,14 +12,8 @@ from transformers.utils.chat_template_utils import render_jinja_template
 from relume.prompts.fitting import fit_to_template
 from relume.text.chat_template import render_chat
 from tests.support.strict_templates import STRICT_TEMPLATES
-from tests.support.templates import template
+from tests.support.templates import PUBLISHED, template
 
-PUBLISHED = [
-    *("GLM-4.7-Flash", "HuggingFaceTB-SmolLM3-3B", "LFM2.5-Instruct", "Qwen-Qwen2.5-7B-Instruct", "Qwen-Qwen3-0.6B"),
-    *("Qwen3-Coder", "Qwen3.5-4B", "google-gemma-2-2b-it", "google-gemma-4-31B-it", "openai-gpt-oss-120b"),
-    *("ibm-granite-granite-3.3-2B-Instruct", "meta-llama-Llama-3.2-3B-Instruct", "microsoft-Phi-3.5-mini-instruct"),
-    *("mistralai-Ministral-3-14B-Reasoning-2512", "mistralai-Mistral-Nemo-Instruct-2407"),
-]
 SYSTEM_COMES_LAST = ("mistralai-Mistral-Nemo-Instruct-2407", "short ids, system in the last turn")
 TEXT_FOLLOWS_RESULTS = ("google-gemma-4-31B-it",)
 PARAMETERS = {"type": "object", "properties": {"x": {"type": "string", "description": "Any."}}}

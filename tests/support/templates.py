@@ -34,6 +34,12 @@ TEMPLATES = {
         "{{ '<think>\n\n</think>\n\n' if enable_thinking is false else '<think>\n' }}"
     ),
 }
+PUBLISHED = [
+    *("GLM-4.7-Flash", "HuggingFaceTB-SmolLM3-3B", "LFM2.5-Instruct", "Qwen-Qwen2.5-7B-Instruct", "Qwen-Qwen3-0.6B"),
+    *("Qwen3-Coder", "Qwen3.5-4B", "google-gemma-2-2b-it", "google-gemma-4-31B-it", "openai-gpt-oss-120b"),
+    *("ibm-granite-granite-3.3-2B-Instruct", "meta-llama-Llama-3.2-3B-Instruct", "microsoft-Phi-3.5-mini-instruct"),
+    *("mistralai-Ministral-3-14B-Reasoning-2512", "mistralai-Mistral-Nemo-Instruct-2407"),
+]
 
 
 def template(name):

@@ -6,6 +6,7 @@ the thought, as something that it had said.
 
 import re
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from relume.text.markers import GEMMA_THOUGHT, HARMONY, MISTRAL_THOUGHT, THINK
 from relume.text.tokenizer import Tokenizer
@@ -23,6 +24,19 @@ _THOUGHTS = {
 }
 
 
+class WrittenAnswer(NamedTuple):
+    thought: str
+    said: str
+    in_thought: bool  # it was cut short there
+
+
+def split_answer(text: str, markers: tuple[str, ...]) -> WrittenAnswer | None:
+    """None if it does not begin with these markers."""
+    if not (found := re.match(_THOUGHTS[markers], text, re.DOTALL)):
+        return None
+    return WrittenAnswer(found[1] or "", text[found.end() :], in_thought=found.end(1) == len(text))
+
+
 def with_thoughts_apart(messages: Sequence[Message], tokenizer: Tokenizer, template: str) -> list[Message]:
     shown = {
         tokenizer.token_bytes(token).decode() for token in tokenizer.control_token_ids - tokenizer.hidden_token_ids
@@ -37,8 +51,8 @@ def _with_thought_apart(message: Message, markers: tuple[str, ...], template: st
     content = "" if message.get("content") is None else message["content"]
     if message.get("role") != "assistant" or not isinstance(content, str):
         return message
-    found = re.match(_THOUGHTS[markers], content, re.DOTALL)
-    thought, said = (found[1] or "", content[found.end() :]) if found else (message.get("reasoning_content"), content)
+    found = split_answer(content, markers)
+    thought, said = (found.thought, found.said) if found else (message.get("reasoning_content"), content)
     if markers == MISTRAL_THOUGHT and markers[0] in template and (found or thought):  # it takes one only as a part
         return message | {"content": [{"type": "thinking", "thinking": thought}, {"type": "text", "text": said}]}
     if not found:

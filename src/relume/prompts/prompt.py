@@ -2,11 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Literal
 
 from relume.engine.pictures import Pictures
 from relume.engine.submission import Submission
 from relume.text.incremental import IncrementalDecoder
 from relume.types.generation_config import GenerationConfig
+
+AnswerPart = Literal["thought", "text"]
 
 
 @dataclass(slots=True)
@@ -15,6 +18,7 @@ class Prompt:
     boundaries: Sequence[int] = ()  # positions at which a later prompt is likely to part from this one
     pictures: Pictures | None = None
     tile_counts: list[int] = field(default_factory=list)  # of each picture
+    continues: AnswerPart | None = None  # where it stops, if that is inside an answer
     # The seconds that making it took: None for what was not done.
     templating: float | None = None
     tokenization: float | None = None

@@ -41,21 +41,33 @@ class Prompter:
         tokens = self.tokenizer.encode_ids(given)
         return Prompt(tokens, tokenization=perf_counter() - started)
 
-    def encode_chat(self, chat: ChatHistory, tools_as_text: bool = False) -> Prompt:
-        """`tools_as_text` is for a caller that cannot read calls as the template would have the model write them."""
-        from relume.prompts.fitting import fit_to_template  # only a chat pays for importing Jinja
+    def encode_chat(
+        self,
+        chat: ChatHistory,
+        tools_as_text: bool = False,
+        *,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+    ) -> Prompt:
+        """`tools_as_text` is for a caller that cannot read calls as the template would have the model write them.
+
+        With `continue_final_message`, the prompt stops inside the last message, and has no generation prompt after it.
+        """
+        from relume.prompts.continuing import render_unfinished  # only a chat pays for importing Jinja
+        from relume.prompts.fitting import fit_to_template
 
         messages, tools, variables = chat.get_messages(), chat.get_tools(), chat.get_extra_context()
         template = self.tokenizer.choose_template(has_tools=bool(tools))
-        messages = with_thoughts_apart(messages, self.tokenizer, template)
         pictures = None
         if any(map(has_pictures, messages)):
             messages, pictures = self.picture_prompter().take_pictures(messages, template)
 
-        def render(messages: Sequence[Message]) -> str:
+        def render(messages: Sequence[Message], add_generation_prompt: bool = True) -> str:
+            messages = with_thoughts_apart(messages, self.tokenizer, template)
             fitted, own_tools = fit_to_template(messages, tools, variables, template, tools_as_text)
             return self.tokenizer.render_for_encoding(
                 fitted,
+                add_generation_prompt,
                 tools=own_tools or None,
                 extra_context=variables,
                 allow_control_tokens=self.allow_control_tokens,
@@ -63,13 +75,17 @@ class Prompter:
             )
 
         started = perf_counter()
-        text = render(messages)
+        if continue_final_message:
+            escape = str if self.allow_control_tokens else self.tokenizer.escape_control_tokens
+            text, continues = render_unfinished(messages, template, render, escape)
+        else:
+            text, continues = render(messages, add_generation_prompt), None
         offsets = boundary_offsets(text, messages, render) if self.find_boundaries else []
         rendered = perf_counter()
         if pictures:
             prompt = self.picture_prompter().encode_rendered(text, pictures, offsets)
         else:
             prompt = Prompt(*self.tokenizer.encode_and_locate(text, offsets))
-        prompt.boundaries = sorted(set(prompt.boundaries) - {0})
+        prompt.boundaries, prompt.continues = sorted(set(prompt.boundaries) - {0}), continues
         prompt.templating, prompt.tokenization = rendered - started, perf_counter() - rendered
         return prompt

@@ -34,6 +34,8 @@ class ChatTask:
     use: ToolUse = field(default_factory=ToolUse)
     schema: Schema | None = None  # of the answer
     grammar: str = ""  # the client's own, which holds from the first token
+    continue_final_message: bool = False  # the last message is the answer's beginning, and only the rest is sent
+    add_generation_prompt: bool = True  # whether a finished chat is followed by the opening of an answer
 
 
 @dataclass(frozen=True)
@@ -45,22 +47,33 @@ class PreparedChat:
 
     def reader(self) -> Reader:
         """For one answer."""
-        return self.model.form.reader(self.prompt.tokens, self.task.use.tools)
+        form, tools = self.model.form, self.task.use.tools
+        if not (part := self.prompt.continues):
+            return form.reader(self.prompt.tokens, tools)
+        # A stand-in for what the client has already, of which the reader must hold nothing back.
+        reader = form.reader([], tools)
+        reader.read(form.thought_format.opener + "." if part == "thought" else ".", final=False)
+        return reader
 
     def generation(self, writer: ResponseWriter) -> Generation:
         tokenizer = self.model.core.tokenizer
         markers = self.model.form.marker_tokens(with_tools=bool(self.task.use.tools))
-        decoder = IncrementalDecoder(
-            tokenizer, shown=markers + control_tokens_among(self.config.stop_strings, tokenizer)
-        )
+        shown = markers + control_tokens_among(self.config.stop_strings, tokenizer)
+        decoder = IncrementalDecoder(tokenizer, shown=shown, mid_text=bool(self.prompt.continues))
         return Generation(self.model, [self.prompt], self.config, self.task.sampling, decoder, writer)
 
 
 def prepare_chat(model: ServedModel, task: ChatTask, preparation: Preparation) -> PreparedChat:
     core = model.core
-    prompt = encode_chat(model, task.chat, preparation)
+    prompt = encode_chat(
+        model,
+        task.chat,
+        preparation,
+        add_generation_prompt=task.add_generation_prompt,
+        continue_final_message=task.continue_final_message,
+    )
     limits.check_prompt(prompt.tokens, core.context_length, core.tokenizer.vocab_size, "messages")
-    grammar = _own_grammar(model.form, task, prompt) if task.grammar else _grammar(model.form, task, prompt)
+    grammar = _own_grammar(model.form, task, prompt) if task.grammar else _grammar(model, task, prompt)
     return PreparedChat(model, task, prompt, task.sampling.config(core, grammar))
 
 
@@ -82,7 +95,15 @@ def new_call_id() -> str:
     return "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(9))
 
 
-def encode_chat(model: ServedModel, chat: ChatHistory, preparation: Preparation, must_fit: bool = True) -> Prompt:
+def encode_chat(
+    model: ServedModel,
+    chat: ChatHistory,
+    preparation: Preparation,
+    must_fit: bool = True,
+    *,
+    add_generation_prompt: bool = True,
+    continue_final_message: bool = False,
+) -> Prompt:
     """A picture in `chat` must be bytes: a string would be opened as a path."""
     core, form = model.core, model.form
     if not core.tokenizer.chat_template:
@@ -101,7 +122,12 @@ def encode_chat(model: ServedModel, chat: ChatHistory, preparation: Preparation,
     pixels = expect_pictures(files, preparation) if files else 0
     prompter = core.prompter if must_fit else replace(core.prompter, context_length=None)
     with limits.reporting_overflow("messages"):
-        prompt = prompter.encode_chat(chat, tools_as_text=form.own_tool_format is None)
+        prompt = prompter.encode_chat(
+            chat,
+            tools_as_text=form.own_tool_format is None,
+            add_generation_prompt=add_generation_prompt,
+            continue_final_message=continue_final_message,
+        )
     if prompt.pictures:
         keep_small(prompt.pictures, pixels, preparation)
     return prompt
@@ -118,9 +144,20 @@ def reasoning_variables(template: str, effort: str | None) -> dict[str, Any]:
     return {}
 
 
-def _grammar(form: AnswerFormat, task: ChatTask, prompt: Prompt) -> str | None:
+def _grammar(model: ServedModel, task: ChatTask, prompt: Prompt) -> str | None:
+    form, ending = model.form, prompt.tokens
+    if prompt.continues == "thought":  # the rest is as after a prompt that has just opened one
+        ending = model.core.tokenizer.encode_ids(form.thought_format.opener, add_special_tokens=False)
+    elif prompt.continues:
+        if task.schema is None and not task.use.needs_grammar:
+            return None
+        raise ApiError(
+            "a schema, or a rule for tool calls (required, strict, or one at a time), holds from an answer's "
+            "beginning, so that answer cannot be continued; leave out the rule or the last message",
+            param="messages",
+        )
     try:
-        return chat_grammar(form, prompt.tokens, task.schema, task.use)
+        return chat_grammar(form, ending, task.schema, task.use)
     except InputError as error:
         raise ApiError(str(error), param="tools") from None
 
@@ -128,7 +165,7 @@ def _grammar(form: AnswerFormat, task: ChatTask, prompt: Prompt) -> str | None:
 def _own_grammar(form: AnswerFormat, task: ChatTask, prompt: Prompt) -> str:
     if task.use.tools:
         raise ApiError("a grammar leaves no way to call tools; give one or the other", param="grammar")
-    if form.opens_thought(prompt.tokens):
+    if prompt.continues == "thought" or form.opens_thought(prompt.tokens):
         message = 'a grammar would hold for the thought that this model begins with; set reasoning_effort to "none"'
         raise ApiError(message, param="grammar")
     return task.grammar

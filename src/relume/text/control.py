@@ -30,7 +30,7 @@ class ControlTokens:
 
         `check` may refuse the text before the second run, whose marks can make it thirty times as long.
         """
-        check(text := render(self._mark_tokens))
+        check(text := render(self.mark_tokens))
         # A template that joins strings or cuts words out of them can assemble a token from pieces. With every
         # possible first character marked it cannot, but it then misses tags that it looks for, like </think>.
         wary = render(self._mark_openers)
@@ -59,14 +59,14 @@ class ControlTokens:
         starts = (match.start() for match in pattern.finditer(text))
         return [at for at in starts if any(text[at : at + length] in self._texts for length in self._lengths)]
 
-    def _mark_tokens(self, text: str) -> str:
+    def mark_tokens(self, text: str) -> str:
         cuts = [at + 1 for at in self._find(text)]
         if whole := next((text[cut - 1] for cut in cuts if text[cut - 1] in self._texts), None):
             raise InputError(f"a message holds {whole!r}, which this model can read only as a control token; remove it")
         return self.mark.join(text[start:end] for start, end in zip([0, *cuts], [*cuts, len(text)], strict=True))
 
     def _mark_openers(self, text: str) -> str:
-        return self._mark_tokens(text).translate(self._openers)
+        return self.mark_tokens(text).translate(self._openers)
 
 
 def _any_of(texts: Collection[str], depth: int = 0) -> str:

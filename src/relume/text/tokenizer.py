@@ -145,6 +145,10 @@ class Tokenizer:
         check(text := render())
         return text
 
+    def escape_control_tokens(self, text: str) -> str:
+        """The text, marked so that this tokenizer encodes all of it as plain text."""
+        return self._codec.control.mark_tokens(text)
+
     def encode_rendered(self, text: str) -> list[int]:
         """The second half of `encode_chat`."""
         return self.encode_and_locate(text, ())[0]

@@ -6,7 +6,7 @@ from typing import Any
 from relume.answers.reader import Reader
 from relume.answers.tools import Tool, ToolCall, ToolUse
 from relume.server.apis.openai.choices import ChoicesWriter, ObjectNames, finite, token_text
-from relume.server.apis.openai.messages import read_chat, unheeded_details
+from relume.server.apis.openai.messages import check_ending, read_chat, unheeded_details
 from relume.server.apis.openai.options import answer_schema, begin, read_sampling
 from relume.server.apis.openai.schemas import ChatRequest, NamedChoice
 from relume.server.chat import ChatTask, choose_tools, new_call_id, prepare_chat, reasoning_variables
@@ -26,6 +26,7 @@ def chat_generation(body: ChatRequest, preparation: Preparation) -> Generation:
         _tool_use(body),
         answer_schema(body),
     )
+    check_ending(body)
     ignored = preparation.exchange.ignored
     ignored += unheeded_details(body.messages)
     model = begin(body, preparation)
@@ -33,7 +34,8 @@ def chat_generation(body: ChatRequest, preparation: Preparation) -> Generation:
     effort = reasoning_variables(tokenizer.chat_template, body.reasoning_effort)
     ignored += ["reasoning_effort"] * bool(body.reasoning_effort and not effort)
     chat = read_chat(body.messages, body.tools if use.tools else [], body.chat_template_kwargs | effort)
-    prepared = prepare_chat(model, ChatTask(chat, sampling, use, schema, body.grammar), preparation)
+    task = ChatTask(chat, sampling, use, schema, body.grammar, body.continue_final_message, body.add_generation_prompt)
+    prepared = prepare_chat(model, task, preparation)
 
     stop_ids = set() if body.ignore_eos else prepared.config.stop_token_ids
     choices = [ChatChoice(tokenizer, prepared.reader(), sampling.top_logprobs, stop_ids) for _ in range(body.n)]

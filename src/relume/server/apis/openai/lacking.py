@@ -44,14 +44,14 @@ IN_CHATS = (
     _IN_BOTH
     | _off_at((), "audio web_search_options moderation chat_template enable_thinking thinking think")
     | _off_at(([], {}, ""), "functions documents reasoning prompt suffix system")
-    | _off_at((False,), "echo continue_final_message add_special_tokens")
+    | _off_at((False,), "echo add_special_tokens")
     | _off_at((-1,), "reasoning_budget_tokens thinking_budget_tokens")
-    | {"function_call": ("none",), "verbosity": ("medium",), "add_generation_prompt": (True,), "best_of": (1,)}
+    | {"function_call": ("none",), "verbosity": ("medium",), "best_of": (1,)}
 )
 IN_MESSAGES = _off_at(([], {}), "audio function_call images") | _off_at((False,), "prefix partial")
 IN_FUNCTIONS = _off_at(({},), "input_schema")
 IN_TOKENIZE = (
     _off_at((), "chat_template reasoning_effort add_special")
-    | _off_at((False,), "continue_final_message return_token_strs with_pieces")
-    | _off_at((True,), "add_generation_prompt parse_special")
+    | _off_at((False,), "return_token_strs with_pieces")
+    | _off_at((True,), "parse_special")
 )

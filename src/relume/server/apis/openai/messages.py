@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from relume.server.apis.openai.schemas import ChatMessage, Part, ToolDefinition
+from relume.server.apis.openai.schemas import ChatEnding, ChatMessage, Part, ToolDefinition
 from relume.server.errors import ApiError
 from relume.server.fields import read_data_url
 from relume.types.chat_history import ChatHistory, Message
@@ -13,6 +13,12 @@ def read_chat(messages: list[ChatMessage], tools: list[ToolDefinition], variable
     chat.set_tools(tool.model_dump(exclude_unset=True, exclude={"function": {"strict"}}) for tool in tools)
     chat.set_extra_context(variables)
     return chat
+
+
+def check_ending(body: ChatEnding) -> None:
+    if body.continue_final_message and body.add_generation_prompt and "add_generation_prompt" in body.model_fields_set:
+        message = "add_generation_prompt begins a new answer, and continue_final_message goes on with one; give one"
+        raise ApiError(message, param="add_generation_prompt")
 
 
 def unheeded_details(messages: list[ChatMessage]) -> list[str]:

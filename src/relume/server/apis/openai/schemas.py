@@ -182,7 +182,14 @@ Tools = Annotated[list[ToolDefinition], Field(max_length=limits.TOOLS, fail_fast
 ToolMode = Annotated[Literal["none", "auto", "required"], STRING]
 
 
-class ChatRequest(GenerationRequest):
+class ChatEnding(Body):
+    """How a chat's prompt ends, as vLLM spells it."""
+
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+
+
+class ChatRequest(GenerationRequest, ChatEnding):
     _lacking = lacking.IN_CHATS
     messages: Messages
     max_tokens: AnswerLimit | None = Field(None, validation_alias=AliasChoices("max_tokens", "n_predict"))
@@ -197,7 +204,7 @@ class ChatRequest(GenerationRequest):
     chat_template_kwargs: dict[str, Any] = {}
 
 
-class TokenizeRequest(Body):
+class TokenizeRequest(ChatEnding):
     _lacking = lacking.IN_TOKENIZE
     model: str = ""
     prompt: str | None = None

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from relume.server.apis.openai.messages import read_chat
-from relume.server.apis.openai.schemas import DetokenizeRequest, TokenizeRequest
+from relume.server.apis.openai.messages import check_ending, read_chat
+from relume.server.apis.openai.schemas import ChatEnding, DetokenizeRequest, TokenizeRequest
 from relume.server.chat import encode_chat
 from relume.server.errors import ApiError
 from relume.server.limits import check_text_length
@@ -17,9 +17,17 @@ def tokenize(body: TokenizeRequest, preparation: Preparation) -> dict[str, Any]:
         check_text_length(len(body.prompt), core.context_length, "prompt")
         preparation.expect_text(len(body.prompt))
         tokens = core.tokenizer.encode_ids(body.prompt, body.add_special_tokens)
-    elif body.messages and given <= {"messages", "tools", "chat_template_kwargs"}:
+    elif body.messages and given <= {"messages", "tools", "chat_template_kwargs", *ChatEnding.model_fields}:
+        check_ending(body)
         chat = read_chat(body.messages, body.tools, body.chat_template_kwargs)
-        tokens = encode_chat(model, chat, preparation, must_fit=False).tokens
+        tokens = encode_chat(
+            model,
+            chat,
+            preparation,
+            must_fit=False,
+            add_generation_prompt=body.add_generation_prompt,
+            continue_final_message=body.continue_final_message,
+        ).tokens
     else:
         raise ApiError("give prompt (with add_special_tokens), or messages (with tools and chat_template_kwargs)")
     return {"tokens": tokens, "count": len(tokens), "max_model_len": core.context_length}
