@@ -120,6 +120,19 @@ def test_a_short_request_passes_one_that_waits_for_an_older_one_s_blocks():
     assert steps_to_start(engine, add(engine, [7, 8])) == 1 and not blocked.stats.computed_tokens
 
 
+def test_short_requests_pass_one_that_was_preempted_for_an_older_one():
+    engine = engine_of(FakeModel(context=4096), num_kv_blocks=60, enable_prefix_caching=True)
+    older, preempted = add(engine, LONG[:40], max_new_tokens=150), add(engine, LONG[1:161], max_new_tokens=70)
+    while not preempted.stats.preemptions:
+        engine.step()
+    for _ in range(5):
+        engine.step()
+        assert steps_to_start(engine, add(engine, [7, 8])) <= 2
+    assert not older.done
+    finish(engine)
+    assert preempted.status == Status.FINISHED
+
+
 def test_one_picture_does_not_wait_for_many():
     engine = engine_of()
     add(engine, [10] * 81, pictures=fake_pictures(*((4 * tile, (2, 2), tile) for tile in range(20)), mutual=False))

@@ -73,6 +73,10 @@ class Callers:
         self._set_debt(caller := self.of(job), job, self._estimate_debt(job))
         caller.waiting.move_to_end(job, last=False)
 
+    def waiting_debts(self) -> dict[Caller, int]:
+        """Of the started callers that have jobs waiting."""
+        return {caller: caller.waiting_debt for caller in self.started if caller.waiting}
+
     def in_order(self) -> Iterator[Job]:
         """The waiting jobs. Each must stop waiting before the next is asked for."""
         for caller in list(self.started):

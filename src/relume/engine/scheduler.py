@@ -51,9 +51,7 @@ class StepPlan:
     too_large: list[Job] = field(default_factory=list)  # these do not fit the cache even alone
     short_of_blocks: bool = False
     wanted: dict[Caller, tuple[Job, Tile]] = field(default_factory=dict)  # tiles to encode before their jobs go on
-    shares: dict[Caller, int] = field(
-        default_factory=dict
-    )  # of the budget. With none, whoever comes first may spend it
+    shares: dict[Caller, int] = field(default_factory=dict)  # of the budget; if empty, first come, first served
     overrun: bool = False  # by a tile that cannot be split; the shares then hold only for decoding
 
     def room(self, caller: Caller, sequence: Sequence) -> int:
@@ -111,14 +109,9 @@ class Scheduler:
         self.cache.begin_step(sequence for job in self.running for sequence in job.sequences)
         if self._split_fuse:
             self._serve_in_shares(plan)
-            self._admit_in_order(plan)
+            self._admit_in_order(plan)  # with what the shares have left
         else:
-            if self.running and _in_prompt(self.running[-1]):
-                self._serve(self.running[-1], plan)
-            if not plan.works:
-                self._admit_in_order(plan)
-            if not plan.works:
-                self._serve_running(plan)
+            self._serve_prompts_first(plan)
         if self.running and not (plan.works or plan.wanted):
             plan.too_large.append(self.running[0])  # it has preempted all the others, to no avail
         return plan
@@ -132,26 +125,42 @@ class Scheduler:
             work.draft_room = self.cache.extend(sequence, known + room, evict) - known
             plan.budget -= work.draft_room
 
+    def _serve_prompts_first(self, plan: StepPlan) -> None:
+        if self.running and _in_prompt(self.running[-1]):
+            self._serve(self.running[-1], plan)
+        if not plan.works:
+            self._admit_in_order(plan)
+        if not plan.works:
+            self._serve_running(plan)
+
     def _serve_in_shares(self, plan: StepPlan) -> None:
-        callers, demands, prompt_debts = self._callers, Counter[Caller](), Counter[Caller]()
-        for job in self.running:
-            caller = callers.of(job)
-            for sequence in job.sequences:
-                if (debt := sequence.debt) > 1:
-                    prompt_debts[caller] += debt
-                    debt = max(1, _chunk_end(sequence, self._budget)[0] - sequence.computed)
-                demands[caller] += debt
+        demands, prompt_debts = self._needs_of_running()
+        admitting: list[Caller] = []
         if not self._starved:
-            prompt_debts.update({caller: caller.waiting_debt for caller in callers.started if caller.waiting})
-            callers.start_some(prompt_debts, self._budget, self._may_overtake)
-        admitting = [] if self._starved else [caller for caller in callers.started if caller.waiting]
-        demands.update({caller: caller.waiting_debt for caller in admitting})
+            prompt_debts.update(self._callers.waiting_debts())
+            self._callers.start_some(prompt_debts, self._budget, self._may_overtake)
+            demands.update(waiting := self._callers.waiting_debts())
+            admitting = sorted(waiting, key=waiting.__getitem__)  # shortest first
         plan.shares = share_evenly(self._budget, demands)
         self._serve_running(plan)
-        for caller in sorted(admitting, key=lambda caller: caller.waiting_debt):
+        for caller in admitting:
             while caller.waiting and self._admit(caller.next_job, plan):
                 pass
         plan.shares = {}
+
+    def _needs_of_running(self) -> tuple[Counter[Caller], Counter[Caller]]:
+        """For each caller, the tokens that it could use in this step, and all that its prompts have yet to compute."""
+        demands, prompt_debts = Counter[Caller](), Counter[Caller]()
+        for job in self.running:
+            caller = self._callers.of(job)
+            for sequence in job.sequences:
+                if sequence.debt > 1:
+                    end, _ = _chunk_end(sequence, self._budget)
+                    demands[caller] += max(1, end - sequence.computed)
+                    prompt_debts[caller] += sequence.debt
+                else:
+                    demands[caller] += sequence.debt
+        return demands, prompt_debts
 
     def _serve_running(self, plan: StepPlan) -> None:
         for job in self.running:  # preemption shortens the list, but only behind `job`
@@ -214,7 +223,8 @@ class Scheduler:
             return False
         placed = possible and self._place(job, sequence, room)
         if possible and not placed and self.running:  # it waits until others have ended
-            if job.stats.preemptions or all(job.stats.arrived < other.stats.arrived for other in self.running):
+            # While it must wait for an older job anyway, short ones may use the blocks that are too few for it.
+            if all(job.stats.arrived < other.stats.arrived for other in self.running):
                 self._starved = job
             return False
         self._starved = None
@@ -242,7 +252,7 @@ class Scheduler:
         end = len(sequence.tokens) - self._debt_after_hit(job) + self._budget
         if not sequence.digests or end > len(sequence.tokens):
             return True
-        under_way = [*self.running, *(caller.next_job for caller in self._callers.started if caller.waiting)]
+        under_way = [*self.running, *(caller.next_job for caller in self._callers.waiting_debts())]
         return not any(
             other.computed < end
             and other.digests[:1] == sequence.digests[:1]
