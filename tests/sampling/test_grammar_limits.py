@@ -6,6 +6,7 @@ import os
 import subprocess
 import sys
 import threading
+import time
 
 import numpy as np
 import pytest
@@ -14,8 +15,10 @@ from relume.sampling import grammar as grammar_module
 from relume.sampling.grammar import Grammar, GrammarCompiler
 from relume.sampling.structure import limits, trial
 from relume.sampling.structure.source import translate
+from relume.sampling.structure.stacks import on_stack
 from relume.text.tokenizer import Tokenizer
-from relume.types.errors import BusyError, ConfigError
+from relume.types.abandonment import run_unless_abandoned
+from relume.types.errors import BusyError, ConfigError, RelumeError
 from relume.types.structured_output import StructuredOutputConfig as Structure
 from tests.support.tiny_tokenizer import VOCAB_SIZE
 
@@ -130,6 +133,13 @@ def test_only_slow_ones_wait_for_a_slow_one(compiler, monkeypatch):
             compiler.compile(SLOW)
 
 
+def test_one_whose_request_has_ended_is_not_tried_nor_remembered_as_refused(compiler, monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(RelumeError, match="has ended"):
+        patch.setattr(trial, "_run", lambda request: pytest.fail("it was tried"))
+        run_unless_abandoned(lambda: compiler.compile(Structure(regex="a")), lambda: True)
+    assert not compiler.compile(Structure(regex="a")).exhausted
+
+
 def test_requests_with_one_grammar_do_not_share_their_place_in_it(compiler):
     (a,) = compiler._tokenizer.encode_ids("a", False)
     first = compiler.compile(Structure(regex="a"))
@@ -171,3 +181,17 @@ def test_the_step_gives_up_on_a_mask_that_does_not_come(compiler, monkeypatch):
             grammar.mask(np.zeros(VOCAB_SIZE, np.float32), [])
     finally:
         release.set()
+
+
+@pytest.mark.skipif(sys.platform == "darwin", reason="a thread's clock cannot be read from another")
+def test_a_mask_is_not_charged_for_the_work_of_other_threads():
+    def keep_busy():
+        while time.thread_time() < 0.2:
+            pass
+
+    def wait_for_a_busy_thread():
+        (busy := threading.Thread(target=keep_busy)).start()
+        busy.join()
+        return "mask"
+
+    assert on_stack(2**20, wait_for_a_busy_thread, seconds=0.05) == "mask"

@@ -18,6 +18,7 @@ from relume.runtime.properties import Properties
 from relume.server import limits
 from relume.server.apis.openai.schemas import ChatRequest, CompletionRequest
 from relume.server.json_size import checked_size
+from relume.types.abandonment import stop_if_abandoned
 from tests.support.server import HELLO, hosting, make_tokenizer, scripted, until
 from tests.support.tiny_vlms import tiny_vlm
 
@@ -196,6 +197,24 @@ def test_a_preparation_has_a_deadline(server, monkeypatch):
     status, answer = server.call(COMPLETE, {"prompt": "slow"})
     release.set()
     assert (status, answer["error"]["code"]) == (503, "preparation_timeout")
+
+
+def test_a_preparation_stops_once_its_client_has_gone(server):
+    entered, stopped = threading.Event(), threading.Event()
+
+    def endless_encode(prompt, templated):
+        entered.set()
+        try:
+            while not stopped.wait(0.01):
+                stop_if_abandoned()
+        finally:
+            stopped.set()
+
+    server.core.encode = endless_encode
+    connection = server.send(COMPLETE, {"prompt": "slow"})
+    assert entered.wait(60) and not stopped.is_set()
+    connection.close()
+    assert stopped.wait(60)
 
 
 def test_a_stream_that_waits_is_kept_alive_and_a_late_error_is_an_event(server, monkeypatch):

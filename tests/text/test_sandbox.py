@@ -3,7 +3,9 @@ from transformers.utils.chat_template_utils import _compile_jinja_template
 
 from relume.text.chat_template import render_chat
 from relume.text.sandbox import meter
-from relume.types.errors import InputError, ModelError
+from relume.text.sandbox.environment import MeteredEnvironment
+from relume.types.abandonment import run_unless_abandoned
+from relume.types.errors import InputError, ModelError, RelumeError
 from tests.support.vocabularies import outside_data
 
 CHAT = {"messages": [{"role": "user", "content": "Hello there"}, {"role": "assistant", "content": "a,b"}]}
@@ -114,7 +116,7 @@ def test_a_runaway_is_stopped(limit, template):
     ("template", "error", "message"),
     [
         ("a" * 2**20, ModelError, "too large: it has 1,048,576 characters"),
-        ("{{a}}" * 30_000, ModelError, "too large: it has over 65,536 names"),
+        ("{{a}}" * 30_000, ModelError, "too large: it has over 16,384 names"),
         ("".join(f"{{{{ v{number} }}}}" for number in range(1025)), ModelError, "over 1,024 variables"),
         ("{% macro f() %}" * 40 + "{% endmacro %}" * 40, ModelError, "nested more than 32 deep"),
         ("{{" + "(" * 5000 + "}}", ModelError, "not valid Jinja"),
@@ -178,6 +180,48 @@ def test_a_search_through_all_later_messages_is_allowed():
 def test_a_template_may_copy_its_whole_text_for_each_message():
     template = repeated("n.x ~ messages[i].content", start="''", times=3000) + "{{ n.x }}"
     assert render_chat(template, {"messages": [{"role": "user", "content": "a" * 500}] * 3000}, {}) == "a" * 1_500_000
+
+
+def test_a_long_search_stops_once_its_request_has_ended():
+    chat, answers = {"messages": [{"role": "user"}] * 100}, iter([False, False, True])
+    template = "{% for _ in messages %}.{% for each in messages %}{% if each.x %}{% endif %}{% endfor %}{% endfor %}"
+    with pytest.raises(RelumeError, match=r"^the request has ended"):
+        run_unless_abandoned(lambda: render_chat(template, chat, {}), lambda: next(answers))
+
+
+SEARCHES = {
+    "until found": "{% if not n.done %}{% if i == 3 %}{% set n.done = true %}{% endif %}{{ i }}{% endif %}",
+    "unless stopped": "{% if n.done %}{% elif i == 3 %}{% set n.done = true %}{% else %}{{ i }}{% endif %}",
+}
+
+
+@pytest.mark.parametrize("search", SEARCHES)
+def test_a_search_ends_once_its_flag_says_so(search, monkeypatch):
+    """Gemma 4's template has both kinds, and runs them for each message."""
+    looks, look = [], MeteredEnvironment.getattr
+    monkeypatch.setattr(MeteredEnvironment, "getattr", lambda *args: looks.append(args) or look(*args))
+    template = "{% set n = namespace(done=false) %}{% for i in range(999) %}" + SEARCHES[search] + "{% endfor %}"
+    assert render_chat(template, CHAT, {}) == _compile_jinja_template(template).render(CHAT)
+    assert len(looks) == 5
+
+
+@pytest.mark.parametrize(
+    "loop",
+    [
+        "{% for n in [{'done': 1}, {'done': 0}] %}{% if not n.done %}a{% endif %}{% endfor %}",
+        "{% for i in [1, 2] %}{% if not loop.first %}a{% endif %}{% endfor %}",
+        "{% for i in [1, 2] %}{% if not n.done %}a{% else %}b{% endif %}{% endfor %}",
+        "{% for i in [1, 2] %}{% if not n.done %}a{% elif i == 2 %}b{% endif %}{% endfor %}",
+        "{% for i in [1, 2] %}{% if n.done %}a{% endif %}{% endfor %}",
+        "{% for i in [1, 2] %}{% if n.done %}{% endif %}{{ i }}{% endfor %}",
+        "{% for i in [1, 2] %}{% if n.done %}{% endif %}{% else %}a{% endfor %}",
+        "{% macro f(i) %}{% set n.done = i == 1 %}a{% endmacro %}"
+        "{% for i in [1, 2] if f(i) %}{% if not n.done %}a{% endif %}{% endfor %}",
+    ],
+)
+def test_a_loop_that_only_resembles_a_search_runs_to_its_end(loop):
+    template = "{% set n = namespace(done=true) %}." + loop
+    assert render_chat(template, CHAT, {}) == _compile_jinja_template(template).render(CHAT)
 
 
 def test_the_limits_grow_with_the_chat(monkeypatch):

@@ -14,6 +14,7 @@ from relume.server.exchange import Exchange
 from relume.server.metrics import Metrics
 from relume.server.preparation import Turns, in_thread
 from relume.server.unknown_fields import IgnoredLog
+from relume.types.abandonment import run_unless_abandoned
 
 _Result = TypeVar("_Result")
 
@@ -46,7 +47,7 @@ class Exchanges:
             self._announce()
 
         exchange.preparing, exchange.deadline = True, perf_counter() + limits.PREPARATION_SECONDS
-        future = in_thread(work)
+        future = in_thread(lambda: run_unless_abandoned(work, lambda: exchange.failure is not None))
         future.add_done_callback(prepared)
         while not future.done():
             if (left := exchange.deadline - perf_counter()) <= 0:

@@ -2,8 +2,8 @@
 
 import os
 import threading
+import time
 from collections.abc import Callable
-from time import process_time
 from typing import TypeVar
 
 _Result = TypeVar("_Result")
@@ -13,13 +13,15 @@ _STARTING = threading.Lock()  # the size is a setting of the whole process
 def on_stack(size: int, work: Callable[[], _Result], seconds: float | None = None) -> _Result:
     """Run `work` in a thread with a stack of `size` bytes, of which only what it uses takes memory.
 
-    After `seconds`, raises TimeoutError and leaves the thread to end by itself.
+    Once the work has had `seconds` of CPU time, raises TimeoutError and leaves the thread to end by itself.
     """
     results: list[_Result] = []
     errors: list[BaseException] = []
+    stopwatches: list[Callable[[], float]] = []  # empty until the thread runs
 
     def run() -> None:
         try:
+            stopwatches.append(_start_stopwatch())
             results.append(work())
         except BaseException as error:
             errors.append(error)
@@ -31,15 +33,30 @@ def on_stack(size: int, work: Callable[[], _Result], seconds: float | None = Non
             thread.start()
         finally:
             threading.stack_size(previous)
-    started = process_time()
     thread.join(seconds)
     while seconds and thread.is_alive():
-        if process_time() - started >= seconds:  # or else the machine is busy, and the work has hardly run
+        if stopwatches and stopwatches[0]() >= seconds:
             raise TimeoutError
         thread.join(seconds / 10)
     if errors:
         raise errors[0]
     return results[0]
+
+
+def _start_stopwatch() -> Callable[[], float]:
+    """Of the calling thread's CPU time, for another thread to read."""
+    if not hasattr(time, "pthread_getcpuclockid"):  # on macOS, the whole process's is the nearest
+        started = time.process_time()
+        return lambda: time.process_time() - started
+    clock = time.pthread_getcpuclockid(threading.get_ident())
+
+    def read() -> float:
+        try:
+            return time.clock_gettime(clock)
+        except OSError:  # the thread has just ended
+            return 0.0
+
+    return read
 
 
 def _after_fork() -> None:

@@ -22,6 +22,7 @@ from relume.sampling.structure import limits
 from relume.sampling.structure.source import Source, translate
 from relume.sampling.structure.stacks import on_stack
 from relume.sampling.structure.trial_process import READY
+from relume.types.abandonment import stop_if_abandoned
 from relume.types.errors import BusyError
 
 logger = logging.getLogger("relume")
@@ -40,6 +41,7 @@ def compile_after_trial(kind: str, text: str, build: Callable[[Source], _Result]
         raise ValueError(f"it has {len(text):,} characters, but the limit is {limits.CHARACTERS:,}")
 
     def attempt(seconds: float) -> _Result:
+        stop_if_abandoned()  # it may have waited long for its lane
         source = _trial(kind, text, seconds)
         return on_stack(2 * limits.STACK_BYTES, lambda: build(source or translate(kind, text)))
 

@@ -18,7 +18,7 @@ from relume.text.sandbox.meter import ITEM, ITEM_STEPS, METER, Meter
 from relume.text.sandbox.rewriting import with_meter
 
 MAX_CHARACTERS = 1 << 19  # of a template's source
-MAX_TOKENS = 1 << 16  # names, operators and so on
+MAX_TOKENS = 1 << 14  # names, operators and so on; Gemma 4's template has 3,658
 MAX_VARIABLES = 1 << 10
 MAX_BLOCK_DEPTH = 32
 

@@ -12,6 +12,7 @@ from typing import Any, NoReturn, TypeVar
 from jinja2 import Undefined
 from jinja2.utils import Namespace
 
+from relume.types.abandonment import stop_if_abandoned
 from relume.types.errors import InputError
 
 BASE_STEPS = 1 << 23
@@ -47,6 +48,7 @@ class Meter:
 
     def spend_on_pairs(self, steps: int) -> None:
         """For the searching and copying that real templates do anew for each message. Neither keeps any memory."""
+        stop_if_abandoned()  # this allowance lasts for minutes in a long chat
         covered = min(steps, self._pair_steps_left)
         self._pair_steps_left -= covered
         self.spend(steps - covered)

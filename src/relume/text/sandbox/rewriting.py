@@ -7,6 +7,7 @@ from jinja2 import TemplateSyntaxError, nodes
 from jinja2.visitor import NodeTransformer
 
 from relume.text.sandbox.meter import COPIED_PER_STEP, ITEM_STEPS, MAX_BITS
+from relume.text.sandbox.searches import idle_branch
 
 _REPEATED = (nodes.For, nodes.Macro, nodes.CallBlock, nodes.Block)
 _CALLING = (nodes.Getattr, nodes.Getitem, nodes.Filter, nodes.Test, nodes.TemplateData)
@@ -15,6 +16,7 @@ _PAYING = 4  # the steps that paying takes
 
 
 def with_meter(tree: nodes.Template) -> nodes.Template:
+    idle_branches = [branch for loop in tree.find_all(nodes.For) if (branch := idle_branch(loop)) is not None]
     for node in [*tree.find_all((nodes.If, *_REPEATED))]:
         if isinstance(node, nodes.If):
             for branch in (node.body, node.else_):
@@ -25,6 +27,8 @@ def with_meter(tree: nodes.Template) -> nodes.Template:
         elif isinstance(node, _REPEATED):
             # A call looks up every name in the body, also those in branches that it will not take.
             _pay_on_entry(node.body, _steps(node) + len([*node.find_all(nodes.Name)]))
+    for branch in idle_branches:  # only now, since a loop with a `break` pays for each turn apart, which is slower
+        branch.append(nodes.Break())
     _Rewriter().visit(tree)
     tree.set_lineno(1)
     return tree
