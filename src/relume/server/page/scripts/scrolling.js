@@ -1,0 +1,43 @@
+// Keeps the end of the chat in view, until the user scrolls away from it.
+
+import { byId, update } from "./dom.js";
+
+const SLACK_PIXELS = 2; // positions are fractions, but heights are rounded
+
+const scroller = byId("scroller");
+let following = true;
+let lastTop = 0;
+
+const distanceToEnd = () => scroller.scrollHeight - scroller.clientHeight - scroller.scrollTop;
+
+export function followEnd() {
+  following = true;
+  scroller.scrollTop = scroller.scrollHeight;
+  lastTop = scroller.scrollTop;
+  update(byId("latest"), { hidden: true });
+}
+
+/** Call it before the chat grows too, since a scroll's event comes only with the next frame. */
+export function noticeScrolling() {
+  if (distanceToEnd() <= SLACK_PIXELS) following = true;
+  else if (scroller.scrollTop < lastTop) following = false;
+  lastTop = scroller.scrollTop;
+  update(byId("latest"), { hidden: following });
+}
+
+export function keepUp() {
+  if (following) followEnd();
+}
+
+scroller.addEventListener("scroll", noticeScrolling);
+byId("latest").addEventListener("click", () => {
+  followEnd();
+  scroller.focus();
+});
+// Pictures load late, and a phone's keyboard takes room.
+const resizes = new ResizeObserver(() => {
+  noticeScrolling();
+  keepUp();
+});
+resizes.observe(scroller);
+resizes.observe(byId("log"));
