@@ -17,7 +17,7 @@ def logit_bits(loaded):
 
 
 def entry_folders(cache_dir):
-    return sorted(folder for folder in cache_dir.glob("relume-*") if folder.is_dir() and folder.name != "relume-index")
+    return sorted(folder for folder in cache_dir.glob("relume-" + "[0-9a-f]" * 32) if folder.is_dir())
 
 
 def flip_byte(path):

@@ -83,6 +83,17 @@ class Backend(Executor[NDArray[np.float32]], Protocol):
         """Give consecutive blocks' memory back to the system, and lose their content. A device keeps its own memory."""
 
 
+@runtime_checkable
+class Exact(Protocol):
+    """What a back end adds if a block's bits depend on no schedule, so that another process can use them."""
+
+    def arithmetic(self) -> str:
+        """Names all that they do depend on, of the back end."""
+
+    def block_content(self, cache: Cache, block: int) -> NDArray[np.uint8]:
+        """The block's own memory, to read or to fill."""
+
+
 class Draw(NamedTuple):
     """How to choose a token from a row of logits, as `sampling.draw` does. A temperature of 0 takes the best."""
 

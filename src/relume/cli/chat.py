@@ -40,11 +40,12 @@ def chat(
     model: ModelArgument, *, chat_options: ChatOptions, generation: GenerationOptions, options: ModelOptions
 ) -> None:
     """Talk with a model. Ctrl-C ends an answer, and Ctrl-D the chat."""
+    from relume.engine.cache.disk.ending import written_before_the_end
     from relume.runtime.core import Core
     from relume.runtime.properties import read_properties
 
     fields = generation.fields()
-    properties = options.properties(lookup_by_default=True) | template_property(chat_options.chat_template)
+    properties = options.properties(interactive=True) | template_property(chat_options.chat_template)
     core = Core.load(model, read_properties((), (), properties))
     options.report(core.load_report)
     if not core.tokenizer.chat_template:
@@ -53,7 +54,8 @@ def chat(
             "or use `relume generate --raw`"
         )
     chat_options.check_template(core.tokenizer.chat_template)
-    _Chat(core, chat_options, fields).run()
+    with written_before_the_end():
+        _Chat(core, chat_options, fields).run()
 
 
 class _Chat:

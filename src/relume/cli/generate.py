@@ -37,12 +37,13 @@ def generate(
     """Answer one prompt. The text goes to standard output, and timings to standard error."""
     from relume.answers.answer_format import AnswerFormat
     from relume.answers.plain_thoughts import PlainThoughts
+    from relume.engine.cache.disk.ending import written_before_the_end
     from relume.pipelines.llm import LLMPipeline
     from relume.pipelines.vlm import VLMPipeline
 
     chat.refuse_with(raw)
     fields = generation.fields()
-    properties = options.properties(lookup_by_default=True) | template_property(chat.chat_template)
+    properties = options.properties(interactive=True) | template_property(chat.chat_template)
     text = _read_prompt() if prompt is None else prompt
     if not text:
         raise InputError("the prompt is empty; give one as an argument or on standard input")
@@ -61,11 +62,12 @@ def generate(
     def show(piece: str) -> None:
         show_answer(piece if raw else thoughts.rewrite(piece))
 
-    result = pipeline.generate(given, streamer=show, apply_chat_template=not raw, **fields)
-    show_answer(thoughts.rewrite("", final=True) + "\n")
-    cut = " (cut off at the length limit)" if result.finish_reasons[0] == GenerationFinishReason.LENGTH else ""
-    summary = timings(result.perf_metrics, result.extended_perf_metrics)
-    note(f"load: {result.perf_metrics.get_load_time() / 1000:.2f} s | {summary}{cut}")
+    with written_before_the_end():
+        result = pipeline.generate(given, streamer=show, apply_chat_template=not raw, **fields)
+        show_answer(thoughts.rewrite("", final=True) + "\n")
+        cut = " (cut off at the length limit)" if result.finish_reasons[0] == GenerationFinishReason.LENGTH else ""
+        summary = timings(result.perf_metrics, result.extended_perf_metrics)
+        note(f"load: {result.perf_metrics.get_load_time() / 1000:.2f} s | {summary}{cut}")
 
 
 def _read_prompt() -> str:

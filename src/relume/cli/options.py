@@ -103,6 +103,17 @@ class ModelOptions:
         str | None, _option(_MODEL, "The most that the model cache holds, such as 20GB.", envvar="RELUME_CACHE_LIMIT")
     ] = None
     no_cache: Annotated[bool, _option(_MODEL, "Convert in memory and write nothing.", "--no-cache")] = False
+    no_prompt_cache: Annotated[
+        bool, _option(_MODEL, "Do not keep long prompts on disk, or look for them there.", "--no-prompt-cache")
+    ] = False
+    prompt_cache_limit: Annotated[
+        str | None,
+        _option(
+            _MODEL,
+            "The most that generate, chat and serve keep of prompts. Default: 10GB.",
+            envvar="RELUME_PROMPT_CACHE_LIMIT",
+        ),
+    ] = None
     refresh: Refresh = False
     draft_model: Annotated[
         str | None, _option(_MODEL, "Speculate with a smaller model of the family, an MTP file or Gemma's assistant.")
@@ -131,8 +142,8 @@ class ModelOptions:
             not (self.prompt_lookup and self.no_prompt_lookup), "give --prompt-lookup or --no-prompt-lookup, not both"
         )
 
-    def properties(self, lookup_by_default: bool = False) -> dict[str, Any]:
-        """The keywords for a pipeline."""
+    def properties(self, interactive: bool = False) -> dict[str, Any]:
+        """The keywords for a pipeline. `interactive` commands have prompt lookup and the prompt cache by default."""
         from relume.runtime.properties import default_scheduler_config, draft_model
 
         suits_drafts = self._suits_drafts()
@@ -145,8 +156,10 @@ class ModelOptions:
             "precision": self.precision,
             "refresh": self.refresh,
             "cache_dir": None if self.no_cache else cache_folder(self.cache_dir),
+            "prompt_cache": "auto" if interactive and not self.no_prompt_cache else False,
+            "prompt_cache_limit": self.prompt_cache_limit,
             "draft_model": None if self.draft_model is None else draft_model(self.draft_model),
-            "prompt_lookup": self.prompt_lookup or (lookup_by_default and suits_drafts and not self.no_prompt_lookup),
+            "prompt_lookup": self.prompt_lookup or (interactive and suits_drafts and not self.no_prompt_lookup),
             "mtp": self.mtp if self.mtp is not None else "auto" if suits_drafts else False,
             "mmproj": self.mmproj,
             "max_image_tokens": self.max_image_tokens,

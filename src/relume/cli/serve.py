@@ -96,7 +96,7 @@ def serve(
 
     origins = [read_origin(origin) for origin in allow_origin or ()]
     scheduler = engine.scheduler_config(options.kv_cache_size)
-    keywords = options.properties(lookup_by_default=True) | template_property(chat_template)
+    keywords = options.properties(interactive=True) | template_property(chat_template)
     properties = read_properties((), (), keywords | {"scheduler_config": scheduler})
     queue_bytes = queue_memory * 2**20
     with process.listen(host, port) as listener, ExitStack() as stack:

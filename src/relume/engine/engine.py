@@ -11,6 +11,7 @@ import numpy as np
 
 from relume.backends.backend import Draw, Drawn
 from relume.engine.assembly import assemble, host_bytes
+from relume.engine.cache.disk.options import PromptCacheOptions
 from relume.engine.draft_costs import DraftCosts, HeadCosts
 from relume.engine.drafters import Drafter, ModelDrafter, PromptLookup
 from relume.engine.graph_cache import GraphCache
@@ -64,9 +65,13 @@ class Engine:
         prompt_lookup: bool = False,
         replicas: int = 1,
         suppressed_tokens: Collection[int] = (),
+        prompt_cache: PromptCacheOptions | None = None,
     ) -> None:
         """`replicas` is how many processes on this host run the same model, and share its memory."""
-        runners, cache, self._allowance = assemble(_models(model, draft), config, graphs, replicas)
+        models = _models(model, draft)
+        runners, cache, self._allowance = assemble(models, config, graphs, replicas)
+        self._prompt_cache = prompt_cache.open(cache, models) if prompt_cache else None
+        self._step_seconds = 0.0
         self._runner: Runner | None = runners[0]
         self._drafter = _drafter(model, draft, prompt_lookup, runners, config.block_size)
         self._scheduler, self._cache = Scheduler(config, cache), cache
@@ -106,6 +111,8 @@ class Engine:
             self.require_open()
             self.tile_encoder = TileEncoder(loaded, self._graphs)
             self._allowance.weight_bytes += host_bytes(loaded)
+            if self._prompt_cache:
+                self._prompt_cache.attach_tower(loaded)
 
     def has_unfinished(self) -> bool:
         """Whether any request is not yet `done`."""
@@ -120,6 +127,7 @@ class Engine:
             runner = self.require_open()
             try:
                 self._read_mail()
+                self._read_disk()
                 self._step(runner)
                 self._read_mail()
             except BaseException:
@@ -134,7 +142,7 @@ class Engine:
         with interrupts_held(), self._lock:
             self._read_mail()
             ran, self._last_failed = [job for job in self._last_failed if not job.request.done], []
-            self._scheduler.clear()
+            self._clear()
             guilty = self._suspects.accuse(ran, list(self._jobs.values()))
             return guilty.request if guilty else None
 
@@ -144,12 +152,17 @@ class Engine:
             self._read_mail()
 
     def close(self) -> None:
-        """Cancel all requests, which keep their partial output, and let go of the models and the KV cache."""
+        """Cancel all requests, which keep their partial output, and let go of the models and the KV cache.
+
+        It waits until the prompt cache is written.
+        """
         with interrupts_held(), self._lock:
             self._runner = self._drafter = self.tile_encoder = None
             for request in list(self._jobs):
                 request.cancel()
             self._read_mail()
+            if self._prompt_cache:
+                self._prompt_cache.finish_writing()
             self._graphs.clear()
             self._cache.close()
             self._allowance.close()
@@ -157,6 +170,8 @@ class Engine:
     def after_fork(self) -> None:
         """If another thread was in a step, that step is half done here, so the requests under way are cancelled."""
         torn, self._lock = self._lock.locked(), TurnLock()
+        if self._prompt_cache:
+            self._prompt_cache.after_fork()
         for request in self._jobs:
             request.after_fork()
             if torn:
@@ -164,7 +179,7 @@ class Engine:
                 request.publish({}, done=True)
         if torn:
             self._jobs.clear()
-            self._scheduler.clear()
+            self._clear()
             self._suspects = Suspects()
         self._mail.extend(self._jobs)  # one may have been half added
 
@@ -209,8 +224,10 @@ class Engine:
         self.totals.steps += 1
 
         drafting, inference, sampling = self._run(runner, plan)
-        ended = perf_counter()
+        ended, self._step_seconds = perf_counter(), drafting + inference + sampling
         for job, before in generated.items():
+            if self._prompt_cache:
+                self._prompt_cache.save(job)
             stats = job.stats
             stats.inference += inference
             stats.drafting += drafting
@@ -287,11 +304,21 @@ class Engine:
             if job := self._jobs.get(self._mail.popleft()):
                 if job.request.status or not job.sequences:
                     self._retire(job)
-                elif not (job in self._scheduler or self._suspects.hold(job)):
+                elif not (job in self._scheduler or self._waits_for_disk(job) or self._suspects.hold(job)):
                     self._scheduler.add(job)
+
+    def _waits_for_disk(self, job: Job) -> bool:
+        return bool(self._prompt_cache and self._prompt_cache.hold(job))
+
+    def _read_disk(self) -> None:
+        if self._prompt_cache and (job := self._prompt_cache.read(self._step_seconds)):
+            self._mail.append(job.request)
+            self._read_mail()
 
     def _retire(self, job: Job) -> None:
         request, stats = job.request, job.stats
+        if self._prompt_cache:
+            self._prompt_cache.leave(job)
         self._scheduler.remove(job)
         self._suspects.forget(job)
         job.cut_short(request.finish_reason)
@@ -311,10 +338,16 @@ class Engine:
         """After a step that broke off no block can be trusted, so all requests compute their tokens again."""
         jobs = list(self._jobs.values())
         self._last_failed = self._scheduler.running or [job for job in jobs if job in self._scheduler]
-        self._scheduler.clear()
+        self._clear()
         for job in reversed(jobs):
             job.rewind()
             self._mail.appendleft(job.request)
+
+    def _clear(self) -> None:
+        """Forget all that the blocks hold, and where each job stands."""
+        self._scheduler.clear()
+        if self._prompt_cache:
+            self._prompt_cache.forget_jobs()
 
 
 def _draws(plan: StepPlan) -> list[Draw | None]:
@@ -324,7 +357,9 @@ def _draws(plan: StepPlan) -> list[Draw | None]:
 def _models(model: LoadedModel, draft: LoadedModel | LoadedHead | None) -> list[LoadedModel]:
     """Those that need caches. A head is part of its model."""
     if isinstance(draft, LoadedHead):
-        return [replace(model, decoder=draft.decoder, weight_bytes=model.weight_bytes + draft.weight_bytes)]
+        size = model.weight_bytes + draft.weight_bytes
+        key = model.weights_key and draft.weights_key and model.weights_key + draft.weights_key
+        return [replace(model, decoder=draft.decoder, weight_bytes=size, weights_key=key)]
     return [model, draft] if draft else [model]
 
 

@@ -4,11 +4,12 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from copy import copy
 from functools import partial
 from itertools import chain, repeat
-from typing import TypeAlias, overload
+from typing import TypeAlias, cast, overload
 
 import numpy as np
+from numpy.typing import NDArray
 
-from relume.backends.backend import Accelerator, Backend, Draw, Drawn, Inputs
+from relume.backends.backend import Accelerator, Backend, Draw, Drawn, Exact, Inputs
 from relume.backends.caches import KVGroup, StateGroup
 from relume.backends.ops import Batch, Cache, Ops, Rows
 from relume.engine.device_steps import PADDED_SIZES, DeviceSteps
@@ -38,6 +39,9 @@ class GroupStorage:
 
     def copy(self, source: int, target: int) -> None:
         self._backend.copy_block(self.cache, source, target)
+
+    def content(self, block: int) -> NDArray[np.uint8]:
+        return cast(Exact, self._backend).block_content(self.cache, block)
 
     def give_back(self, blocks: range) -> None:
         self._backend.release_blocks(self.cache, blocks)

@@ -39,6 +39,7 @@ class LoadedHead:
     report: LoadReport
     weight_bytes: int
     step_bytes: StepBytes  # of one draft
+    weights_key: str | None  # as `LoadedPart.key`
 
 
 def load_own_head(model: LoadedModel, options: LoadOptions, required: bool) -> LoadedHead | None:
@@ -134,4 +135,4 @@ def _load_head(loader: Loader, source: Source, model: LoadedModel, keep_quantize
     decoder = DraftingDecoder(model.decoder, from_json(part.details["config"]), part.weights, options.kv_cache_type)
     read = StepBytes(*part.details["step_bytes"])
     read = read._replace(output=read.output or model.step_bytes.output)
-    return LoadedHead(decoder, loader.report(f"the draft head of {source.name}"), part.weight_bytes, read)
+    return LoadedHead(decoder, loader.report(f"the draft head of {source.name}"), part.weight_bytes, read, part.key)

@@ -39,6 +39,7 @@ class LoadedPart(NamedTuple):
     details: dict[str, Any]
     tokenizer: TokenizerSpec | None
     weight_bytes: int
+    key: str | None  # the same only for the same weights and details. None without a cache
 
 
 class Loader:
@@ -73,7 +74,8 @@ class Loader:
         contents, data = converted
         with self.stages.timing("map"):
             weights = contents.placement.weights(data, backend)
-        return LoadedPart(weights, contents.details, contents.tokenizer, contents.placement.size)
+        key = entry.folder.name if entry else None
+        return LoadedPart(weights, contents.details, contents.tokenizer, contents.placement.size, key)
 
     def has_converted(self, source: Source, part: str, backend: Backend, settings: Mapping[str, Any]) -> bool:
         """Whether the cache has what `load` would give."""
@@ -145,5 +147,11 @@ class Loader:
         cache.prune(limit - size)
         if size > disk_usage(cache.folder).free:
             cache.remove_outdated()  # or an upgrade would leave a large model without the cache for good
+        if (lacking := size - disk_usage(cache.folder).free) > 0:
+            from relume.loading.store.prompt_folder import PromptFolder
+
+            prompts = PromptFolder(cache.folder)
+            if lacking <= (held := prompts.size()):  # prompts give way to a model, if that is of any use
+                prompts.prune(held - lacking)
         if size > (free := disk_usage(cache.folder).free):
             raise OSError(errno.ENOSPC, f"the model needs {format_size(size)}, and {format_size(free)} is free")

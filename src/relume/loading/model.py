@@ -34,6 +34,7 @@ class LoadedModel:
     source: Source | None = None  # where a vision tower may be found; None for a model in memory
     takes_head: bool = False  # whether Relume runs draft heads for its family
     head_source: Source | None = None  # the model's files, if they hold a draft head
+    weights_key: str | None = None  # as `LoadedPart.key`
 
 
 def load_model(
@@ -102,6 +103,7 @@ def load_decoder(
         source=None if isinstance(source.files["weights.0"], bytes) else source,
         takes_head=part.details["takes_head"],
         head_source=source if part.details["holds_head"] else None,
+        weights_key=part.key,
     )
 
 

@@ -34,6 +34,7 @@ class LoadedTower:
     tower: Tower
     backend: Backend
     weight_bytes: int  # as converted
+    weights_key: str | None  # as `LoadedPart.key`
 
 
 @dataclass(frozen=True)
@@ -97,7 +98,7 @@ def load_tower(
         logger.warning("%s also has weights for audio, which Relume leaves unused.", source.name)
     tower = TOWERS[config.family](config, part.weights)
     tower.mutual &= text.sees_ahead
-    return LoadedTower(tower, backend, part.weight_bytes)
+    return LoadedTower(tower, backend, part.weight_bytes, part.key)
 
 
 def image_settings(source: Source) -> dict[str, Any]:

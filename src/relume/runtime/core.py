@@ -41,7 +41,8 @@ class Core:
         scheduler = properties.scheduler_config or default_scheduler_config()
         graphs = GraphCache(properties.graph_cache_capacity)
         suppressed = model.generation_defaults.get("suppress_tokens", ())
-        self.engine = Engine(model, scheduler.copy(), graphs, draft, properties.prompt_lookup, replicas, suppressed)
+        lookup, prompt_cache = properties.prompt_lookup, properties.prompt_cache_options()
+        self.engine = Engine(model, scheduler.copy(), graphs, draft, lookup, replicas, suppressed, prompt_cache)
         self.name, self.tokenizer, self.context_length = model.name, model.tokenizer, model.decoder.context_length
         self.load_report, self.progress = model.report, properties.load.progress
         self.tower = TowerSlot(model, self.engine, properties.tower)

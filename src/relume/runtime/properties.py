@@ -6,8 +6,9 @@ from os import PathLike
 from typing import Any, Literal
 
 from relume.backends.devices import is_native
+from relume.engine.cache.disk.options import PromptCacheOptions
 from relume.engine.graph_cache import choose_capacity
-from relume.loading.options import LoadOptions, parse_kv_precision
+from relume.loading.options import DEFAULT_PROMPT_CACHE_LIMIT, LoadOptions, parse_kv_precision, parse_size
 from relume.text.tokenizer import Tokenizer
 from relume.types.errors import ConfigError
 from relume.types.generation_config import GenerationConfig
@@ -82,6 +83,8 @@ class Properties:
     prompt_lookup: bool = False
     mtp: bool | Literal["auto"] = False  # whether the model's own head drafts; "auto" is if it has one
     allow_control_tokens: bool = False  # whether the text of a message may spell special tokens
+    prompt_cache: bool | Literal["auto"] = False  # whether long prompts are kept on disk; "auto" is if they can be
+    prompt_cache_limit: int | str | None = None  # bytes, or a size such as "20GB"
 
     def __post_init__(self) -> None:
         for name, kind, description in (
@@ -96,12 +99,30 @@ class Properties:
         flag("prompt_lookup", self.prompt_lookup)
         flag("allow_control_tokens", self.allow_control_tokens)
         require(not (self.prompt_lookup and self.draft_model), "choose prompt_lookup or a draft model, not both")
-        is_valid = isinstance(self.mtp, bool) or (isinstance(self.mtp, str) and self.mtp == "auto")
-        require(is_valid, f'mtp must be True, False or "auto", not {brief(self.mtp)}')
+        for name in ("mtp", "prompt_cache"):
+            value = getattr(self, name)
+            is_valid = isinstance(value, bool) or (isinstance(value, str) and value == "auto")
+            require(is_valid, f'{name} must be True, False or "auto", not {brief(value)}')
         require(not (self.mtp is True and self.draft_model), "choose mtp or a draft model, not both")
         choose_capacity(self.graph_cache_capacity)
         if self.scheduler_config:
             self.scheduler_config.validate()
+        self.prompt_cache_options()  # so that a mistake costs no load
+
+    def prompt_cache_options(self) -> PromptCacheOptions | None:
+        """None if there is to be no prompt cache."""
+        limit = parse_size(DEFAULT_PROMPT_CACHE_LIMIT if self.prompt_cache_limit is None else self.prompt_cache_limit)
+        required, folder = self.prompt_cache is True, self.load.cache_dir
+        if not folder:
+            lacking = "a folder; give cache_dir too"
+        elif self.scheduler_config and not self.scheduler_config.enable_prefix_caching:
+            lacking = "prefix caching; set enable_prefix_caching in the SchedulerConfig"
+        elif not is_native(self.load.device):
+            lacking = f'the device "CPU", since {brief(self.load.device)} does not give the same bits in every run'
+        else:
+            return PromptCacheOptions(folder, limit, required) if self.prompt_cache else None
+        require(not required, f"prompt_cache needs {lacking}")
+        return None
 
 
 def read_properties(names: Sequence[str], arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Properties:

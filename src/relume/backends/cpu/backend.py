@@ -5,7 +5,7 @@ from numpy.typing import NDArray
 
 from relume.backends.backend import Forward, Inputs, Precision
 from relume.backends.caches import CacheGroup, KVGroup
-from relume.backends.cpu import machine, operands, packing, storage
+from relume.backends.cpu import _native, machine, operands, packing, storage
 from relume.backends.cpu.operands import CpuRows
 from relume.backends.cpu.ops import CpuOps
 from relume.backends.cpu.processor import Processor
@@ -48,6 +48,10 @@ class CpuBackend:
     def __init__(self, threads: int | None = None, precision: Precision | None = None) -> None:
         self.processor = Processor(machine.choose_instruction_set(precision), machine.choose_threads(threads))
 
+    def arithmetic(self) -> str:
+        """The instruction set also decides the precision. NumPy, which makes rope's tables, has code for each CPU."""
+        return f"{machine.kernels_digest()}, {self.processor.instruction_set}, {_native.cpu_model()}"
+
     def describe(self) -> str:
         threads = self.processor.threads
         return f"CPU ({self.processor.instruction_set}, {threads} thread{'s' * (threads > 1)})"
@@ -57,6 +61,10 @@ class CpuBackend:
 
     def copy_block(self, cache: CpuKVCache, source: int, target: int) -> None:
         cache.blocks[target] = cache.blocks[source]
+
+    def block_content(self, cache: CpuCache, block: int) -> NDArray[np.uint8]:
+        content: NDArray[np.uint8] = cache.blocks[block]
+        return content
 
     def release_blocks(self, cache: CpuCache, blocks: range) -> None:
         cache.release(blocks)

@@ -1,6 +1,10 @@
 """How many threads to run, and with which instructions."""
 
 import os
+from functools import cache
+from pathlib import Path
+
+from xxhash import xxh3_128_hexdigest
 
 from relume.backends.backend import Precision
 from relume.backends.cores import default_threads
@@ -22,6 +26,12 @@ def choose_instruction_set(precision: Precision | None = None) -> str:
             return name
     cause = f"RELUME_ISA={wanted}" if wanted else "this CPU"
     raise ConfigError(f"{cause} has no products in {precision}; leave out precision (INFERENCE_PRECISION_HINT)")
+
+
+@cache
+def kernels_digest() -> str:
+    """It tells builds apart, also those of one release."""
+    return xxh3_128_hexdigest(Path(_native.__file__).read_bytes())
 
 
 def choose_threads(requested: int | None) -> int:

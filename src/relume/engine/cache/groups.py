@@ -20,8 +20,10 @@ class Hit(NamedTuple):
 class GroupManager(ABC):
     """Looks after `sequence.tables[number]`, for every sequence."""
 
+    keeps_all = False  # whether it has blocks for all of a sequence's tokens, and so needs no checkpoints
+
     def __init__(self, number: int, pool: BlockPool, block_size: int) -> None:
-        self.pool, self._number, self._block_size = pool, number, block_size
+        self.pool, self.number, self._block_size = pool, number, block_size
 
     @abstractmethod
     def blocks_in(self, table: Any) -> Iterable[int]:
@@ -30,6 +32,10 @@ class GroupManager(ABC):
     @abstractmethod
     def fewest_blocks(self, tokens: int) -> int:
         """That a sequence of this length can be computed with."""
+
+    @abstractmethod
+    def places_needed(self, blocks: int) -> range:
+        """Those of the blocks that it takes to resume after so many full ones."""
 
     @abstractmethod
     def find(self, sequence: Sequence, limit: int) -> Hit:
@@ -75,7 +81,7 @@ class KVManager(GroupManager):
 
     def __init__(self, number: int, pool: BlockPool, block_size: int, window: int) -> None:
         super().__init__(number, pool, block_size)
-        self._window = window
+        self._window, self.keeps_all = window, not window
         self.promised: set[int] = set()  # indexed, but only computed by the step that is being planned
 
     def blocks_in(self, table: list[int]) -> Iterable[int]:
@@ -83,6 +89,9 @@ class KVManager(GroupManager):
 
     def fewest_blocks(self, tokens: int) -> int:
         return self._places(min(tokens, self._window or tokens))
+
+    def places_needed(self, blocks: int) -> range:
+        return range(self._first_needed(blocks * self._block_size), blocks)
 
     def find(self, sequence: Sequence, limit: int) -> Hit:
         size, blocks, best = self._block_size, [], 0
@@ -102,12 +111,12 @@ class KVManager(GroupManager):
         return Hit(best, [NO_BLOCK] * first + blocks[first : self._places(best)])
 
     def missing(self, sequence: Sequence, end: int) -> int:
-        table, place = sequence.tables[self._number], sequence.computed // self._block_size
+        table, place = sequence.tables[self.number], sequence.computed // self._block_size
         shared = place < len(table) and self.pool.is_shared(table[place])
         return shared + max(0, self._wanted(sequence, end) - len(table))
 
     def reserve(self, sequence: Sequence, end: int) -> None:
-        pool, table, place = self.pool, sequence.tables[self._number], sequence.computed // self._block_size
+        pool, table, place = self.pool, sequence.tables[self.number], sequence.computed // self._block_size
         if place < len(table) and (pool.is_shared(source := table[place]) or source in pool.index):
             if pool.can_allocate():
                 table[place] = pool.allocate()
@@ -120,16 +129,16 @@ class KVManager(GroupManager):
 
     def prepare(self, sequence: Sequence, end: int) -> None:
         filled = slice(sequence.computed // self._block_size, end // self._block_size)
-        self.promised.update(sequence.tables[self._number][filled])
+        self.promised.update(sequence.tables[self.number][filled])
 
     def extend(self, sequence: Sequence, end: int, evict: bool) -> int:
-        table = sequence.tables[self._number]
+        table = sequence.tables[self.number]
         while len(table) < self._places(end) and self.pool.can_allocate(evict):
             table.append(self.pool.allocate())
         return min(end, len(table) * self._block_size)
 
     def publish(self, sequence: Sequence, ending: bool) -> None:
-        pool, table, size = self.pool, sequence.tables[self._number], self._block_size
+        pool, table, size = self.pool, sequence.tables[self.number], self._block_size
         end = self._places(sequence.computed) if ending else sequence.computed // size
         for place in range(sequence.published // size, end):
             if table[place] != NO_BLOCK and table[place] not in pool.index:
@@ -140,7 +149,7 @@ class KVManager(GroupManager):
     def keep(self, sequence: Sequence, position: int, shelf: Shelf) -> None:
         if not self._window:
             return  # all of its blocks are kept
-        table = sequence.tables[self._number]
+        table = sequence.tables[self.number]
         for place in reversed(range(self._first_needed(position), self._places(position))):
             prefix, content = sequence.key(place, position, self._block_size)
             length, indexed = self.pool.index.find(prefix, content)
@@ -150,7 +159,7 @@ class KVManager(GroupManager):
                 self.pool.shelve(table[place], shelf)  # it is indexed when it is full
 
     def trim(self, sequence: Sequence) -> None:
-        table, place = sequence.tables[self._number], self._first_needed(sequence.computed) - 1
+        table, place = sequence.tables[self.number], self._first_needed(sequence.computed) - 1
         while len(table) > self._places(len(sequence.tokens)):  # for drafts that were wrong
             self.pool.drop(table.pop())
         while place >= 0 and table[place] != NO_BLOCK:
@@ -198,6 +207,9 @@ class StateManager(GroupManager):
     def fewest_blocks(self, tokens: int) -> int:
         return 1
 
+    def places_needed(self, blocks: int) -> range:
+        return range(blocks - 1, blocks)
+
     def find(self, sequence: Sequence, limit: int) -> Hit:
         size = self._block_size
         for place in range((limit - 1) // size, -1, -1):
@@ -207,18 +219,18 @@ class StateManager(GroupManager):
         return Hit(0, {})
 
     def missing(self, sequence: Sequence, end: int) -> int:
-        table, start = sequence.tables[self._number], sequence.computed
+        table, start = sequence.tables[self.number], sequence.computed
         if end == start or end in table:
             return 0
         return int(start not in table or self.pool.is_shared(table[start]))
 
     def reserve(self, sequence: Sequence, end: int) -> None:
         if self.missing(sequence, end):
-            sequence.tables[self._number][end] = self.pool.allocate()
+            sequence.tables[self.number][end] = self.pool.allocate()
 
     def prepare(self, sequence: Sequence, end: int) -> None:
         """Snapshots take only what is left over: a checkpoint is skipped if there is no slot for it."""
-        pool, table, start = self.pool, sequence.tables[self._number], sequence.computed
+        pool, table, start = self.pool, sequence.tables[self.number], sequence.computed
         if end in table:  # reserved, since the state is new or shared
             slot = table.pop(end)
         elif table[start] in pool.index and pool.can_allocate():  # a snapshot, which should stay
@@ -233,7 +245,7 @@ class StateManager(GroupManager):
 
     def extend(self, sequence: Sequence, end: int, evict: bool) -> int:
         """Each draft gets a slot, so that the sequence can go on from whichever is accepted last."""
-        table, reach = sequence.tables[self._number], sequence.computed
+        table, reach = sequence.tables[self.number], sequence.computed
         while reach < end and self.pool.can_allocate(evict):
             reach += 1
             table[reach] = self.pool.allocate()
@@ -243,14 +255,14 @@ class StateManager(GroupManager):
         pass  # a state is indexed only where it is kept
 
     def keep(self, sequence: Sequence, position: int, shelf: Shelf) -> None:
-        slot, table = self._snapshot(sequence, position), sequence.tables[self._number]
+        slot, table = self._snapshot(sequence, position), sequence.tables[self.number]
         if slot is None and position in table:
             self.pool.index.add(*self._key(sequence, position), slot := table[position])
         if slot is not None:
             self.pool.shelve(slot, shelf)
 
     def trim(self, sequence: Sequence) -> None:
-        table = sequence.tables[self._number]
+        table = sequence.tables[self.number]
         for position in sorted(table.keys() - {sequence.computed}):
             self.pool.drop(table.pop(position))
 

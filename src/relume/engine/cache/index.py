@@ -46,6 +46,19 @@ class PrefixIndex:
         entries = self._after.get(prefix, [])
         return max(((len(held), block) for held, block in entries if content[: len(held)] == held), default=(0, -1))
 
+    def find_exact(self, prefix: bytes, content: Content) -> int | None:
+        """The block with these tokens, which must fill one."""
+        length, block = self.find(prefix, content)
+        return block if length == len(content) else None
+
+    def entry(self, block: int) -> object:
+        """The same object for as long as the block stays indexed, and else None. Any thread may ask."""
+        return self._keys.get(block)
+
+    def clear(self) -> None:
+        self._after.clear()
+        self._keys.clear()
+
     def add(self, prefix: bytes, content: Content, block: int) -> None:
         insort(self._after.setdefault(prefix, []), (content, block))
         self._keys[block] = prefix, content

@@ -26,18 +26,21 @@ class CacheManager:
         """With an `allowance`, the cache shrinks below its `size` while others need the host's memory."""
         self._config, self._declared, self._storages = config, groups, storages
         self._size, self._allowance, self.planner = size, allowance, size.checkpoints
+        self.block_size = config.block_size
+        self.groups: list[GroupManager] = []
         self.clear()
 
     def clear(self) -> None:
         """Forget all that the blocks hold."""
-        self.budget, block_size = Budget(self._size.limit), self._config.block_size
-        self._groups: list[GroupManager] = []
+        for former in self.groups:
+            former.pool.index.clear()  # by which the prompt cache's writer knows that a block may change
+        self.budget, self.groups = Budget(self._size.limit), []
         for number, (group, storage) in enumerate(zip(self._declared, self._storages, strict=True)):
             pool = BlockPool(self._size.pools[number], storage, self.budget)
             if isinstance(group, KVGroup):
-                self._groups.append(KVManager(number, pool, block_size, group.window))
+                self.groups.append(KVManager(number, pool, self.block_size, group.window))
             else:
-                self._groups.append(StateManager(number, pool, block_size))
+                self.groups.append(StateManager(number, pool, self.block_size))
         self._follow_allowance()
 
     def close(self) -> None:
@@ -53,7 +56,7 @@ class CacheManager:
 
     def could_hold(self, tokens: int) -> bool:
         """False if a sequence of this length is too long even for an empty cache."""
-        needs = [(group.pool, group.fewest_blocks(tokens)) for group in self._groups]
+        needs = [(group.pool, group.fewest_blocks(tokens)) for group in self.groups]
         size = sum(blocks * pool.block_bytes for pool, blocks in needs)
         return size <= self._size.limit and all(blocks <= pool.capacity for pool, blocks in needs)
 
@@ -76,9 +79,9 @@ class CacheManager:
         for sequence in sequences:
             if sequence.tables:
                 self._publish(sequence)  # accepted drafts
-                for group in self._groups:
+                for group in self.groups:
                     group.trim(sequence)
-        for group in self._groups:
+        for group in self.groups:
             if isinstance(group, KVManager):
                 group.promised.clear()
         self._follow_allowance()
@@ -101,22 +104,22 @@ class CacheManager:
 
     def reserve(self, sequence: Sequence, end: int) -> bool:
         """Get blocks to compute the tokens from `computed` up to `end`, or change nothing and return false."""
-        if not self.budget.fits((group.pool, group.missing(sequence, end)) for group in self._groups):
+        if not self.budget.fits((group.pool, group.missing(sequence, end)) for group in self.groups):
             return False
-        for group in self._groups:
+        for group in self.groups:
             group.reserve(sequence, end)
         return True
 
     def promise(self, sequence: Sequence, end: int) -> None:
         """Count the reserved tokens as computed, so that later chunks of the same step can share them."""
-        for group in self._groups:
+        for group in self.groups:
             group.prepare(sequence, end)
         sequence.computed = end
         self._publish(sequence)
 
     def extend(self, sequence: Sequence, end: int, evict: bool) -> int:
         """After `promise`, add what blocks there are for drafts up to `end`, and return how far they reach."""
-        for group in self._groups:
+        for group in self.groups:
             end = group.extend(sequence, end, evict)
         return end
 
@@ -130,7 +133,7 @@ class CacheManager:
             return
         if keep and self._config.enable_prefix_caching:
             self._publish(sequence, ending=True)
-        for group, table in zip(self._groups, sequence.tables, strict=True):
+        for group, table in zip(self.groups, sequence.tables, strict=True):
             for block in group.blocks_in(table):
                 group.pool.drop(block)
         sequence.forget_tables()
@@ -144,10 +147,10 @@ class CacheManager:
 
     def _find(self, sequence: Sequence, limit: int) -> tuple[list[Hit], int]:
         """Each group's hit, all of one length, and the longest that any group had."""
-        hits = [group.find(sequence, limit if sequence.digests else 0) for group in self._groups]
+        hits = [group.find(sequence, limit if sequence.digests else 0) for group in self.groups]
         longest = max(hit.length for hit in hits)
         while (length := min(hit.length for hit in hits)) < max(hit.length for hit in hits):
-            hits = [group.find(sequence, length) for group in self._groups]
+            hits = [group.find(sequence, length) for group in self.groups]
         return hits, longest
 
     def _follow_allowance(self) -> None:
@@ -155,14 +158,14 @@ class CacheManager:
             self.budget.set_limit(min(self._size.limit, self._allowance.limit(self.budget.resident)))
 
     def _hold(self, sequence: Sequence) -> None:
-        for group, table in zip(self._groups, sequence.tables, strict=True):
+        for group, table in zip(self.groups, sequence.tables, strict=True):
             for block in group.blocks_in(table):
                 group.pool.hold(block)
 
     def _publish(self, sequence: Sequence, ending: bool = False) -> None:
         if not sequence.digests or (sequence.published == sequence.computed and not ending):
             return
-        for group in self._groups:
+        for group in self.groups:
             group.publish(sequence, ending)
         if sequence.checkpoints:
             for position, shelf in sequence.checkpoints.between(sequence.published, sequence.computed):
@@ -172,5 +175,5 @@ class CacheManager:
         sequence.published = sequence.computed
 
     def _keep(self, sequence: Sequence, position: int, shelf: Shelf) -> None:
-        for group in self._groups:
+        for group in self.groups:
             group.keep(sequence, position, shelf)

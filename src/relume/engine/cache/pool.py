@@ -7,6 +7,9 @@ from itertools import count, groupby
 from typing import NamedTuple, Protocol
 from weakref import proxy
 
+import numpy as np
+from numpy.typing import NDArray
+
 from relume.engine.cache.checkpoints import Shelf
 from relume.engine.cache.index import PrefixIndex
 
@@ -15,6 +18,9 @@ class Storage(Protocol):
     """The blocks' content, which is the runner's."""
 
     def copy(self, source: int, target: int) -> None: ...
+
+    def content(self, block: int) -> NDArray[np.uint8]:
+        """The block's own memory. Only for a back end that is `Exact`."""
 
     def give_back(self, blocks: range) -> None:
         """Return their memory to the system."""
