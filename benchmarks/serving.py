@@ -30,6 +30,7 @@ Waves = list[list[list[int]]]  # in each wave, a prompt for each client
 def serving(model: str, *flags: str) -> Iterator[int]:
     """Yields the port of a server on loopback."""
     command = [sys.executable, "-m", "relume", "serve", model, "--port", "0", "--cache-dir", CACHE_DIR, *flags]
+    command.append("--no-prompt-cache")  # or a run would find the prompts of the last
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         try:
             for line in process.stderr:
