@@ -151,7 +151,41 @@ def test_a_schema_of_pydantic(writer):
     assert pets == {Cat, Dog}
 
 
+class Circle(pydantic.BaseModel):
+    kind: Literal["circle"] = "circle"
+
+
+class Square(pydantic.BaseModel):
+    kind: Literal["square"] = "square"
+
+
+@pytest.mark.parametrize("lenient", [False, True])
+def test_a_union_s_tag_is_written_even_if_it_has_a_default(writer, lenient):
+    schema = pydantic.TypeAdapter(Annotated[Circle | Square, pydantic.Field(discriminator="kind")] | None).json_schema()
+    assert all(
+        writer.allows(schema, value, lenient=lenient) for value in ({"kind": "circle"}, {"kind": "square"}, None)
+    )
+    assert not writer.allows(schema, {}, lenient=lenient)
+
+
+@pytest.mark.parametrize(
+    ("key", "texts"),
+    [
+        (uuid.UUID, [str(uuid.UUID(int=2**127 - 99)), "0" * 8 + "-0000", "g" + str(uuid.UUID(int=0))[1:]]),
+        (datetime.date, [f"2024-{month:02}-{day:02}" for month in (2, 4, 12, 13) for day in (0, 29, 30, 31)]),
+    ],
+)
+def test_the_keys_of_a_mapping_have_their_format(writer, key, texts):
+    mapping = pydantic.TypeAdapter(dict[key, None])
+    validator = jsonschema.Draft202012Validator(
+        schema := mapping.json_schema(), format_checker=jsonschema.FormatChecker()
+    )
+    for text in texts:
+        assert writer.allows(schema, {text: None}) == validator.is_valid({text: None}), text
+
+
 ZOD_DURATION = r"^P(?:(\d+W)|(?!.*W)(?=\d|T\d)(\d+Y)?(\d+M)?(\d+D)?(T(?=\d)(\d+H)?(\d+M)?(\d+([.,]\d+)?S)?)?)$"
+NIL = str(uuid.UUID(int=0))
 ZOD_EMAIL = r"^(?!\.)(?!.*\.\.)([A-Za-z0-9_'+\-\.]*)[A-Za-z0-9_+-]@([A-Za-z0-9][A-Za-z0-9\-]*\.)+[A-Za-z]{2,}$"
 
 
@@ -160,6 +194,7 @@ ZOD_EMAIL = r"^(?!\.)(?!.*\.\.)([A-Za-z0-9_'+\-\.]*)[A-Za-z0-9_+-]@([A-Za-z0-9][
     [
         ({"type": "object", "propertyNames": STRING, "additionalProperties": NULL}, A, {"a": 1}),
         ({"type": "object", "propertyNames": {"pattern": "^a"}}, A, B),
+        ({"type": "object", "propertyNames": {"format": "uuid", "pattern": "^0{8}(-0{4}){3}-0{12}$"}}, {NIL: 1}, A),
         (STRING | {"format": "path", "deprecated": True, "x-order": 1, "contentSchema": {}}, "/a", 1),
         (STRING | {"format": "email", "pattern": ZOD_EMAIL}, "a.b@c.de", "a..b@c.de"),
         (STRING | {"pattern": r"^(?=.*[A-Z])(?=.*\d).{3,}$"}, "1aB", "aaB"),

@@ -94,5 +94,9 @@ class Gatherer:
                     self.pass_over(f"{keyword} cannot be {quote(value)}")
                 elif keyword in RESTRICTING or keyword in ("then", "else", "minContains", "maxContains"):
                     member[keyword] = value
+            match schema:
+                # Pydantic leaves a tag with a default out of `required`, and yet cannot read the union without it.
+                case {"discriminator": {"propertyName": str(tag)}} if "oneOf" in schema or "anyOf" in schema:
+                    member["required"] = [*member.get("required", ()), tag]
             self._members[id(schema)] = schema, member
         return self._members[id(schema)][1]

@@ -32,6 +32,10 @@ from relume.sampling.structure.scalars import can_match, scalar_keywords
 
 _INLINE_DEPTH = 24  # deeper schemas go to `$defs`, since llguidance reads JSON of 128 levels at most
 _PROPERTY_KEYWORDS = {"properties", "patternProperties", "additionalProperties"}
+_KEY_PATTERNS = {  # llguidance has formats only for values
+    "uuid": "^[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}$",
+    "date": "^[0-9]{4}-((0[1-9]|1[0-2])-(0[1-9]|[12][0-9])|(0[13-9]|1[0-2])-30|(0[13578]|1[02])-31)$",
+}
 
 
 def rewrite_schema(schema: Any, lenient: bool = False, coerce_one_of: bool = False) -> Schema:
@@ -185,6 +189,11 @@ class _Rewriter:
         names = self._gatherer.gather([member["propertyNames"]])
         rules = [rule for each in names.members for rule in scalar_keywords(each, self._gatherer.lenient)]
         rules = [(keyword, value) for keyword, value in rules if (keyword, value) != ("minLength", 0)]
+        match rules:
+            case [("format", name)] if name in _KEY_PATTERNS:
+                rules = [("pattern", _KEY_PATTERNS[name])]
+            case [("format", "uuid"), ("pattern", pattern)]:  # Zod spells the format out
+                rules = [("pattern", pattern)]
         keywords, values = dict(rules), member.get("additionalProperties", True)
         unenforced = any(each.keys() & UNENFORCED.keys() for each in names.members)
         if "string" in shared_types(names.members) and not (names.choices or unenforced):
