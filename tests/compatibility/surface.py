@@ -50,7 +50,9 @@ def breaks(released, today):
     faults = [f"{name} is gone" for name in released if name not in today]
     for name, traits in today.items():
         before = released.get(name, [])
-        faults += [f"{name} has lost: {trait}" for trait in before if trait != REQUIRED and trait not in traits]
+        lost = [trait for trait in before if trait != REQUIRED and trait not in traits]
+        # A field that now takes any string still takes those that it listed.
+        faults += [f"{name} has lost: {trait}" for trait in lost if not (trait[0] == '"' and "string" in traits)]
         if REQUIRED in traits and REQUIRED not in before and name.rpartition(" ")[0] in released:
             faults.append(f"{name} is now required")
     return faults

@@ -19,6 +19,7 @@ class Prompt:
     pictures: Pictures | None = None
     tile_counts: list[int] = field(default_factory=list)  # of each picture
     continues: AnswerPart | None = None  # where it stops, if that is inside an answer
+    stop_token_ids: frozenset[int] = frozenset()  # they end its answer, beside those of the config
     # The seconds that making it took: None for what was not done.
     templating: float | None = None
     tokenization: float | None = None
@@ -26,4 +27,7 @@ class Prompt:
     def submission(
         self, config: GenerationConfig, *, text: bool | IncrementalDecoder = True, trim: bool = True
     ) -> Submission:
+        if self.stop_token_ids:
+            config = config.copy()
+            config.stop_token_ids = config.stop_token_ids | self.stop_token_ids
         return Submission(self.tokens, config, pictures=self.pictures, boundaries=self.boundaries, text=text, trim=trim)

@@ -15,6 +15,7 @@ from relume.sources import gguf_names
 from relume.sources.hub import Fetching
 from relume.sources.resolve import Source, resolve
 from relume.text.spec import read_tokenizer_spec
+from relume.text.tokenizer import Tokenizer
 from relume.types.errors import ModelError
 
 
@@ -24,6 +25,7 @@ class ModelCard:
     context_length: int
     chat_template: str = ""
     reads_pictures: bool = False
+    fills_gaps: bool = False  # in code, between a prefix and a suffix
     weight_bytes: int = 0  # as converted, with a vision tower's
     architecture: str = ""
     file_format: str = ""
@@ -36,14 +38,14 @@ class ModelCard:
     def capabilities(self) -> list[str]:
         chats, thinks = bool(self.chat_template), bool(thought_format_of(self.chat_template))
         able = {"chat": chats, "tools": chats, "thinking": thinks, "vision": self.reads_pictures}
+        able["insert"] = self.fills_gaps
         return [name for name in able if able[name]]
 
 
-def read_card(source: Source, properties: Properties, chat_template: str | None = None) -> ModelCard:
-    """Raises if the model cannot be run. Giving `chat_template` saves reading the tokenizer."""
+def read_card(source: Source, properties: Properties, tokenizer: Tokenizer | None = None) -> ModelCard:
+    """Raises if the model cannot be run. Giving its `tokenizer` saves reading that again."""
     checkpoint, plan = plan_decoder(source)
-    if chat_template is None:
-        chat_template = read_tokenizer_spec(source, checkpoint).settings["chat_templates"].get("default", "")
+    tokenizer = tokenizer or Tokenizer.from_spec(read_tokenizer_spec(source, checkpoint))
     placement = place(plan, properties.load.open_backend(), None if is_quantized(plan) else properties.load.quantize)
     values = Counter[str]()
     for run in (run for runs in placement.matrices.values() for run in runs):
@@ -53,8 +55,9 @@ def read_card(source: Source, properties: Properties, chat_template: str | None 
     return ModelCard(
         source.name,
         min(own_context, properties.load.max_context or own_context),
-        chat_template,
+        tokenizer.chat_template,
         reads_pictures=bool(tower_bytes),
+        fills_gaps=bool(tokenizer.infill_token_ids),
         weight_bytes=placement.size + tower_bytes,
         architecture=plan.config.architecture,
         file_format=source.kind,

@@ -51,7 +51,7 @@ def find_places(given: Sequence[str]) -> list[Place]:
 
 def lone_model(core: Core, model: Model, properties: Properties) -> Listed:
     """One that is loaded already, and answers to any name."""
-    card = read_card(resolve(model, download=False), properties, core.tokenizer.chat_template)
+    card = read_card(resolve(model, download=False), properties, core.tokenizer)
     return Listed(replace(card, name=core.name), lambda: core, is_default=True)
 
 

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from relume.formats.files import quoted
+from relume.text.infill_tokens import find_infill_tokens
 from relume.text.markers import HARMONY_ENDS, always_control, answer_ends
 from relume.text.pretokenizers import NAME_BY_ARCHITECTURE, PRE_TOKENIZERS, PreTokenizer
 from relume.text.settings import TokenizerSettings, added_token
@@ -23,6 +24,13 @@ _WAY_OUT = "pass the original model's tokenizer as tokenizer=Tokenizer('owner/na
 _ROLES = {"bos": "bos_token", "eos": "eos_token", "unknown": "unk_token", "padding": "pad_token"}
 _SENTENCEPIECE_IDS = {"unknown": 0, "bos": 1, "eos": 2}  # where a file does not say
 _STOP_ROLES = ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
+_INFILL_ROLES = {
+    "fim_pre": "prefix",
+    "fim_suf": "suffix",
+    "fim_mid": "middle",
+    "fim_rep": "repository",
+    "fim_sep": "file",
+}
 # fmt: off
 _STOP_TEXTS = (
     "<|eot_id|>", "<|eom_id|>", "<|eot|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>", "<|end|>", "<|return|>",
@@ -63,6 +71,7 @@ def read_gguf_tokenizer(metadata: dict[str, Any], name: str) -> tuple[dict[str, 
     definition["added_tokens"] = _added_tokens(keys, stop_ids, _is_phi3(metadata, keys))
     definition["post_processor"] = _framing(keys.tokens, bos, eos)
     special_ids = {role: found for key, role in _ROLES.items() if (found := keys.role_id(key)) is not None}
+    infill_ids = {role: found for key, role in _INFILL_ROLES.items() if (found := keys.role_id(key)) is not None}
     return definition, TokenizerSettings(
         vocab_size=len(keys.tokens),
         byte_level=keys.byte_level,
@@ -77,6 +86,7 @@ def read_gguf_tokenizer(metadata: dict[str, Any], name: str) -> tuple[dict[str, 
         },
         chat_needs_bos=bos is not None,
         unused_ids=[token_id for token_id, type in enumerate(keys.types) if type == UNUSED],
+        infill_token_ids=find_infill_tokens(keys.ids, infill_ids),
     )
 
 

@@ -6,6 +6,7 @@ from typing import Any
 from relume.formats.files import quoted
 from relume.sources.folder import NAMED_TEMPLATES
 from relume.sources.source import Source
+from relume.text.infill_tokens import find_infill_tokens
 from relume.text.markers import always_control, answer_ends
 from relume.text.older_files import build_definition
 from relume.text.ordinary_text import looks_like_markup
@@ -57,6 +58,7 @@ def read_hugging_face_tokenizer(source: Source, config: dict[str, Any]) -> tuple
         stop_token_ids=sorted({*stop_ids, *_token_ids(special_ids.get("eos_token")), *(ids[text] for text in ends)}),
         chat_templates=_chat_templates(source, options),
         padding_side="right" if options.get("padding_side") == "right" else "left",
+        infill_token_ids=find_infill_tokens(ids, {}),
     )
 
 

@@ -18,6 +18,7 @@ class TokenizerSettings:
     chat_needs_bos: bool = False  # even if the template prints none
     padding_side: str = "left"
     unused_ids: list[int] = field(default_factory=list)  # fillers, which stand for no text
+    infill_token_ids: dict[str, int] = field(default_factory=dict)  # by the roles of `infill_tokens.py`
 
 
 def added_token(token_id: int, text: str, special: bool, rstrip: bool = False) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from relume.text.settings import TokenizerSettings
 from relume.text.vocabulary_index import build_index
 from relume.types.errors import ModelError
 
-SPEC_VERSION = 2  # raise it whenever the same files would give another spec
+SPEC_VERSION = 3  # raise it whenever the same files would give another spec
 
 Read = tuple[dict[str, Any], TokenizerSettings]  # a definition, and settings
 
@@ -49,6 +49,9 @@ def read_tokenizer_spec(source: Source, checkpoint: Checkpoint | None = None, in
     metadata = checkpoint.metadata if checkpoint else source.read_metadata()
     try:
         definition, settings = READERS[source.kind](source, metadata)
+        for token in definition["added_tokens"]:
+            if token["id"] in settings.infill_token_ids.values():  # Qwen's files would let any code spell them
+                token.update(special=True, normalized=False)
         definition["added_tokens"] = without_false_control_tokens(definition, settings)
         if "merges" in definition["model"]:
             definition["model"]["merges"] = _ready_merges(definition)

@@ -255,6 +255,11 @@ class Tokenizer:
         return frozenset(self._settings.stop_token_ids)
 
     @property
+    def infill_token_ids(self) -> Mapping[str, int]:
+        """The tokens for filling a gap in code, by role. Empty if the model has none."""
+        return self._settings.infill_token_ids
+
+    @property
     def control_token_ids(self) -> frozenset[int]:
         """The tokens that no message can produce."""
         return self._codec.control_ids

@@ -4,6 +4,7 @@ import signal
 import socket
 
 import pytest
+from transformers import AutoTokenizer
 
 from relume.server.process import listen
 from tests.support.server import HELLO, make_tokenizer, scripted, serving
@@ -60,3 +61,13 @@ def test_a_signal_wakes_an_idle_server(tiny_llama, sent, status):
         server.process.send_signal(sent)
         assert server.process.wait(30) == status
         assert "Traceback" not in server.log.read_text()
+
+
+def test_lm_evals_remote_tokenizer(server, tiny_llama):
+    """It takes the end token's id from its text, and renders chats itself."""
+    reference, info = AutoTokenizer.from_pretrained(tiny_llama), server.call("/tokenizer_info")[1]
+    for name in ("bos_token", "eos_token", "pad_token", "chat_template"):
+        assert info[name] == getattr(reference, name)
+    tokens = server.call("/tokenize", {"prompt": info["eos_token"], "add_special_tokens": False})[1]["tokens"]
+    assert tokens == [reference.eos_token_id]
+    assert server.call("/tokenizer_info", headers={})[0] == 401

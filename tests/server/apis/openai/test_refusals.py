@@ -103,7 +103,7 @@ BAD_COMPLETIONS = [
     ({"max_tokens": 0}, "max_tokens", "echo"),
     ({"logprobs": 21}, "logprobs", "20"),
     ({"best_of": 2}, "best_of", "not supported"),
-    ({"suffix": "end"}, "suffix", "'end'"),
+    ({"suffix": 1}, "suffix", "string"),
 ]
 CASES = [
     *((CHAT, {"messages": HELLO, "stream": True} | fields, *rest) for fields, *rest in BAD_CHATS),

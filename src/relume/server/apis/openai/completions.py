@@ -1,15 +1,15 @@
-"""/v1/completions: text is continued as it is written."""
+"""/v1/completions: text is continued as it is written, up to a `suffix` if it has one."""
 
 from copy import copy
 from itertools import accumulate, islice
 from typing import Any
 
-from relume.answers.grammars import schema_grammar
+from relume.prompts.infill import encode_infill
 from relume.prompts.prompt import Prompt
 from relume.runtime.core import Core
 from relume.server import limits
 from relume.server.apis.openai.choices import ChoicesWriter, ObjectNames, finite, token_text
-from relume.server.apis.openai.options import answer_schema, begin, read_sampling
+from relume.server.apis.openai.options import begin, raw_grammar, read_sampling
 from relume.server.apis.openai.schemas import CompletionRequest
 from relume.server.errors import ApiError
 from relume.server.generation import Generation
@@ -34,14 +34,14 @@ def completion_generation(body: CompletionRequest, preparation: Preparation) -> 
     if len(inputs) * body.n > limits.SEQUENCES:
         message = f"{len(inputs)} prompts with n={body.n} are over the limit of {limits.SEQUENCES} answers; send fewer"
         raise ApiError(message, param="prompt")
-    characters = sum(len(each) for each in inputs if isinstance(each, str))
+    if body.suffix and (body.echo or not all(isinstance(each, str) for each in inputs)):
+        raise ApiError("suffix goes with a prompt that is text, and without echo", param="suffix")
+    characters = sum(len(each) + len(body.suffix) for each in inputs if isinstance(each, str))
     limits.check_text_length(characters, core.context_length, "prompt")
     preparation.expect_text(characters, core.context_length * len(inputs))
-    prompts = [_encode(core, each, preparation) for each in inputs]
-    schema = answer_schema(body)
-    grammar = body.grammar or (None if schema is None else schema_grammar(schema))
+    prompts = [_encode(core, each, body.suffix, preparation) for each in inputs]
     sampling = read_sampling(body, body.max_tokens, body.logprobs)
-    config = sampling.config(core, grammar, body.echo)
+    config = sampling.config(core, raw_grammar(body), body.echo)
 
     decoder = IncrementalDecoder(tokenizer, shown=control_tokens_among(config.stop_strings, tokenizer), mid_text=True)
     choices = []
@@ -55,10 +55,13 @@ def completion_generation(body: CompletionRequest, preparation: Preparation) -> 
     return Generation(model, prompts, config, sampling, decoder, writer)
 
 
-def _encode(core: Core, given: str | list[int], preparation: Preparation) -> Prompt:
+def _encode(core: Core, given: str | list[int], suffix: str, preparation: Preparation) -> Prompt:
     preparation.go_on()
     with limits.reporting_overflow("prompt"):
-        prompt = core.encode(given, templated=False)
+        if suffix and isinstance(given, str):
+            prompt = encode_infill(core.tokenizer, given, suffix, context_length=core.context_length)
+        else:
+            prompt = core.encode(given, templated=False)
     limits.check_prompt(prompt.tokens, core.context_length, core.tokenizer.vocab_size, "prompt")
     return prompt
 

@@ -35,13 +35,14 @@ _ENDINGS = (
 )
 _OUTPUTS = _off_at((0,), "n_probs post_sampling_probs") | _off_at((), "prompt_logprobs") | {"skip_special_tokens": (1,)}
 _NESTED_SETTINGS = _off_at(({}, []), "extra_body options lora")
-_IN_BOTH = _SAMPLERS | _CONSTRAINTS | _ENDINGS | _OUTPUTS | _NESTED_SETTINGS
+_IN_ALL = _SAMPLERS | _CONSTRAINTS | _ENDINGS | _OUTPUTS | _NESTED_SETTINGS
 
 IN_COMPLETIONS = (
-    _IN_BOTH | _off_at(([], "", 0), "messages tools top_logprobs input_suffix") | {"add_special_tokens": (True,)}
+    _IN_ALL | _off_at(([], "", 0), "messages tools top_logprobs input_suffix") | {"add_special_tokens": (True,)}
 )
+IN_INFILL = _IN_ALL | _off_at((False,), "return_tokens") | _off_at(("",), "suffix")
 IN_CHATS = (
-    _IN_BOTH
+    _IN_ALL
     | _off_at((), "audio web_search_options moderation chat_template enable_thinking thinking think")
     | _off_at(([], {}, ""), "functions documents reasoning prompt suffix system")
     | _off_at((False,), "echo add_special_tokens")

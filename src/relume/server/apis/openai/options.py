@@ -1,5 +1,6 @@
 """The fields that chat completions and completions share, as a config and a schema."""
 
+from relume.answers.grammars import schema_grammar
 from relume.answers.tools import Schema
 from relume.server.apis.openai.schemas import GenerationRequest
 from relume.server.errors import ApiError
@@ -35,6 +36,12 @@ def read_sampling(body: GenerationRequest, max_tokens: int | None, top_logprobs:
         top_logprobs=top_logprobs,
         share_prefix=body.cache_prompt,
     )
+
+
+def raw_grammar(body: GenerationRequest) -> str | None:
+    """For an answer that is not a chat's."""
+    schema = answer_schema(body)
+    return body.grammar or (None if schema is None else schema_grammar(schema))
 
 
 def answer_schema(body: GenerationRequest) -> Schema | None:

@@ -5,9 +5,16 @@ from functools import partial
 from relume.server.apis.openai.chat import chat_generation
 from relume.server.apis.openai.completions import completion_generation
 from relume.server.apis.openai.errors import error_events, error_response
+from relume.server.apis.openai.infill import infill_generation
 from relume.server.apis.openai.models import list_models, show_model
-from relume.server.apis.openai.schemas import ChatRequest, CompletionRequest, DetokenizeRequest, TokenizeRequest
-from relume.server.apis.openai.tokens import detokenize, tokenize
+from relume.server.apis.openai.schemas import (
+    ChatRequest,
+    CompletionRequest,
+    DetokenizeRequest,
+    InfillRequest,
+    TokenizeRequest,
+)
+from relume.server.apis.openai.tokens import detokenize, tokenize, tokenizer_info
 from relume.server.responses import Dialect
 from relume.server.routing import Api, Routes
 from relume.server.transport import KEEP_ALIVE_COMMENT
@@ -16,10 +23,12 @@ from relume.server.transport import KEEP_ALIVE_COMMENT
 def _add_routes(routes: Routes) -> None:
     routes.generate("/v1/chat/completions", ChatRequest, chat_generation)
     routes.generate("/v1/completions", CompletionRequest, completion_generation)
+    routes.generate("/infill", InfillRequest, infill_generation)
     routes.show("/v1/models", partial(list_models, routes.catalog))
     routes.show("/v1/models/{name:path}", partial(show_model, routes.catalog))
     routes.compute("/tokenize", TokenizeRequest, tokenize)
     routes.compute("/detokenize", DetokenizeRequest, detokenize)
+    routes.look_up("/tokenizer_info", tokenizer_info)
 
 
 OPENAI = Api((), Dialect(error_response, error_events, "text/event-stream", KEEP_ALIVE_COMMENT), _add_routes)

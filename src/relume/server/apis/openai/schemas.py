@@ -67,7 +67,7 @@ class ResponseFormat(Body):
 
 
 class GenerationRequest(Body):
-    """What both routes take."""
+    """What all routes that generate take."""
 
     _harmless = frozenset(
         {"user", "metadata", "store", "service_tier", "safety_identifier", "prediction"}
@@ -109,7 +109,28 @@ class CompletionRequest(GenerationRequest):
     echo: bool = False
     logprobs: TopLogprobs | None = None
     best_of: int | None = None
-    suffix: Literal[""] = ""
+    suffix: str = ""
+
+
+class ExtraFile(Body):
+    _harmless = frozenset({"time"})
+    filename: str = "other"
+    text: str
+
+
+class InfillRequest(GenerationRequest):
+    _harmless = GenerationRequest._harmless | {"id_slot", "t_max_prompt_ms"}
+    _lacking = lacking.IN_INFILL
+    input_prefix: str
+    input_suffix: str
+    input_extra: Annotated[list[ExtraFile], Field(max_length=limits.MESSAGES, fail_fast=True)] = []
+    prompt: str = ""  # the cursor's line, which follows the prefix
+    n: Annotated[int, Field(ge=1, le=1)] = Field(1, validation_alias=AliasChoices("n", "n_cmpl"))
+    n_predict: TokenLimit = Field(NO_LIMIT, validation_alias=AliasChoices("n_predict", "max_tokens"))
+    n_indent: TokenCount = 0
+    t_max_predict_ms: TokenLimit = NO_LIMIT
+    samplers: Annotated[list[Literal["top_k", "top_p", "min_p", "temperature", "infill"]], Field(fail_fast=True)] = []
+    response_fields: Annotated[list[str], Field(max_length=64, fail_fast=True)] = []
 
 
 class ImageUrl(Body):

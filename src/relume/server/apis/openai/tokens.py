@@ -1,6 +1,8 @@
-"""/tokenize and /detokenize."""
+"""/tokenize, /detokenize and /tokenizer_info."""
 
 from typing import Any
+
+from starlette.requests import Request
 
 from relume.server.apis.openai.messages import check_ending, read_chat
 from relume.server.apis.openai.schemas import ChatEnding, DetokenizeRequest, TokenizeRequest
@@ -37,3 +39,16 @@ def detokenize(body: DetokenizeRequest, preparation: Preparation) -> dict[str, A
     tokenizer = preparation.model(body.model).core.tokenizer
     preparation.expect_text(len(body.tokens))
     return {"prompt": tokenizer.decode(body.tokens, skip_special_tokens=False) if body.tokens else ""}
+
+
+def tokenizer_info(request: Request, preparation: Preparation) -> dict[str, Any]:
+    """By the names of tokenizer_config.json. What the model lacks is null: lm-eval would encode an empty token."""
+    core = preparation.model(request.query_params.get("model", "")).core
+    tokenizer = core.tokenizer
+    return {
+        "bos_token": tokenizer.get_bos_token() or None,
+        "eos_token": tokenizer.get_eos_token() or None,
+        "pad_token": tokenizer.get_pad_token() or None,
+        "chat_template": tokenizer.chat_template or None,
+        "model_max_length": core.context_length,
+    }
