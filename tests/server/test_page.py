@@ -154,22 +154,26 @@ def test_a_text_that_grows_looks_at_each_step_as_if_it_had_come_whole(page):
 
 
 def test_streaming_keeps_the_selection_and_the_place_scrolled_to(page, actor):
-    actor.learn("a\n\n" * 30 + "- pick me", " too\n\n- next\n\n" + "b\n\n" * 5 + "end", "!")
+    actor.learn("a\n\n" * 30 + "- pick me", " too\n\n- next\n\n" + "b\n\n" * 5 + "end", "\n\nc" * 5)
     page.ask("Go")
     page.until_texts("#log li", "pick me")
     to_the_end = "const s = document.getElementById('scroller'); return s.scrollHeight - s.clientHeight - s.scrollTop"
     assert page.run(to_the_end) < 2
-    page.run("const t = document.querySelector('#log li p').firstChild; getSelection().setBaseAndExtent(t, 0, t, 7)")
-    top = page.run("return document.getElementById('scroller').scrollTop -= 20")
-    assert top > 0
+    select = "const t = document.querySelector('#log li p').firstChild; getSelection().setBaseAndExtent(t, 0, t, 7);"
+    page.run(select + "return new Promise((done) => document.onselectionchange = () => done())")
+    top = page["#scroller"].get_property("scrollTop")
     actor.go_on()
     page.until_says(ANSWERS, "end")
-    actor.go_on()
-    page.until_answered()
     assert page.run("return String(getSelection())") == "pick me"
-    assert page["#scroller"].get_property("scrollTop") == top
+    assert page["#scroller"].get_property("scrollTop") == top > 0
+    page.until_texts("#latest", "Jump to the end")
     page["#latest"].click()
     assert page.run(to_the_end) < 2
+
+    top = page.run("return document.getElementById('scroller').scrollTop -= 20")
+    actor.go_on()
+    page.until_answered()
+    assert page["#scroller"].get_property("scrollTop") == top
 
 
 def test_a_double_click_sends_once_and_a_stopped_answer_can_be_retried(page, actor, site):
@@ -294,6 +298,10 @@ def test_pictures_go_only_to_a_model_that_sees(page, actor, site, tmp_path):
     page["#files"].send_keys("\n".join(chosen))
     page.until_texts("#draft-notice", "broken.png cannot be read as a picture.")
     page["[aria-label='Remove small.png']"].send_keys(Keys.ENTER)
+    page["#new-chat"].click()
+    assert page.texts("#attached li") == []
+    page.browser.back()
+    page.until_texts("#attached .remove", "×")
     picker.select_by_value("fake")
     page.ask("What is this?")
     page.until_says("#draft-notice", "fake cannot see pictures")

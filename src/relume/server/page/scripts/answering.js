@@ -3,14 +3,14 @@
 import { Failure, streamChat } from "./api.js";
 import { chosenAnswer, newId } from "./conversation.js";
 import { announce } from "./dom.js";
-import { modelFor, refreshModels, seesPictures, serverFailure } from "./models.js";
+import { modelFor, models, refreshModels, seesPictures, serverFailure } from "./models.js";
 import { messagesFor, turnsBefore } from "./prompt.js";
 import { redraw, redrawSoon } from "./redraw.js";
 import { hearTabs, tellTabs } from "./tabs.js";
-import { endingText } from "./wording.js";
+import { asTitle, endingText } from "./wording.js";
 
 const SAVE_MILLISECONDS = 500;
-const TITLE_CHARACTERS = 80;
+const LOAD_POLL_MILLISECONDS = 1000;
 const ENDINGS = { stop: "finished", length: "length" };
 
 const runs = new Map(); // by chat: {turn, controller, began, loading, heard, leaving}
@@ -33,8 +33,7 @@ export function abandonAnswers() {
 
 export function ask(chat, text, pictures) {
   const asked = Math.max(Date.now(), (chat.turns.at(-1)?.asked ?? 0) + 1); // in order, even if the clock went back
-  const title = [...(text.trim() || pictures[0].name).replace(/\s+/g, " ")].slice(0, TITLE_CHARACTERS).join("");
-  chat.change({ title: chat.turns.length ? chat.fields.title : title });
+  chat.change({ title: chat.turns.length ? chat.fields.title : asTitle(text.trim() || pictures[0].name) });
   answerTurn(chat, { id: newId(), chat: chat.id, asked, text, pictures, answers: [], chosen: 0 });
 }
 
@@ -89,7 +88,7 @@ async function receive(chat, run, answer) {
   const model = modelFor(chat);
   if (!model) throw new Failure(serverFailure?.kind ?? "unreachable", serverFailure?.message);
   answer.model = model.id;
-  run.loading = !model.loaded;
+  if (!model.loaded) watchLoading(chat, run, model.id);
   chat.change({ model: model.id });
 
   const messages = await messagesFor(chat, run.turn, seesPictures(model));
@@ -109,6 +108,16 @@ async function receive(chat, run, answer) {
     redrawSoon();
   }
   if (answer.ending === "unfinished") throw new Failure("broken");
+}
+
+/** The stream is silent both while the model loads and while it reads, so only the list of models tells which. */
+async function watchLoading(chat, run, modelId) {
+  run.loading = true;
+  while (run.loading && runs.get(chat) === run) {
+    await new Promise((resolve) => setTimeout(resolve, LOAD_POLL_MILLISECONDS));
+    await refreshModels();
+    run.loading = !models.some(({ id, loaded }) => id === modelId && loaded);
+  }
 }
 
 function describe(error, chat, turn) {

@@ -2,8 +2,7 @@
 
 import { announce, arrange, button, byId, element, update } from "./dom.js";
 import { deleteChat, listChats } from "./library.js";
-
-const TITLE_CHARACTERS = 80;
+import { asTitle } from "./wording.js";
 
 const [toggle, dialog] = ["show-chats", "confirm-delete"].map(byId);
 const items = new WeakMap(); // by chat
@@ -21,7 +20,7 @@ export function drawChatList(current) {
 }
 
 function titleOf({ fields: { title, draft, draftPictures, system } }) {
-  return title || `Draft: ${(draft || draftPictures[0]?.name || system).slice(0, TITLE_CHARACTERS)}`;
+  return title || `Draft: ${asTitle(draft || draftPictures[0]?.name || system)}`;
 }
 
 function makeItem(chat) {

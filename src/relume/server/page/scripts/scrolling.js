@@ -1,4 +1,4 @@
-// Keeps the end of the chat in view, until the user scrolls away from it.
+// Keeps the end of the chat in view, until the user scrolls away from it or selects text.
 
 import { byId, update } from "./dom.js";
 
@@ -6,12 +6,13 @@ const SLACK_PIXELS = 2; // positions are fractions, but heights are rounded
 
 const scroller = byId("scroller");
 let following = true;
+let selecting = false;
 let lastTop = 0;
 
 const distanceToEnd = () => scroller.scrollHeight - scroller.clientHeight - scroller.scrollTop;
 
 export function followEnd() {
-  following = true;
+  [following, selecting] = [true, false];
   scroller.scrollTop = scroller.scrollHeight;
   lastTop = scroller.scrollTop;
   update(byId("latest"), { hidden: true });
@@ -19,10 +20,12 @@ export function followEnd() {
 
 /** Call it before the chat grows too, since a scroll's event comes only with the next frame. */
 export function noticeScrolling() {
-  if (distanceToEnd() <= SLACK_PIXELS) following = true;
+  const atEnd = distanceToEnd() <= SLACK_PIXELS;
+  if (selecting) following = false;
+  else if (atEnd) following = true;
   else if (scroller.scrollTop < lastTop) following = false;
   lastTop = scroller.scrollTop;
-  update(byId("latest"), { hidden: following });
+  update(byId("latest"), { hidden: following || atEnd });
 }
 
 export function keepUp() {
@@ -30,6 +33,10 @@ export function keepUp() {
 }
 
 scroller.addEventListener("scroll", noticeScrolling);
+document.addEventListener("selectionchange", () => {
+  const { isCollapsed, anchorNode } = getSelection();
+  selecting = !isCollapsed && scroller.contains(anchorNode);
+});
 byId("latest").addEventListener("click", () => {
   followEnd();
   scroller.focus();

@@ -1,4 +1,6 @@
-// What the page says of failures and of answers.
+// What the page says of failures, answers and chats.
+
+const TITLE_CHARACTERS = 80;
 
 const FAILURES = {
   unreachable: () => "The server cannot be reached. Check that Relume is still running.",
@@ -35,7 +37,7 @@ export function endingText(answer) {
 export function progressText(answer, { began, loading, heard }) {
   if (heard) return answer.thought && !answer.text ? "Thinking…" : "Writing…";
   const seconds = Math.floor((performance.now() - began) / 1000);
-  const doing = loading ? `Loading ${answer.model}, then reading the chat…` : "Reading the chat…";
+  const doing = loading ? `Loading ${answer.model}…` : "Reading the chat…";
   return seconds ? `${doing} ${seconds} s` : doing;
 }
 
@@ -45,7 +47,13 @@ export function speedText({ model, speed }) {
   const parts = [model, tokens === 1 ? "1 token" : `${tokens} tokens`];
   // The first token ends the wait. An answer that arrives in one burst has no rate to measure.
   if (tokens > 1 && writingSeconds > 0.05) parts.push(`${((tokens - 1) / writingSeconds).toFixed(1)} tokens/s`);
-  return [...parts, `began after ${waitSeconds.toFixed(1)} s`].join(" · ");
+  return [...parts, `began after ${waitSeconds.toFixed(1)}\u00a0s`].join(" · ");
+}
+
+export function asTitle(text) {
+  const characters = [...text.trim().replace(/\s+/g, " ").slice(0, 2 * TITLE_CHARACTERS + 1)]; // some take two units
+  if (characters.length <= TITLE_CHARACTERS) return characters.join("");
+  return `${characters.slice(0, TITLE_CHARACTERS).join("").trimEnd()}…`;
 }
 
 export function storageText(error) {
