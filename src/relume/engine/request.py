@@ -143,7 +143,7 @@ def _join(pieces: Iterable[tuple[int, GenerationOutput]]) -> dict[int, Generatio
         whole.generated_log_probs += piece.generated_log_probs
         whole.top_log_probs += piece.top_log_probs
         texts.setdefault(index, []).append(piece.text)
-        whole.score, whole.finish_reason = piece.score, piece.finish_reason
+        whole.score, whole.finish_reason, whole.stop_string = piece.score, piece.finish_reason, piece.stop_string
     for index, whole in outputs.items():
         whole.text = "".join(texts[index])
     return outputs

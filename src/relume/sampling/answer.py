@@ -29,7 +29,7 @@ class Answer:
         self._length = self._settled_length = 0  # of all the text, and of that which nothing can remove
         self._untaken_text: list[str] = []
         self._held_blanks: list[str] = []  # a stop string would trim them, but can no longer begin in them
-        self._held_text = ""
+        self._held_text = self._stop_string = ""
         self._settled = self._taken = 0  # tokens
         self._score = 0.0
 
@@ -104,7 +104,8 @@ class Answer:
         if echo := self._echo:
             tokens, log_probs = echo.generated_ids + tokens, echo.generated_log_probs + log_probs
             alternatives, text, self._echo = echo.top_log_probs + alternatives, echo.text + text, None
-        return GenerationOutput(tokens, log_probs, self._score, self.finish_reason, alternatives, text)
+        reason, stop_string = self.finish_reason, self._stop_string
+        return GenerationOutput(tokens, log_probs, self._score, reason, alternatives, text, stop_string)
 
     def _completes(self, grammar: Grammar, token: int) -> bool:
         """Whether `token` ends the grammar at a point where no stop id can follow to say so."""
@@ -121,7 +122,7 @@ class Answer:
         self._settle_text(length)
         self._settled = bisect_left(self._text_starts, self._settled_length)
         if matched:
-            self.finish_reason = Reason.STOP
+            self.finish_reason, self._stop_string = Reason.STOP, matched
         elif (excess := len(self._held_text) - self.rules.stop_strings.longest) > 0:  # or each token would scan them
             self._held_blanks.append(self._held_text[:excess])
             self._held_text = self._held_text[excess:]

@@ -15,18 +15,18 @@ class StopStrings:
     def longest(self) -> int:
         return max(map(len, self.strings))
 
-    def scan(self, text: str) -> tuple[int, bool]:
-        """How much of `text` is certain to be output, and whether a stop string cuts it there.
+    def scan(self, text: str) -> tuple[int, str]:
+        """How much of `text` is certain to be output, and the stop string that cuts it there, if any.
 
         The match that ends first wins, so the cut does not depend on where tokens end.
         """
         matches = [(start + len(string), start) for string in self.strings if (start := text.find(string)) >= 0]
         if matches:
             end, start = min(matches)
-            cut = end if self.include else start
+            cut, matched = end if self.include else start, text[start:end]
         else:
-            cut = min(_open_match(text, string) for string in self.strings)
-        return len(text[:cut].rstrip(_BLANKS)) if self.trim else cut, bool(matches)
+            cut, matched = min(_open_match(text, string) for string in self.strings), ""
+        return len(text[:cut].rstrip(_BLANKS)) if self.trim else cut, matched
 
 
 def _open_match(text: str, string: str) -> int:

@@ -18,6 +18,7 @@ class GenerationOutput:
     # With `logprobs` above 0, for each token: the likeliest tokens at its position, best first.
     top_log_probs: list[dict[int, float]] = field(default_factory=list)
     text: str = ""  # new text, which lags behind the ids while a character or a stop string may be under way
+    stop_string: str = ""  # the one that ended it, if any did
 
 
 @dataclass
