@@ -20,7 +20,7 @@ from relume.prompts.prompt import Prompt
 from relume.prompts.template_probes import shows_pictures
 from relume.text.tokenizer import Tokenizer
 from relume.types.chat_history import Message
-from relume.types.errors import InputError, ModelError
+from relume.types.errors import ContextLengthError, InputError, ModelError
 
 # For each string that stands for a picture in a text, the pictures that it stands for in turn.
 PicturesBySign = dict[str, list[Picture]]
@@ -89,7 +89,7 @@ class PicturePrompter:
     def _tilings(self, pictures: Sequence[Picture]) -> list[Tiling]:
         tilings = [self.tower.tiling(picture.image.size, self.most_tokens) for picture in pictures]
         if sum(tiling.tiles * tiling.grid[0] * tiling.grid[1] for tiling in tilings) > self.context_length:
-            raise InputError(
+            raise ContextLengthError(
                 f"the pictures take more than the context's {self.context_length} tokens; "
                 "send fewer, or lower max_image_tokens (--max-image-tokens)"
             )

@@ -1,9 +1,10 @@
 """The APIs that the server speaks. Each is a thin translation, and knows no other."""
 
+from relume.server.apis.anthropic.routes import ANTHROPIC
 from relume.server.apis.openai.routes import OPENAI
 from relume.server.responses import Dialect
 
-APIS = (OPENAI,)
+APIS = (OPENAI, ANTHROPIC)
 
 
 def dialect_of(path: str) -> Dialect:

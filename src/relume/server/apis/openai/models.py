@@ -1,5 +1,6 @@
 """/v1/models."""
 
+from datetime import UTC, datetime
 from typing import Any
 
 from starlette.requests import Request
@@ -25,4 +26,9 @@ def _model(catalog: Catalog, card: ModelCard) -> dict[str, Any]:
         "max_model_len": card.context_length,
         "capabilities": card.capabilities,
         "loaded": card.name in catalog.loaded,
+        # Anthropic's clients ask at the same path.
+        "type": "model",
+        "display_name": card.name,
+        "created_at": datetime.fromtimestamp(int(card.modified), UTC).isoformat(),
+        "max_input_tokens": card.context_length,
     }
