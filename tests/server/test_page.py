@@ -301,7 +301,7 @@ def test_pictures_go_only_to_a_model_that_sees(page, actor, site, tmp_path):
     page["#new-chat"].click()
     assert page.texts("#attached li") == []
     page.browser.back()
-    page.until_texts("#attached .remove", "×")
+    until(lambda: len(page.texts("#attached li")) == 1)
     picker.select_by_value("fake")
     page.ask("What is this?")
     page.until_says("#draft-notice", "fake cannot see pictures")
