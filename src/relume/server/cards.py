@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from relume.answers.formats import thought_format_of
+from relume.backends.devices import is_native
 from relume.loading.placement import is_quantized, place
 from relume.loading.vetting import plan_decoder
 from relume.loading.vision import find_own_tower, plan_preview
@@ -33,6 +34,7 @@ class ModelCard:
     tensor_type: str = ""  # as the file's name has it, or else that of most weights
     is_quantized: bool = False  # in its files
     modified: float = 0.0  # as `time.time`
+    on_accelerator: bool = False
 
     @property
     def capabilities(self) -> list[str]:
@@ -65,6 +67,7 @@ def read_card(source: Source, properties: Properties, tokenizer: Tokenizer | Non
         tensor_type=(is_quantized(plan) and gguf_names.quantization(source.name)) or values.most_common(1)[0][0],
         is_quantized=is_quantized(plan),
         modified=weights.stat().st_mtime if isinstance(weights, Path) else time.time(),
+        on_accelerator=not is_native(properties.load.device),
     )
 
 

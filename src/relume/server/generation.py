@@ -75,11 +75,14 @@ class Generation:
     writer: ResponseWriter
 
 
+Prepared = Generation | dict[str, Any]  # the latter is all the answer to a request that asks for no tokens
+
+
 class GenerationResponse(ExchangeResponse):
     """Output waits in the engine's request until the client takes it, so a slow reader holds up nobody."""
 
     def __init__(
-        self, exchanges: Exchanges, catalog: Catalog, dialect: Dialect, prepare: Callable[[Preparation], Generation]
+        self, exchanges: Exchanges, catalog: Catalog, dialect: Dialect, prepare: Callable[[Preparation], Prepared]
     ) -> None:
         """`prepare` says as soon as it can whether the exchange is `streaming`."""
         super().__init__(exchanges, catalog, dialect)
@@ -94,7 +97,10 @@ class GenerationResponse(ExchangeResponse):
         return (self._idle_writer and self._idle_writer.error_events(failure)) or super()._error_events(failure)
 
     async def _answer(self, preparation: Preparation) -> None:
-        self._generation = await self._exchanges.prepare(self._exchange, partial(self._submit, preparation))
+        if isinstance(ready := await self._exchanges.prepare(self._exchange, partial(self._submit, preparation)), dict):
+            await self._send_whole(json_response(ready))
+            return
+        self._generation = ready
         self._idle_writer = writer = self._generation.writer
         if self._exchange.streaming:
             while not await self._next_change():
@@ -106,9 +112,10 @@ class GenerationResponse(ExchangeResponse):
                 pass
             await self._send_whole(await off_loop(lambda: json_response(writer.whole(self._read(), self._usage()))))
 
-    def _submit(self, preparation: Preparation) -> Generation:
+    def _submit(self, preparation: Preparation) -> Prepared:
         """Parsing, templates, tokenising and compiling grammars: all that takes time, in a worker thread."""
-        generation = self._prepare(preparation)
+        if isinstance(generation := self._prepare(preparation), dict):
+            return generation
         config, prompts = generation.config, generation.prompts
         self._exchange.token_bytes = _token_bytes(config)
         preparation.expect("text", sum(_prompt_bytes(prompt, config) for prompt in prompts))

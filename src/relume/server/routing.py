@@ -9,7 +9,7 @@ from starlette.responses import Response
 from relume.server.bodies import Body
 from relume.server.catalog import Catalog
 from relume.server.exchanges import Exchanges
-from relume.server.generation import Generation, GenerationResponse
+from relume.server.generation import GenerationResponse, Prepared
 from relume.server.preparation import Preparation
 from relume.server.responses import Dialect, WorkerResponse
 from relume.server.transport import json_response
@@ -31,7 +31,7 @@ class Routes:
         self._dialect, self._exchanges, self.catalog = dialect, exchanges, catalog
         self.all: list[Route] = []
 
-    def generate(self, path: str, body: type[Body], prepare: Callable[[Any, Preparation], Generation]) -> None:
+    def generate(self, path: str, body: type[Body], prepare: Callable[[Any, Preparation], Prepared]) -> None:
         """`prepare` gets the body in a worker thread. It says first whether the exchange is `streaming`."""
 
         async def endpoint(request: Request) -> Response:

@@ -1,10 +1,11 @@
 """The APIs that the server speaks. Each is a thin translation, and knows no other."""
 
 from relume.server.apis.anthropic.routes import ANTHROPIC
+from relume.server.apis.ollama.routes import OLLAMA
 from relume.server.apis.openai.routes import OPENAI
 from relume.server.responses import Dialect
 
-APIS = (OPENAI, ANTHROPIC)
+APIS = (OPENAI, ANTHROPIC, OLLAMA)
 
 
 def dialect_of(path: str) -> Dialect:

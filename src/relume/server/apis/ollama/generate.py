@@ -1,0 +1,84 @@
+"""/api/generate: one turn of a chat, a text to continue, or a gap to fill."""
+
+from dataclasses import replace
+
+from relume.answers.grammars import schema_grammar
+from relume.answers.reader import Parts
+from relume.prompts.infill import encode_infill
+from relume.prompts.prompt import Prompt
+from relume.runtime.core import Core
+from relume.server import limits
+from relume.server.apis.ollama.messages import read_content
+from relume.server.apis.ollama.models import tagged, untagged
+from relume.server.apis.ollama.options import thinking_variables
+from relume.server.apis.ollama.replies import Json, ReplyWriter, as_response, reply
+from relume.server.apis.ollama.schemas import GenerateRequest
+from relume.server.apis.ollama.start import Start, load_or_unload, start_answer
+from relume.server.catalog import Catalog
+from relume.server.chat import ChatTask, prepare_chat
+from relume.server.errors import ApiError
+from relume.server.generation import Generation
+from relume.server.preparation import Preparation
+from relume.server.sampling import control_tokens_among
+from relume.text.incremental import IncrementalDecoder
+from relume.types.chat_history import ChatHistory, Message
+
+
+def generate(catalog: Catalog, body: GenerateRequest, preparation: Preparation) -> Generation | Json:
+    card = catalog.card(untagged(body.model))
+    if not (body.prompt or body.suffix or body.images):
+        return reply(tagged(card), as_response(Parts(), 0), load_or_unload(catalog, body, preparation))
+    if body.suffix:
+        _refuse(body, "beside suffix", "raw", "system", "images", "context")
+    elif body.raw:
+        _refuse(body, "beside raw", "system", "images", "context")
+    elif not card.chat_template:
+        _refuse(body, "with a model that has no chat template", "system", "images", "context")
+    else:
+        if body.context:
+            _refuse(body, "beside context", "images")
+        return _turn(body, start_answer(catalog, body, preparation), preparation)
+    return _continuation(body, start_answer(catalog, body, preparation), preparation)
+
+
+def _refuse(body: GenerateRequest, occasion: str, *fields: str) -> None:
+    for field in fields:
+        if getattr(body, field):
+            raise ApiError(f"{field} cannot be used {occasion}; leave it out, or use /api/chat", param=field)
+
+
+def _turn(body: GenerateRequest, start: Start, preparation: Preparation) -> Generation:
+    question: Message = {"role": "user", "content": read_content(body.prompt, body.images)}
+    history = ChatHistory([{"role": "system", "content": body.system}, question] if body.system else [question])
+    history.set_extra_context(thinking_variables(body, start.model, preparation.exchange.ignored))
+    prepared = prepare_chat(start.model, ChatTask(history, start.sampling, schema=start.schema), preparation)
+    if body.context:
+        prepared = replace(prepared, prompt=_after(body.context, prepared.prompt, start.model.core))
+    context = () if body.images else prepared.prompt.tokens  # tokens alone would not bring a picture back
+    return prepared.generation(ReplyWriter(start, as_response, prepared.reader(), context))
+
+
+def _after(context: list[int], prompt: Prompt, core: Core) -> Prompt:
+    """As in Ollama, the new turn is templated by itself and follows the tokens of the earlier ones."""
+    framing = core.tokenizer.encode_ids("")[:1]  # a BOS token, which belongs only at the very beginning
+    skipped = len(framing) if prompt.tokens[:1] == framing else 0
+    tokens = context + prompt.tokens[skipped:]
+    limits.check_prompt(tokens, core.context_length, core.tokenizer.vocab_size, "context")
+    return replace(prompt, tokens=tokens, boundaries=[len(context) - skipped + each for each in prompt.boundaries])
+
+
+def _continuation(body: GenerateRequest, start: Start, preparation: Preparation) -> Generation:
+    core, characters = start.model.core, len(body.prompt) + len(body.suffix)
+    preparation.exchange.ignored += ["think"] * (body.think is not None)
+    limits.check_text_length(characters, core.context_length, "prompt")
+    preparation.expect_text(characters, core.context_length)
+    with limits.reporting_overflow("prompt"):
+        if body.suffix:
+            prompt = encode_infill(core.tokenizer, body.prompt, body.suffix, context_length=core.context_length)
+        else:
+            prompt = core.encode(body.prompt, templated=False)
+    limits.check_prompt(prompt.tokens, core.context_length, core.tokenizer.vocab_size, "prompt")
+    config = start.sampling.config(core, None if start.schema is None else schema_grammar(start.schema))
+    shown = control_tokens_among(config.stop_strings, core.tokenizer)
+    decoder = IncrementalDecoder(core.tokenizer, shown=shown, mid_text=True)
+    return Generation(start.model, [prompt], config, start.sampling, decoder, ReplyWriter(start, as_response, None))

@@ -1,0 +1,69 @@
+"""The fields that /api/chat and /api/generate share."""
+
+from typing import Any
+
+from relume.answers.tools import Schema
+from relume.server.apis.ollama.schemas import AnswerRequest
+from relume.server.cards import ModelCard
+from relume.server.chat import reasoning_variables
+from relume.server.errors import ApiError
+from relume.server.fields import NO_LIMIT
+from relume.server.limits import check_schema_size
+from relume.server.sampling import Sampling
+from relume.server.served import ServedModel
+
+
+def read_sampling(body: AnswerRequest, model: ServedModel, ignored: list[str]) -> Sampling:
+    options = body.options
+    if body.top_logprobs and not body.logprobs:
+        raise ApiError("top_logprobs needs logprobs set to true", param="top_logprobs")
+    if options.num_ctx not in (None, model.core.context_length):
+        ignored.append("options.num_ctx")
+    return Sampling(
+        **options.model_dump(include={"temperature", "top_p", "top_k", "min_p", "seed", "stop"}),
+        repetition_penalty=_repetition_penalty(body, model, ignored),
+        presence_penalty=options.presence_penalty,
+        frequency_penalty=options.frequency_penalty,
+        max_tokens=options.num_predict,
+        top_logprobs=body.top_logprobs if body.logprobs else None,
+    )
+
+
+def answer_schema(body: AnswerRequest) -> Schema | None:
+    if isinstance(body.format, str):
+        return {"type": "object"} if body.format else None
+    check_schema_size(body.format, "format")
+    return body.format
+
+
+def check_thinking(body: AnswerRequest, card: ModelCard) -> None:
+    if body.think and "thinking" not in card.capabilities:  # in Ollama's words, which clients look for
+        raise ApiError(f'"{card.name}" does not support thinking; leave think out', param="think")
+
+
+def thinking_variables(body: AnswerRequest, model: ServedModel, ignored: list[str]) -> dict[str, Any]:
+    """For the chat template."""
+    template = model.core.tokenizer.chat_template
+    if body.think is None:
+        return {}
+    if not body.think:
+        variables = reasoning_variables(template, "none")
+        ignored += ["think"] * (not variables)
+        return variables
+    if body.think is True:
+        return {"enable_thinking": True}
+    effort = reasoning_variables(template, "high" if body.think == "max" else body.think)
+    ignored += ["think"] * (not effort)
+    return effort | {"enable_thinking": True}
+
+
+def _repetition_penalty(body: AnswerRequest, model: ServedModel, ignored: list[str]) -> float | None:
+    penalty, window = body.options.repeat_penalty, body.options.repeat_last_n
+    if window == 0:
+        return 1
+    if window != NO_LIMIT and window < model.core.context_length:
+        if (penalty or model.core.default_config.repetition_penalty) != 1:
+            message = "options.repeat_last_n must be -1 or 0: the penalty covers the whole context, or is off"
+            raise ApiError(message, param="options.repeat_last_n")
+        ignored.append("options.repeat_last_n")
+    return penalty
