@@ -2,7 +2,7 @@
 
 import json
 import re
-from itertools import count
+from itertools import count, pairwise
 from random import Random
 
 import pytest
@@ -111,6 +111,13 @@ def test_every_text_reaches_the_prompt_once_and_in_order(name):
         assert shown == given, seed
 
 
+def is_mended(name, messages):
+    """Whether the template would show all of it, but in the wrong place."""
+    if name == "gathers system messages at the top":
+        return any(each["role"] == "system" != before["role"] for before, each in pairwise(messages))
+    return name in TEXT_FOLLOWS_RESULTS and any(each.get("tool_calls") and each["content"] for each in messages)
+
+
 def is_placed_by_template(name, message, messages):
     if name in SYSTEM_COMES_LAST:
         first_turn = next((at for at, each in enumerate(messages) if each["role"] not in ("system", "developer")), None)
@@ -132,7 +139,35 @@ def test_a_history_that_the_template_takes_whole_is_rendered_as_transformers_doe
             continue
         has_results = any(each["role"] == "tool" for each in messages)
         takes_tools = "Looks." in expected if tools else "tool" in source or not has_results
-        if takes_tools and has_all(expected, messages):
+        if takes_tools and has_all(expected, messages) and not is_mended(name, messages):
             assert prompt_for(source, messages, tools or []) == expected, seed
             compared += 1
     assert compared >= 3
+
+
+def round_of_calls(*numbers, text=""):
+    calls = [
+        {"id": f"call_{n}", "type": "function", "function": {"name": "look", "arguments": f'{{"x": "argument{n}."}}'}}
+        for n in numbers
+    ]
+    results = [{"role": "tool", "tool_call_id": f"call_{n}", "content": f"text{n}."} for n in numbers]
+    return [{"role": "assistant", "content": text, "reasoning_content": "Hm.", "tool_calls": calls}, *results]
+
+
+@pytest.mark.parametrize("name", [*STRICT_TEMPLATES, *PUBLISHED])
+def test_each_prompt_of_an_agents_turn_extends_the_last(name):
+    """With text beside calls, and system messages on the way, as Claude Code and Codex send them."""
+    source = STRICT_TEMPLATES.get(name) or template(name)
+    text = "" if name in SYSTEM_COMES_LAST else "text20."  # there it needs a turn, to which the system prompt moves
+    messages = [{"role": role, "content": f"text1{n}."} for n, role in enumerate(("system", "developer", "user"))]
+    prompt = prompt_for(source, messages := messages + round_of_calls(0), TOOLS)
+    for added in (
+        [*round_of_calls(1), {"role": "system", "content": "text21."}],
+        round_of_calls(2, text=text),
+        [*round_of_calls(3, 4), {"role": "developer", "content": "text22."}],
+        round_of_calls(5),
+    ):
+        earlier, prompt = prompt, prompt_for(source, messages := messages + added, TOOLS)
+        assert prompt.startswith(earlier.removesuffix("<channel|>"))  # Gemma 4's prompt closes an empty thought
+        assert texts_in(prompt.removeprefix(earlier))[-len(texts_in(added)) :] == texts_in(added)
+    assert "developer\n" not in prompt

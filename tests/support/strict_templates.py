@@ -36,6 +36,9 @@ STRICT_TEMPLATES = {
     "drops later system messages, calls and all but text": _template(  # as SmolLM3
         _only(f"m.content is string and not ({_LATE_SYSTEM})")
     ),
+    "gathers system messages at the top": _template(  # as DeepSeek
+        _only("m.role != 'system'", _SAID), "{% for m in messages if m.role == 'system' %}{{ m.content }}{% endfor %}"
+    ),
     "one call a turn, without text": _template(  # as Llama 3
         _refuse("'tool_calls' in m and m.tool_calls | length != 1") + _only("'tool_calls' not in m") + _CALLS
     ),

@@ -36,10 +36,13 @@ def _is_one_question(chat: list[Message]) -> bool:
 
 def _shown_whole(chat: list[Message], template: str, tools: Tools, variables: Mapping[str, Any]) -> list[Message]:
     """The chat itself if the template shows all of it, or else with the repairs that this takes."""
-    from relume.prompts.strictness import ALL_REPAIRS, needed_repairs, repaired, shows_a_plain_chat
+    from relume.prompts.strictness import ALL_REPAIRS, needed_repairs, repaired, shows_a_plain_chat, with_turn_unbroken
     from relume.prompts.tracing import lost_from
 
-    if not shows_a_plain_chat(template, bool(tools)) or (lost := lost_from(chat, template, tools, variables)) == []:
+    if not shows_a_plain_chat(template, bool(tools)):
+        return chat
+    chat = with_turn_unbroken(chat, template, bool(tools))
+    if (lost := lost_from(chat, template, tools, variables)) == []:
         return chat
     for repairs in (needed_repairs(template, bool(tools)), ALL_REPAIRS):
         candidate = repaired(chat, repairs)

@@ -10,7 +10,7 @@ from relume.prompts.template_probes import (
     needs_arguments_as_text,
     needs_parts,
     reads_parts,
-    reads_thought_parts,
+    tells_developer_from_system,
 )
 from relume.text.chat_template import as_plain_data, check_message
 from relume.types.chat_history import Message
@@ -24,7 +24,7 @@ def in_common_form(given: object, template: str, tools_as_text: bool) -> Message
     """With `content`, a usual role, plain text parts, and `tool_calls` only if it has some."""
     message = dict(check_message(given))
     role, content = message["role"], message.setdefault("content")
-    if role == "function" or (role in _OTHER_NAMES and not mentions(template, role)):
+    if role == "function" or (role == "developer" and not tells_developer_from_system(template)):
         message["role"] = _OTHER_NAMES[role]
     if isinstance(content, list | tuple):
         parts = [_common_part(part) for part in content]
@@ -81,7 +81,7 @@ def _checked_part(part: Any, template: str) -> Any:
 
 def _with_thought_parts_apart(message: Message, template: str) -> Message:
     thoughts = [part.get("thinking") for part in message["content"] if part["type"] == "thinking"]
-    if not thoughts or reads_thought_parts(template):
+    if not thoughts or reads_parts(template, "assistant", "thinking"):
         return message
     said = [part for part in message["content"] if part["type"] != "thinking"]
     return message | {"content": said, "reasoning_content": message.get("reasoning_content") or joined(thoughts, "\n")}

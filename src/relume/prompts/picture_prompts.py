@@ -49,13 +49,15 @@ class PicturePrompter:
 
     def take_pictures(self, messages: Sequence[Message], template: str) -> tuple[list[Message], PicturesBySign]:
         """Decode the pictures, and leave in the messages only what will stand for them in the template's text."""
-        shown, reader = shows_pictures(template, self.tower.tag), PictureReader()
-        taken = list(messages)
+        taken, reader = list(messages), PictureReader()
         pictures: PicturesBySign = {}
         for index, message in enumerate(messages):
             if not has_pictures(message):
                 continue
             content = _illustrated(message["content"], reader)
+            # Few templates know pictures in a tool's result, and a repair may move a system message's anywhere.
+            role = message.get("role")
+            shown = role in ("user", "tool") and shows_pictures(template, self.tower.tag, role)
             if shown and not content.tagged:  # the template writes the model's own tag for each
                 taken[index] = message | {"content": [_as_part(part) for part in content.parts]}
                 pictures.setdefault(self.tower.tag, []).extend(content.pictures)
@@ -135,7 +137,9 @@ def _find_signs(text: str, pictures: PicturesBySign) -> tuple[list[re.Match[str]
     """The signs in the text, and the picture of each."""
     signs = list(re.finditer("|".join(map(re.escape, pictures)), text))
     if any(sum(found[0] == sign for found in signs) != len(listed) for sign, listed in pictures.items()):
-        raise InputError("the chat template drops or repeats a picture; put pictures in user messages only")
+        raise InputError(
+            "the chat template drops or repeats a picture; put each in a user's message or a tool's result"
+        )
     left = {sign: iter(listed) for sign, listed in pictures.items()}
     return signs, [next(left[found[0]]) for found in signs]
 

@@ -9,7 +9,7 @@ from hashlib import sha256
 from itertools import takewhile
 from typing import Any
 
-from relume.prompts.contents import as_json, is_data, is_empty, joined
+from relume.prompts.contents import as_json, is_data, is_empty, is_text_parts, joined
 from relume.prompts.message_forms import function_of, with_function
 from relume.prompts.tools_as_text import is_result_as_text
 from relume.text.chat_template import REASONING_KEYS
@@ -30,6 +30,17 @@ def give_later_system_messages_to_user(chat: Chat) -> Chat:
     count = _first_turn(chat)
     later = [each | {"role": "user"} if each["role"] in SYSTEM_ROLES else each for each in chat[count:]]
     return chat[:count] + later
+
+
+def add_system_messages_to_results(chat: Chat) -> Chat:
+    """As a user's, one that follows a tool's result would begin a new turn, and the template would redo the last."""
+    repaired: Chat = []
+    for message in chat:
+        if message["role"] in SYSTEM_ROLES and repaired and repaired[-1]["role"] == "tool":
+            repaired[-1] = repaired[-1] | {"content": joined([repaired[-1]["content"], message["content"]], "\n\n")}
+        else:
+            repaired.append(message)
+    return repaired
 
 
 def put_system_in_first_question(chat: Chat) -> Chat:
@@ -134,6 +145,21 @@ def set_text_before_calls(chat: Chat) -> Chat:
         else:
             repaired.append(message)
     return repaired
+
+
+def add_text_of_calls_to_thoughts(chat: Chat) -> Chat:
+    """In the turn that is under way, whose thoughts are still shown. To gpt-oss and Gemma 4, any text ends a turn."""
+    turn = [*takewhile(lambda each: "tool_calls" in each or each["role"] not in ("user", "assistant"), chat[::-1])]
+
+    def repair(message: Message) -> Message:
+        content = message["content"]
+        if "tool_calls" not in message or is_empty(content) or not (isinstance(content, str) or is_text_parts(content)):
+            return message
+        thought = next((message[key] for key in REASONING_KEYS if message.get(key)), "")
+        others = {key: value for key, value in message.items() if key not in REASONING_KEYS}
+        return others | {"content": "", "reasoning_content": joined([thought, content], "\n\n")}
+
+    return [*chat[: len(chat) - len(turn)], *map(repair, reversed(turn))]
 
 
 def make_one_call_a_turn(chat: Chat) -> Chat:

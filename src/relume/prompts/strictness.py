@@ -5,8 +5,9 @@ from functools import lru_cache
 from typing import Any
 
 from relume.prompts import repairs
+from relume.prompts.message_forms import in_form_of
 from relume.prompts.repairs import Chat
-from relume.prompts.template_probes import SAMPLE_TOOL, calling, result_of_call
+from relume.prompts.template_probes import SAMPLE_TOOL, calling, result_of_call, try_rendering
 from relume.prompts.tools_as_text import with_calls_as_text, with_stray_results_as_text
 from relume.prompts.tracing import lost_from
 from relume.types.chat_history import Message
@@ -46,6 +47,14 @@ _TRIALS: dict[Repair, list[Chat]] = {
 }
 ALL_REPAIRS = tuple(_TRIALS)  # together they leave only a user and an assistant, who speak in turn
 
+# A turn that is under way, and for each repair a way in which it may go on.
+_ADDED, _LAST_RESULT = "Added text.", "Last result."
+_TURN = [_SYSTEM, _USER, _CALL | {"reasoning_content": "Hm."}, _RESULT]
+_BREAKS: dict[Repair, Chat] = {
+    repairs.add_system_messages_to_results: [*_TURN, _says("system", _ADDED)],
+    repairs.add_text_of_calls_to_thoughts: [*_TURN, _CALL_AND_TEXT | {"content": _ADDED}, result_of_call(_LAST_RESULT)],
+}
+
 
 @lru_cache(maxsize=64)
 def shows_a_plain_chat(template: str, with_tools: bool) -> bool:
@@ -60,6 +69,27 @@ def needed_repairs(template: str, with_tools: bool) -> tuple[Repair, ...]:
         if not all(_shows(template, repaired(chat, needed), with_tools) for chat in chats):
             needed += (repair,)
     return needed
+
+
+def with_turn_unbroken(chat: Chat, template: str, with_tools: bool) -> Chat:
+    """Keeps a row of calls one turn, so that each prompt in it extends the last and the model keeps its thoughts."""
+    for repair in _BREAKS:
+        if (candidate := repair(chat)) != chat and _mends_a_break(repair, template, with_tools):
+            chat = candidate
+    return chat
+
+
+@lru_cache(maxsize=64)
+def _mends_a_break(repair: Repair, template: str, with_tools: bool) -> bool:
+    def prompt(chat: Chat) -> str:
+        fitted = [in_form_of(template, each) for each in repaired(chat, needed_repairs(template, with_tools))]
+        return try_rendering(template, fitted, [SAMPLE_TOOL] if with_tools else None)
+
+    def goes_on(later: Chat) -> bool:
+        text, through_result = prompt(later), prompt(_TURN).rpartition(_RESULT["content"])[0]
+        return text.startswith(through_result) and _ADDED in text and _LAST_RESULT not in text.partition(_ADDED)[0]
+
+    return not goes_on(_BREAKS[repair]) and goes_on(repair(_BREAKS[repair]))
 
 
 def repaired(chat: Chat, chosen: tuple[Repair, ...]) -> Chat:

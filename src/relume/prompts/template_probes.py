@@ -7,7 +7,7 @@ from typing import Any
 
 from relume.text.chat_template import render_chat
 from relume.text.sandbox.meter import TemplateStoppedError
-from relume.types.chat_history import Message
+from relume.types.chat_history import SYSTEM_ROLES, Message
 from relume.types.errors import InputError
 
 _PROBE = "Does this come through?"
@@ -25,25 +25,28 @@ _remembered = lru_cache(maxsize=64)
 
 
 @_remembered
-def shows_pictures(template: str, tag: str) -> bool:
+def shows_pictures(template: str, tag: str, role: str) -> bool:
     """Whether the template writes this tag for an image part."""
-    return tag in try_rendering(template, _chat_with("user", [{"type": "image"}, *_PARTS]))
+    return tag in try_rendering(template, _chat_with(role, [{"type": "image"}, *_PARTS]))
 
 
 @_remembered
-def reads_parts(template: str, role: str, several: bool = False) -> bool:
-    """Whether a list of text parts comes out as its text. Most templates fail on it, drop it or print it as a list."""
-    text = try_rendering(
-        template, _chat_with(role, [{"type": "text", "text": "First."}, *_PARTS] if several else _PARTS)
-    )
-    return _PROBE in text and not re.search(rf"""text['"]: ?['"]{re.escape(_PROBE)}""", text)
+def reads_parts(template: str, role: str, kind: str = "text", several: bool = False) -> bool:
+    """Whether a list of parts of this kind comes out as its text. Most templates fail, drop it or print it as a list.
+
+    Ministral's also reads the kind "thinking".
+    """
+    parts = [{"type": kind, kind: text} for text in ["First."] * several + [_PROBE]]
+    text = try_rendering(template, _chat_with(role, parts))
+    return _PROBE in text and not re.search(rf"""{kind}['"]: ?['"]{re.escape(_PROBE)}""", text)
 
 
 @_remembered
-def reads_thought_parts(template: str) -> bool:
-    """Whether the template, like Ministral's, takes a past thought as a part of the content."""
-    text = try_rendering(template, _chat_with("assistant", [{"type": "thinking", "thinking": _PROBE}]))
-    return _PROBE in text and not re.search(rf"""thinking['"]: ?['"]{re.escape(_PROBE)}""", text)
+def tells_developer_from_system(template: str) -> bool:
+    """Gemma 4's takes a first one for the system, but would write a later one under a name that the model never saw."""
+    if not mentions(template, "developer"):
+        return False
+    return len({try_rendering(template, _chat_with(role, _PROBE)) for role in SYSTEM_ROLES}) > 1
 
 
 @_remembered

@@ -9,23 +9,39 @@ from relume.prompts.message_forms import function_of, in_form_of, with_function
 from relume.prompts.template_probes import try_rendering
 from relume.prompts.tools_as_text import RESULT_TAGS, is_result_as_text
 from relume.text.chat_template import REASONING_KEYS
-from relume.types.chat_history import Message
+from relume.types.chat_history import SYSTEM_ROLES, Message
 from relume.types.settings import brief
 
 _PREFIX = "27182818284590452353"  # digits pass unchanged through a template's filters
 _TRACER = re.compile(_PREFIX + "[0-9]{9}")
 
 
+def _meaning(role: str) -> str:
+    return f"a message of the role {brief(role)}"
+
+
+_SYSTEM_MEANINGS = frozenset(map(_meaning, SYSTEM_ROLES))
+
+
 def lost_from(
     messages: Sequence[Message], template: str, tools: list[dict[str, Any]], variables: Mapping[str, Any]
 ) -> list[str] | None:
-    """What the template leaves out, in words, or None if it fails. Past thoughts are its own to drop."""
+    """What the template leaves out, in words, or None if it fails. Past thoughts are its own to drop.
+
+    A later system message that is moved up counts as left out: there it means something else, and ends all caching.
+    """
     tracers = _Tracers()
     traced = [tracers.put_in(in_form_of(template, message)) for message in messages]
     if not (text := try_rendering(template, traced, tools or None, variables)):
         return None
-    shown = set(_TRACER.findall(text))
-    return [meaning for tracer, meaning in tracers.meanings.items() if tracer not in shown]
+    places = {found[0]: found.start() for found in _TRACER.finditer(text)}
+    lost, turns_end = [], 0
+    for tracer, meaning in tracers.meanings.items():
+        if tracer not in places or (meaning in _SYSTEM_MEANINGS and places[tracer] < turns_end):
+            lost.append(meaning)
+        elif meaning not in _SYSTEM_MEANINGS:
+            turns_end = max(turns_end, places[tracer])
+    return lost
 
 
 class _Tracers:
@@ -36,7 +52,7 @@ class _Tracers:
 
     def put_in(self, message: Message) -> Message:
         traced = message | {key: "Hm." for key in REASONING_KEYS if message.get(key)}
-        content, meaning = message["content"], f"a message of the role {brief(message['role'])}"
+        content, meaning = message["content"], _meaning(message["role"])
         if is_parts(content) and not is_data(message):  # pictures are counted later
             traced["content"] = [self._in_part(part, meaning) for part in content]
         else:

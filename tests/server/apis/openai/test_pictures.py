@@ -62,3 +62,12 @@ def test_only_data_urls_are_read(server, tmp_path):
     for url, words in ((data_url(png(0)) + "é", "base64"), (data_url(bytes(path)), "not a picture")):
         with pytest.raises(openai.BadRequestError, match=words):
             server.chat(about(url))
+
+
+def test_a_picture_in_a_tools_result_is_seen(server):
+    call = {"id": "call_1", "type": "function", "function": {"name": "look", "arguments": "{}"}}
+    chat = [{"role": "user", "content": "Look."}, {"role": "assistant", "tool_calls": [call]}]
+    results = [about(data_url(png(seed)))[0] | {"role": "tool", "tool_call_id": "call_1"} for seed in (0, 1, 0)]
+    answers = [server.chat([*chat, result], temperature=0, max_tokens=1, logprobs=True) for result in results]
+    first, other, again = (answer.choices[0].logprobs.content[0].logprob for answer in answers)
+    assert first == again != other

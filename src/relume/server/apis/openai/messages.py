@@ -35,8 +35,8 @@ def _message(message: ChatMessage, param: str) -> Message:
         if not any(part.image_url for part in message.content):
             # Clients send paragraphs as parts, which a template that reads parts would run together.
             plain["content"] = "\n".join(part["text"] for part in plain["content"])
-        elif message.role != "user":
-            raise ApiError(f"{param} has a picture, which only a user's message may", param=param)
+        elif message.role not in ("user", "tool"):
+            raise ApiError(f"{param} has a picture, which only a user's message or a tool's result may", param=param)
     elif "content" in message.model_fields_set or message.refusal or not message.tool_calls:
         plain["content"] = message.content or message.refusal or ""
     else:
