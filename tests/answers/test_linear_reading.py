@@ -3,7 +3,7 @@
 import pytest
 
 from relume.answers.channel_reader import ChannelReader
-from relume.answers.formats import HERMES, LLAMA, THINK, TOOL_FORMATS
+from relume.answers.formats import HERMES, LLAMA, MISTRAL, THINK
 from relume.answers.reader import AnswerReader
 from tests.support.work import assert_linear
 
@@ -23,7 +23,7 @@ def check(make_reader, start, repeated):
     assert_linear(lambda count: make_reader().read(start + repeated * count, final=True), "answers", size=50)
 
 
-@pytest.mark.parametrize("form", TOOL_FORMATS, ids=["Hermes", "Llama", "Mistral", "Mistral, name first"])
+@pytest.mark.parametrize("form", [HERMES, LLAMA, MISTRAL], ids=lambda form: form.opener)
 @pytest.mark.parametrize(
     ("start", "repeated"),
     [(f'OPENER{OPEN_CALL}"', WORDS), (f"OPENER{OPEN_CALL}[", "{}, {}, "), ('OPENERf[ARGS]{"x": "', WORDS)],
@@ -61,4 +61,4 @@ def test_blanks_thoughts_and_rows_of_calls(form, start, repeated):
     ],
 )
 def test_channels(start, repeated):
-    check(lambda: ChannelReader(AnswerReader(HERMES, {}, THINK, False)), start, repeated)
+    check(lambda: ChannelReader(AnswerReader(HERMES, {}, THINK, False), {"f": {}}), start, repeated)

@@ -79,7 +79,7 @@ def test_a_broken_call_is_let_go_as_soon_as_it_ends():
 
 @settings(derandomize=True, max_examples=300, deadline=None)
 @given(
-    st.sampled_from(TOOL_FORMATS),
+    st.sampled_from([form for form in TOOL_FORMATS if form.opener]),
     st.lists(st.sampled_from([*MARKERS, F_JSON, G_JSON, *"g{}[], \n;<1", "{}"]), max_size=10).map("".join),
     st.integers(1, 9),
     st.booleans(),

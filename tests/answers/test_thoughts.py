@@ -60,7 +60,7 @@ def test_a_thought_is_set_apart_and_grammars_apply_after_it(tmp_path, family, pu
 )
 def test_channels(text, thought, said):
     for pieces in ([text], text):
-        reader = ChannelReader(AnswerReader(HERMES, {}, THINK, thinking=False))
+        reader = ChannelReader(AnswerReader(HERMES, {}, THINK, thinking=False), {})
         parts = [*(reader.read(piece, final=False) for piece in pieces), reader.read("", final=True)]
         assert ("".join(each.reasoning for each in parts), "".join(each.content for each in parts)) == (thought, said)
 

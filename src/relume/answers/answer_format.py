@@ -8,8 +8,8 @@ from typing import Any
 from relume.answers.channel_reader import ChannelReader
 from relume.answers.formats import MARKERS, TOOL_FORMATS, thought_format_of
 from relume.answers.formats.base import ThoughtFormat, ToolFormat
+from relume.answers.formats.harmony import HARMONY, HARMONY_CALLS
 from relume.answers.formats.hermes import HERMES, THINK
-from relume.answers.formats.thoughts import HARMONY
 from relume.answers.reader import AnswerReader, Reader
 from relume.answers.tools import Tool
 from relume.text.tokenizer import Tokenizer
@@ -62,20 +62,18 @@ class AnswerFormat:
     def tool_format(self) -> ToolFormat:
         return self.own_tool_format or HERMES
 
-    @property
-    def strays_from_tool_format(self) -> bool:
-        """Whether the model, like Qwen3.5, has learnt to follow Hermes's opener with something other than JSON."""
-        return not self.own_tool_format and bool(re.search(HERMES.opener + r"[^{]*probe", self._sample_with_tools))
-
-    def reader(self, prompt: Sequence[int], tools: Iterable[Tool] = ()) -> Reader:
-        schemas = {tool.name: tool.parameters for tool in tools}
+    def reader(self, prompt: Sequence[int], tools: Iterable[Tool] = (), enforced: bool = False) -> Reader:
+        """`enforced` is whether the answer is held to a `chat_grammar`."""
+        schemas, thinking = {tool.name: tool.parameters for tool in tools}, self.opens_thought(prompt)
         tool_format = self.tool_format if schemas else HERMES  # without tools, none is used
-        reader = AnswerReader(tool_format, schemas, self.thought_format, self.opens_thought(prompt))
-        return ChannelReader(reader) if self.thought_format is HARMONY else reader
+        if self.thought_format is not HARMONY:
+            return AnswerReader(tool_format, schemas, self.thought_format, thinking, enforced)
+        in_text, in_messages = ({}, schemas) if tool_format is HARMONY_CALLS else (schemas, {})
+        return ChannelReader(AnswerReader(tool_format, in_text, HARMONY, False, enforced), in_messages, thinking)
 
     def marker_tokens(self, with_tools: bool) -> list[int]:
         """The tokens that a decoder must show, also if they are control tokens, for the reader to find them."""
-        formats: list[ThoughtFormat | ToolFormat] = [self.thought_format, *(TOOL_FORMATS if with_tools else ())]
+        formats: list[ThoughtFormat | ToolFormat] = [self.thought_format, *([self.tool_format] if with_tools else [])]
         markers = dict.fromkeys(marker for each in formats for marker in each.markers)
         return [self._marker_ids[marker] for marker in markers if marker in self._marker_ids]
 

@@ -1,77 +1,67 @@
 """Reads an answer of gpt-oss, which is a row of messages, each with a header that names its channel."""
 
-from collections.abc import Callable
+from relume.answers.formats.base import Schemas
+from relume.answers.formats.harmony import HARMONY, HARMONY_CALLS, RECIPIENT
+from relume.answers.reader import Parts, Prose, Reader
+from relume.answers.scanner import NoCallError, Parsing, Scanner, finished
+from relume.answers.tools import ToolCall
 
-from relume.answers.reader import Parts, Reader, chunks, joined, text_before
-
-_HEADER_STARTS, _HEADER_END, _MESSAGE_END = ("<|channel|>", "<|start|>"), "<|message|>", "<|end|>"
+_HEADER_STARTS, _HEADER_END = ("<|channel|>", "<|start|>", " to="), "<|message|>"
 
 
 class ChannelReader:
     """The channel `analysis` is the thought. The others are what was said, which goes on to `reader`.
 
-    A message to a tool keeps its header, since that alone names the tool.
+    A message to a tool that is no call of one of `tools` is said too. It keeps its header, which alone names the tool.
     """
 
-    def __init__(self, reader: Reader) -> None:
-        self._reader, self._held = reader, ""
-        self._state: Callable[[Parts, bool], bool] = self._before_message  # as in `AnswerReader`
-        self._header_so_far: list[str] = []
-        self._in_thought = False
-        self._written: set[bool] = set()  # the values of `_in_thought` that earlier messages had
+    def __init__(self, reader: Reader, tools: Schemas, thinking: bool = False) -> None:
+        self._reader, self._tools = reader, tools
+        self._scanner, self._reasoning, self._content = Scanner(), Prose(), Prose()
+        self._calls: list[ToolCall] = []
+        self._begun: set[Prose] = set()
+        self._parser = self._messages(thinking)
 
-    def read(self, text: str, final: bool) -> Parts:
-        pieces = chunks(text)
-        found = joined([self._read(piece, final and count == len(pieces)) for count, piece in enumerate(pieces, 1)])
-        parts = self._reader.read(found.content, final)
-        parts.reasoning = found.reasoning + parts.reasoning
-        return parts
+    def read(self, text: str, final: bool, stopped: bool = False) -> Parts:
+        self._scanner.feed(text, final, stopped)
+        next(self._parser, None)
+        parts = self._reader.read(self._content.take(), final, stopped)
+        calls, self._calls = self._calls, []
+        return Parts(self._reasoning.take() + parts.reasoning, parts.content, parts.calls + calls)
 
-    def _read(self, piece: str, final: bool) -> Parts:
-        self._held += piece
-        parts = Parts()
-        while self._state(parts, final):
-            pass
-        return parts
+    def _messages(self, thinking: bool) -> Parsing[None]:
+        scanner = self._scanner
+        if thinking:
+            yield from self._body(self._reasoning)
+        while not (yield from scanner.at_end()):
+            header = ""
+            if (yield from scanner.peek(*_HEADER_STARTS)):
+                try:
+                    header = (yield from scanner.until(_HEADER_END)) + (yield from scanner.take(_HEADER_END))
+                except NoCallError:  # the answer was cut off before the message began
+                    return
+            if RECIPIENT.search(header) and "<|channel|>final" not in header:
+                yield from self._to_tool(header)
+            else:
+                yield from self._body(self._reasoning if "<|channel|>analysis" in header else self._content)
 
-    def _before_message(self, parts: Parts, final: bool) -> bool:
-        if self._held.startswith(_HEADER_STARTS):
-            self._state = self._header
-        elif not self._held or (not final and any(start.startswith(self._held) for start in _HEADER_STARTS)):
-            return False
-        else:
-            self._begin_body(parts, in_thought=False)
-        return True
+    def _body(self, prose: Prose) -> Parsing[None]:
+        self._begin(prose)
+        yield from self._scanner.pass_on(prose.add_at_once, HARMONY.closer)
+        yield from self._scanner.take(HARMONY.closer)
 
-    def _header(self, parts: Parts, final: bool) -> bool:
-        text, whole = self._take_through(_HEADER_END, final)
-        self._header_so_far.append(text)
-        if whole:
-            header, self._header_so_far = "".join(self._header_so_far), []
-            to_tool = " to=" in header
-            self._begin_body(parts, in_thought="<|channel|>analysis" in header and not to_tool)
-            self._add(parts, header + _HEADER_END if to_tool else "")
-        return whole
+    def _to_tool(self, header: str) -> Parsing[None]:
+        pieces, alone = [header], Scanner()
+        yield from self._scanner.pass_on(pieces.append, HARMONY.closer)
+        stopped = bool((yield from self._scanner.take(HARMONY.closer))) or (yield from self._scanner.has_stopped())
+        alone.feed(message := "".join(pieces), final=True, stopped=stopped)
+        try:
+            self._calls += finished(HARMONY_CALLS.parse(alone, self._tools))
+        except NoCallError:
+            self._begin(self._content)
+            self._content.add_at_once(message)
 
-    def _begin_body(self, parts: Parts, in_thought: bool) -> None:
-        self._in_thought, self._state = in_thought, self._body
-        self._add(parts, "\n\n" if in_thought in self._written else "")
-        self._written.add(in_thought)
-
-    def _body(self, parts: Parts, final: bool) -> bool:
-        text, ended = self._take_through(_MESSAGE_END, final)
-        self._add(parts, text)
-        if ended:
-            self._state = self._before_message
-        return ended
-
-    def _take_through(self, marker: str, final: bool) -> tuple[str, bool]:
-        text, found = text_before(marker, self._held, final)
-        self._held = self._held[len(text) + (len(marker) if found else 0) :]
-        return text, found
-
-    def _add(self, parts: Parts, text: str) -> None:
-        if self._in_thought:
-            parts.reasoning += text
-        else:
-            parts.content += text
+    def _begin(self, prose: Prose) -> None:
+        if prose in self._begun:
+            prose.add_at_once("\n\n")
+        self._begun.add(prose)

@@ -3,10 +3,10 @@
 import json
 import re
 from collections.abc import Sequence
-from functools import partial
 
 from relume.answers.answer_format import AnswerFormat
 from relume.answers.formats import MARKERS
+from relume.answers.formats.base import Spelling, ToolFormat
 from relume.answers.json_rule import json_rule
 from relume.answers.tools import Schema, ToolUse
 
@@ -20,41 +20,57 @@ def schema_grammar(schema: Schema) -> str:
 
 def chat_grammar(form: AnswerFormat, prompt: Sequence[int], schema: Schema | None, use: ToolUse) -> str | None:
     """A thought if the model may have one, then calls or the answer. None if the model is free."""
-    if schema is None and not use.needs_grammar and not (use.tools and form.strays_from_tool_format):
+    if schema is None and not use.needs_grammar:
         return None
+    spell, thought = _Spelling(form), form.thought_format
     rules = {"TEXT": "/(?s:.*)/", "GAP": r"/[ \n]{1,4}/"}
     if use.tools:
-        rules |= _answer_with_tools(form, schema, use)
+        rules |= _answer_with_tools(form.tool_format, spell, spell(thought.answer_header), schema, use)
     elif schema is not None:
-        rules["answer"] = json_rule(schema)
-    thought = form.thought_format
-    rules["start"] = said = f"{_spell(form, thought.answer_header)} answer".lstrip()
+        rules["answer"] = f"{spell(thought.answer_header)} {json_rule(schema)}"
+    rules["start"] = "answer"
     if (opened := form.opens_thought(prompt)) or form.may_open_thought(prompt):
-        rules |= _text_through(form, "thought", thought.closer)
-        opening = "" if opened else f"{said} | {_spell(form, thought.opener)}"
-        rules["start"] = f"{opening} thought {_spell(form, thought.next_message) or 'GAP?'} {said}"
+        rules |= _text_through(spell, "thought", thought.closer)
+        opening = "" if opened else f"answer | {spell(thought.opener)}"
+        rules["start"] = f"{opening} thought {spell(thought.next_message) or 'GAP?'} answer"
     return "\n".join(f"{name}: {rule}" for name, rule in rules.items())
 
 
-def _answer_with_tools(form: AnswerFormat, schema: Schema | None, use: ToolUse) -> dict[str, str]:
-    opener, bare = form.tool_format.opener, form.tool_format.bare
-    rules = form.tool_format.rules(use, partial(_spell, form))
-    rules["opened"] = f"({_spell(form, opener)}){'?' if bare else ''} calls"
+def _answer_with_tools(
+    form: ToolFormat, spell: Spelling, header: str, schema: Schema | None, use: ToolUse
+) -> dict[str, str]:
+    """`header` comes before all that is said. A format without an opener has calls that are messages of their own."""
+    rules = form.rules(use, spell)
+    rules["opened"] = f"{header} ({spell(form.opener)}){'?' * form.bare} calls" if form.opener else "calls"
     if use.required:
         return rules | {"answer": "opened"}
     if schema is not None:
-        return rules | {"answer": f"opened | {json_rule(schema)}"}
-    if bare:
-        return rules | {"answer": r"opened | /[^{\s](?s:.*)/"}
-    return rules | _text_through(form, "preamble", opener) | {"answer": "TEXT | preamble calls"}
+        return rules | {"answer": f"opened | {header} {json_rule(schema)}"}
+    if form.bare or not form.opener:
+        return rules | {"answer": f"opened | {header} " + (r"/[^{\s](?s:.*)/" if form.bare else "TEXT")}
+    said = ["TEXT", "preamble calls"]
+    rules |= _text_through(spell, "preamble", form.opener)
+    if spell.is_token(form.opener):  # the reader would take it for the same if it were spelt out
+        rules["spelt[lazy]"] = f"TEXT {json.dumps(form.opener)}"
+        said.append("spelt calls")
+    if form.second_opener:
+        rules |= _text_through(spell, "late_preamble", form.second_opener)
+        said.append("late_preamble late_calls")
+    return rules | {"answer": f"{header} ({' | '.join(said)})"}
 
 
-def _text_through(form: AnswerFormat, name: str, marker: str) -> dict[str, str]:
+def _text_through(spell: Spelling, name: str, marker: str) -> dict[str, str]:
     """Any text, up to and with the first `marker`."""
-    lazy = "[lazy]" if form.grammar_token(marker) is None else ""
-    return {name + lazy: f"TEXT {_spell(form, marker)}"}
+    return {name + ("" if spell.is_token(marker) else "[lazy]"): f"TEXT {spell(marker)}"}
 
 
-def _spell(form: AnswerFormat, text: str) -> str:
-    parts = [(part, form.grammar_token(part)) for part in _LEXEME.split(text) if part]
-    return " ".join(json.dumps(part) if token is None else f"<[{token}]>" for part, token in parts)
+class _Spelling:
+    def __init__(self, form: AnswerFormat) -> None:
+        self._form = form
+
+    def __call__(self, text: str) -> str:
+        parts = [(part, self._form.grammar_token(part)) for part in _LEXEME.split(text) if part]
+        return " ".join(json.dumps(part) if token is None else f"<[{token}]>" for part, token in parts)
+
+    def is_token(self, marker: str) -> bool:
+        return self._form.grammar_token(marker) is not None

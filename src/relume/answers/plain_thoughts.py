@@ -8,7 +8,7 @@ class PlainThoughts:
     """Rewrites one answer, as it arrives."""
 
     def __init__(self, form: AnswerFormat) -> None:
-        self._reader = None if form.thought_format is THINK else form.reader(prompt=())
+        self._reader = None if form.thought_format.opener == THINK.opener else form.reader(prompt=())
         self._thinking = False
 
     def rewrite(self, piece: str, final: bool = False) -> str:

@@ -1,15 +1,15 @@
 """Splits an answer, as it arrives, into its thought, its text and its tool calls."""
 
-from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+import re
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from relume.answers.call_end import CallEnd
-from relume.answers.formats.base import ThoughtFormat, ToolFormat
-from relume.answers.tools import Schema, ToolCall
+from relume.answers.formats.base import Schemas, ThoughtFormat, ToolFormat
+from relume.answers.misplaced_calls import fenced_or_untagged, in_thought
+from relume.answers.scanner import NoCallError, Parsing, Scanner
+from relume.answers.tools import ToolCall
 
-_CHUNK = 64  # characters
+_BETWEEN_CALLS = re.compile(r"[\s;]*")
 
 
 @dataclass
@@ -20,142 +20,125 @@ class Parts:
 
 
 class Reader(Protocol):
-    def read(self, text: str, final: bool) -> Parts:
-        """What is newly known of the answer, after one more piece of it."""
+    def read(self, text: str, final: bool, stopped: bool = False) -> Parts:
+        """What is newly known of the answer, after one more piece of it.
+
+        `stopped` is whether the model ended the answer itself. Only then are a call's open brackets closed for it.
+        """
+
+
+class Prose:
+    """Text on its way out. Blanks at its end wait, since they are dropped before a call or the end of a thought."""
+
+    def __init__(self) -> None:
+        self._ready: list[str] = []
+        self._blanks: list[str] = []
+
+    def add(self, text: str) -> None:
+        if words := text.rstrip():
+            self.add_at_once(words)
+        self._blanks.append(text[len(words) :])
+
+    def add_at_once(self, text: str) -> None:
+        self._ready += [*self._blanks, text]
+        self.drop_blanks()
+
+    def drop_blanks(self) -> None:
+        self._blanks = []
+
+    def take(self) -> str:
+        text, self._ready = "".join(self._ready), []
+        return text
 
 
 class AnswerReader:
     """The parts do not depend on how the text is cut into pieces, and the work is linear in its length.
 
     A call is held back until it is whole, since one that turns out not to parse is text.
-    Each state takes what it can from the held text, and returns whether another state should go on.
-    The held text stays short: what may wait for long, which is blanks and a call, waits in lists.
     """
 
     def __init__(
-        self, tool_format: ToolFormat, tools: Mapping[str, Schema], thought_format: ThoughtFormat, thinking: bool
+        self, tool_format: ToolFormat, tools: Schemas, thought: ThoughtFormat, thinking: bool, enforced: bool = False
     ) -> None:
-        """`thinking` is whether the prompt has opened a thought."""
-        self._format, self._tools, self._thought_format = tool_format, tools, thought_format
-        self._state: Callable[[Parts, bool], bool] = self._before_thought if thinking else self._beginning
-        self._blanks: list[str] = []  # they are dropped if a call or the end of a thought follows
-        self._call_so_far: list[str] = []
-        self._call_end = CallEnd(tool_format, has_opener=True)
-        self._held = ""
-        self._unread: deque[str] = deque()
+        """`thinking` is whether the prompt has opened a thought.
 
-    def read(self, text: str, final: bool) -> Parts:
-        self._unread.extend(chunks(text))
-        found = []
-        while self._unread:
-            self._held += self._unread.popleft()
-            found.append(Parts())
-            while self._state(found[-1], final and not self._unread):
-                pass
-        return joined(found)
+        If calls are `enforced`, a misplaced one is text, since the grammar took it for that and did not check it.
+        """
+        self._format, self._tools, self._thought_format = tool_format, tools, thought
+        self._takes_misplaced = bool(tools) and not enforced
+        self._scanner, self._reasoning, self._content = Scanner(), Prose(), Prose()
+        self._calls: list[ToolCall] = []
+        self._parser = self._answer(thinking)
 
-    def _beginning(self, parts: Parts, final: bool) -> bool:
-        text, opener = self._set_blanks_aside(), self._thought_format.opener
-        if text.startswith(opener):
-            self._blanks, self._held, self._state = [], text.removeprefix(opener), self._before_thought
-        elif opener.startswith(text) and not final:
-            return False
-        else:
-            self._state = self._before_text
-        return True
+    def read(self, text: str, final: bool, stopped: bool = False) -> Parts:
+        self._scanner.feed(text, final, stopped)
+        next(self._parser, None)
+        calls, self._calls = self._calls, []
+        return Parts(self._reasoning.take(), self._content.take(), calls)
 
-    def _before_thought(self, parts: Parts, final: bool) -> bool:
-        return self._skip(None, self._thought)
+    def _answer(self, thinking: bool) -> Parsing[None]:
+        scanner, tags = self._scanner, self._thought_format.answer_tags
+        self._content.add((yield from scanner.blanks()))
+        if thinking or (yield from scanner.take(self._thought_format.opener)):
+            self._content.drop_blanks()
+            yield from scanner.blanks()
+            yield from self._thought()
+            yield from scanner.blanks()
+            if tags and (yield from scanner.take(tags[0])):
+                yield from scanner.blanks()
+                yield from self._said(tags[1])
+                self._content.drop_blanks()
+        yield from self._said()
+        self._content.add_at_once("")
 
-    def _thought(self, parts: Parts, final: bool) -> bool:
-        text, found = self._take_until(self._thought_format.closer, final)
-        parts.reasoning += text
-        if found:
-            self._held = self._held.removeprefix(self._thought_format.closer)
-            self._blanks, self._state = [], self._after_thought
-        return found
+    def _thought(self) -> Parsing[None]:
+        scanner, closer = self._scanner, self._thought_format.closer
+        openers = self._format.openers if self._takes_misplaced and self._format.calls_in_thought else ()
+        while (yield from scanner.pass_on(self._reasoning.add, closer, *openers)) in openers:
+            start = scanner.mark()
+            if (yield from self._try(in_thought(scanner, self._format, self._tools, closer))):
+                return
+            if closer in (draft := scanner.taken(start)):
+                scanner.put_back(start)
+                openers = ()
+            else:
+                self._reasoning.add(draft)
+        yield from scanner.take(closer)
 
-    def _after_thought(self, parts: Parts, final: bool) -> bool:
-        return self._skip(None, self._before_text)
-
-    def _before_text(self, parts: Parts, final: bool) -> bool:
-        text = self._set_blanks_aside()
-        if self._tools and self._format.bare and text.startswith("{"):
-            self._call_end, self._state = CallEnd(self._format, has_opener=False), self._call
-        elif text or final:
-            self._state = self._text
-        return bool(text or final)
-
-    def _text(self, parts: Parts, final: bool) -> bool:
+    def _said(self, *closers: str) -> Parsing[None]:
+        scanner, form = self._scanner, self._format
         if not self._tools:
-            parts.content, self._held = parts.content + self._take_blanks() + self._held, ""
-            return False
-        text, found = self._take_until(self._format.opener, final)
-        parts.content += text
-        if found:
-            self._call_end, self._state = CallEnd(self._format, has_opener=True), self._call
-        elif final:
-            parts.content += self._take_blanks()
+            yield from scanner.pass_on(self._content.add if closers else self._content.add_at_once, *closers)
+        else:
+            start = scanner.mark()
+            misplaced = self._takes_misplaced and not (yield from scanner.peek(*form.openers))
+            if misplaced and not (yield from self._try(fenced_or_untagged(scanner, form, self._tools))):
+                scanner.put_back(start)
+            yield from self._bare_calls()
+            while (yield from scanner.pass_on(self._content.add, *form.openers, *closers)) in form.openers:
+                if (yield from self._calls_or_text()):
+                    yield from self._bare_calls()
+        yield from scanner.take(*closers)
+
+    def _bare_calls(self) -> Parsing[None]:
+        while self._format.bare and (yield from self._scanner.peek("{")):
+            if not (yield from self._calls_or_text()):
+                return
+
+    def _calls_or_text(self) -> Parsing[bool]:
+        """What was read of a broken call is not read again, which keeps a row of them linear."""
+        start = self._scanner.mark()
+        if found := (yield from self._try(self._format.parse(self._scanner, self._tools))):
+            yield from self._scanner.run(_BETWEEN_CALLS)
+        else:
+            self._content.add(self._scanner.taken(start))
         return found
 
-    def _call(self, parts: Parts, final: bool) -> bool:
-        piece, self._held = self._held, ""
-        self._call_so_far.append(piece)
-        if not (self._call_end.reached(piece) or final):
+    def _try(self, parsing: Parsing[list[ToolCall]]) -> Parsing[bool]:
+        try:
+            calls = yield from parsing
+        except NoCallError:
             return False
-        text, blanks, self._call_so_far = "".join(self._call_so_far), self._take_blanks(), []
-        if parsed := self._format.parse(text, self._tools, final):
-            parts.calls += parsed[0]
-            used, self._state = parsed[1], self._after_call
-        else:  # it is text, in which another call may begin
-            parts.content += blanks + text[0]
-            used, self._state = 1, self._text
-        self._unread.extendleft(reversed(chunks(text[used:])))
-        return False
-
-    def _after_call(self, parts: Parts, final: bool) -> bool:
-        return self._skip(" \t\r\n;", self._before_text)
-
-    def _skip(self, characters: str | None, then: Callable[[Parts, bool], bool]) -> bool:
-        self._held = self._held.lstrip(characters)
-        if self._held:
-            self._state = then
-        return bool(self._held)
-
-    def _take_until(self, marker: str, final: bool) -> tuple[str, bool]:
-        """The text before `marker`, less the blanks at its end, and whether the marker has come."""
-        text, found = text_before(marker, self._held, final)
-        self._held, words = self._held[len(text) :], text.rstrip()
-        taken = self._take_blanks() + words if words else ""
-        self._blanks.append(text[len(words) :])
-        return taken, found
-
-    def _set_blanks_aside(self) -> str:
-        """Those at the start of the held text. Gives the rest."""
-        rest = self._held.lstrip()
-        self._blanks.append(self._held.removesuffix(rest))
-        self._held = rest
-        return rest
-
-    def _take_blanks(self) -> str:
-        blanks, self._blanks = "".join(self._blanks), []
-        return blanks
-
-
-def text_before(marker: str, held: str, final: bool) -> tuple[str, bool]:
-    """The text before `marker`, or before what may be its beginning, and whether it has come."""
-    end = found = held.find(marker)
-    if found < 0:
-        starts = range(max(0, len(held) - len(marker)), len(held) + 1)
-        end = len(held) if final else next(at for at in starts if marker.startswith(held[at:]))
-    return held[:end], found >= 0
-
-
-def chunks(text: str) -> list[str]:
-    """At least one. A reader copies what it holds at every marker, so it takes a long text bit by bit."""
-    return [text[start : start + _CHUNK] for start in range(0, len(text) or 1, _CHUNK)]
-
-
-def joined(found: Sequence[Parts]) -> Parts:
-    reasoning, content = "".join(each.reasoning for each in found), "".join(each.content for each in found)
-    return Parts(reasoning, content, [call for each in found for call in each.calls])
+        self._calls += calls
+        self._content.drop_blanks()
+        return True

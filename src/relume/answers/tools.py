@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from relume.types.errors import InputError
+
 Schema = dict[str, Any]
 
 
@@ -16,6 +18,14 @@ class Tool(NamedTuple):
     name: str
     parameters: Schema
     strict: bool = False  # whether its schema must be enforced in full
+
+    @property
+    def arguments_schema(self) -> Schema:
+        """What a grammar holds its arguments to."""
+        schema = {"type": "object", **(self.parameters or {"properties": {}, "additionalProperties": False})}
+        if schema["type"] != "object":  # what the grammar enforced would not parse as a call
+            raise InputError(f'the parameters of {self.name} must be a schema of type "object"')
+        return schema
 
 
 @dataclass(frozen=True)

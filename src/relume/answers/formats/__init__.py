@@ -3,13 +3,22 @@
 import re
 
 from relume.answers.formats.base import ThoughtFormat, ToolFormat
+from relume.answers.formats.gemma import GEMMA, GEMMA_THOUGHT
+from relume.answers.formats.glm import GLM
+from relume.answers.formats.granite import GRANITE, GRANITE_THOUGHT
+from relume.answers.formats.harmony import HARMONY, HARMONY_CALLS
 from relume.answers.formats.hermes import HERMES, THINK
+from relume.answers.formats.lfm import LFM
 from relume.answers.formats.llama import LLAMA
-from relume.answers.formats.mistral import MISTRAL, MISTRAL_NAME_FIRST
-from relume.answers.formats.thoughts import GEMMA_THOUGHT, HARMONY, MISTRAL_THOUGHT
+from relume.answers.formats.mistral import MISTRAL, MISTRAL_NAME_FIRST, MISTRAL_THOUGHT
+from relume.answers.formats.nemotron import NEMOTRON
+from relume.answers.formats.qwen_xml import QWEN_XML
 
-TOOL_FORMATS: tuple[ToolFormat, ...] = (HERMES, LLAMA, MISTRAL, MISTRAL_NAME_FIRST)
-THOUGHT_FORMATS: tuple[ThoughtFormat, ...] = (HARMONY, GEMMA_THOUGHT, THINK, MISTRAL_THOUGHT)
+# The first whose signature matches is taken. LFM's and Granite's are the loosest.
+TOOL_FORMATS: tuple[ToolFormat, ...] = (
+    HERMES, LLAMA, MISTRAL, MISTRAL_NAME_FIRST, NEMOTRON, QWEN_XML, GLM, GEMMA, HARMONY_CALLS, LFM, GRANITE
+)  # fmt: skip
+THOUGHT_FORMATS: tuple[ThoughtFormat, ...] = (HARMONY, GEMMA_THOUGHT, GRANITE_THOUGHT, THINK, MISTRAL_THOUGHT)
 
 # In some vocabularies each of these is one token, and perhaps a control token.
 MARKERS = tuple(

@@ -1,4 +1,4 @@
-"""Hermes, Qwen2.5 and Qwen3: `<think>...</think>`, and `<tool_call>{"name": ..., "arguments": ...}</tool_call>`."""
+"""Hermes, Qwen2.5, Qwen3 and Granite 4: `<tool_call>{"name": ..., "arguments": ...}</tool_call>`, and `<think>`."""
 
 from relume.answers.formats.base import ThoughtFormat
 from relume.answers.formats.json_calls import JsonToolFormat
@@ -9,8 +9,8 @@ HERMES = JsonToolFormat(
     signature=r'<tool_call>\s*\{"name": "probe"',
     markers=("<tool_call>", "</tool_call>"),
     opener="<tool_call>",
-    head='\n{"name": "NAME", "arguments": ',
-    tail="}\n",
     closer="</tool_call>",
+    head='\n{"name": "NAME", "arguments": ',
+    tail="}\n</tool_call>",
     between="\n<tool_call>",
 )

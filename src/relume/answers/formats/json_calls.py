@@ -1,71 +1,105 @@
 """What the formats share whose calls are JSON."""
 
-import json
 import re
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from relume.answers.formats.base import Spell, ToolFormat
+from relume.answers.formats.base import Schemas, Spelling, ToolFormat, known_name, make_call
 from relume.answers.json_rule import json_rule
-from relume.answers.tools import Schema, ToolCall, ToolUse
-from relume.types.errors import InputError
+from relume.answers.literals import read_value, value_of
+from relume.answers.scanner import NoCallError, Parsing, Scanner
+from relume.answers.tools import ToolCall, ToolUse
 
-_BLANKS = re.compile(r"\s*")
-_JSON = json.JSONDecoder()
-_NO_ARGUMENTS = {"properties": {}, "additionalProperties": False}
+FENCE = "```"
+_LANGUAGE = re.compile(r"\w*")
+_STRAY_CLOSERS = re.compile(r"[\s}\],;]*")
+_FIRST_KEYS = [
+    quote + key + quote for key in ("name", "arguments", "parameters", "type", "function") for quote in "\"'"
+]
 
 
 @dataclass(frozen=True, kw_only=True)
 class JsonToolFormat(ToolFormat):
-    """Calls are written as: opener, first, head, arguments, tail, closer, (between, head, arguments...), last."""
+    """Calls are written as: opener, first, head, arguments, tail, (between, head, arguments, tail)..., last."""
 
-    head: str  # NAME stands for the function's name
+    head: str = '{"name": "NAME", "arguments": '  # NAME stands for the function's name
     tail: str = "}"
     between: str | None = None  # None if an answer holds one call only
     first: str = ""
     last: str = ""
 
-    def parse(self, text: str, tools: Mapping[str, Schema], final: bool) -> tuple[list[ToolCall], int] | None:
-        has_opener = text.startswith(self.opener)
-        try:
-            value, end = self.decode(text, _after_blanks(text, len(self.opener) if has_opener else 0))
-            items = value if isinstance(value, list) else [value]
-            calls = [_call(item, {} if has_opener else None) for item in items]
-        except (ValueError, TypeError, LookupError, RecursionError):
-            return None
-        if self.closer:
-            end = _after_blanks(text, end)
-            if not (text.startswith(self.closer, end) or (final and end == len(text))):
-                return None
-        return (calls, end + len(self.closer)) if calls and all(call.name in tools for call in calls) else None
+    def parse(self, scanner: Scanner, tools: Schemas) -> Parsing[list[ToolCall]]:
+        if not (yield from scanner.take(self.opener)):
+            return (yield from read_untagged(scanner, tools))
+        fenced = yield from open_fence(scanner)
+        calls = yield from self.read_calls(scanner, tools)
+        while self.closer:  # in which a model may write several objects, or close one twice
+            yield from scanner.run(_STRAY_CLOSERS)
+            if not (yield from scanner.peek("{")):
+                break
+            calls += yield from self.read_calls(scanner, tools)
+        if fenced:
+            yield from close_fence(scanner)
+        yield from self.close(scanner)
+        return calls
 
-    def decode(self, text: str, start: int) -> tuple[Any, int]:
-        """The call or list of calls that begins at `start`, and its end."""
-        return _JSON.raw_decode(text, start)
+    def read_calls(self, scanner: Scanner, tools: Schemas) -> Parsing[list[ToolCall]]:
+        return _calls((yield from read_value(scanner, self.closer)), tools, default_arguments={})
 
-    def rules(self, use: ToolUse, spell: Spell) -> dict[str, str]:
+    def rules(self, use: ToolUse, spell: Spelling) -> dict[str, str]:
         rules = {}
         for index, tool in enumerate(use.tools):
-            schema = {"type": "object", **(tool.parameters or _NO_ARGUMENTS)}
-            if schema["type"] != "object":  # what the grammar enforced would not parse as a call
-                raise InputError(f'the parameters of {tool.name} must be a schema of type "object"')
-            head, tail = self.head.replace("NAME", tool.name), self.tail + self.closer
-            rules[f"call{index}"] = f"{spell(head)} {json_rule(schema, tool.strict)} {spell(tail)}"
+            arguments = json_rule(tool.arguments_schema, tool.strict)
+            rules[f"call{index}"] = f"{spell(self.head.replace('NAME', tool.name))} {arguments} {spell(self.tail)}"
         rules["call"] = " | ".join(rules)
         more = f"({spell(self.between)} call)*" if use.parallel and self.between else ""
         first = f'" "? {spell(self.first)}' if self.first else ""
         return rules | {"calls": f"{first} call {more} {spell(self.last)}"}
 
 
-def _after_blanks(text: str, start: int) -> int:
-    return match.end() if (match := _BLANKS.match(text, start)) else start
+def read_untagged(scanner: Scanner, tools: Schemas) -> Parsing[list[ToolCall]]:
+    """Calls that nothing marks as such. Other JSON is given up at its first key, so that it can stream."""
+    start = scanner.mark()
+    if (yield from scanner.take("[")):
+        yield from scanner.blanks()
+    yield from scanner.expect("{")
+    yield from scanner.blanks()
+    if not (yield from scanner.peek(*_FIRST_KEYS)):
+        raise NoCallError
+    scanner.put_back(start)
+    return _calls((yield from read_value(scanner)), tools, default_arguments=None)
 
 
-def _call(item: Any, default_arguments: dict[str, Any] | None) -> ToolCall:
-    name, arguments = item["name"], item.get("arguments", item.get("parameters", default_arguments))
+def open_fence(scanner: Scanner) -> Parsing[bool]:
+    yield from scanner.blanks()
+    if fence := (yield from scanner.take(FENCE)):
+        yield from scanner.run(_LANGUAGE)
+        yield from scanner.blanks()
+    return bool(fence)
+
+
+def close_fence(scanner: Scanner) -> Parsing[None]:
+    yield from scanner.blanks()
+    yield from scanner.take(FENCE)
+
+
+def call_with(name: str, arguments: Any) -> ToolCall:
+    """The arguments may be JSON within a string, as the APIs write them."""
     if isinstance(arguments, str):
-        arguments = json.loads(arguments)
-    if not (isinstance(name, str) and isinstance(arguments, dict)):
-        raise TypeError
-    return ToolCall(name, json.dumps(arguments, ensure_ascii=False, allow_nan=False))
+        arguments = value_of(arguments.strip() or "{}")
+    return make_call(name, arguments)
+
+
+def _calls(value: Any, tools: Schemas, default_arguments: dict[str, Any] | None) -> list[ToolCall]:
+    calls = []
+    for item in value if isinstance(value, list) and value else [value]:
+        if not isinstance(item, dict):
+            raise NoCallError
+        function = item["function"] if isinstance(item.get("function"), dict) else item
+        arguments = function.get("arguments", function.get("parameters"))
+        if arguments is None:
+            if function.keys() - {"name", "type", "id", "arguments", "parameters"}:  # they would be lost
+                raise NoCallError
+            arguments = default_arguments
+        calls.append(call_with(known_name(function.get("name"), tools), arguments))
+    return calls

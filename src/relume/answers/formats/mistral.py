@@ -1,22 +1,33 @@
 """Mistral: `[TOOL_CALLS][{"name": ..., "arguments": ...}]`, and in later models `[TOOL_CALLS]name[ARGS]{...}`."""
 
 import re
-from typing import Any
 
-from relume.answers.formats.json_calls import JsonToolFormat
+from relume.answers.formats.base import Schemas, ThoughtFormat, read_name
+from relume.answers.formats.json_calls import JsonToolFormat, call_with
+from relume.answers.literals import read_value
+from relume.answers.scanner import Parsing, Scanner
+from relume.answers.tools import ToolCall
+from relume.text import markers
 
 _MARKERS = ("[TOOL_CALLS]", "[CALL_ID]", "[ARGS]")
-_NAME_FIRST = re.compile(r"([\w.-]+)(?:\[CALL_ID\]\w+)?\[ARGS\]\s*")
+_CALL_ID = re.compile(r"\w*")
+
+MISTRAL_THOUGHT = ThoughtFormat(
+    signature=r"\[THINK\]", opener="[THINK]", closer="[/THINK]", markers=markers.MISTRAL_THOUGHT
+)
 
 
 class _MistralFormat(JsonToolFormat):
     """Reads both forms, whichever the template writes."""
 
-    def decode(self, text: str, start: int) -> tuple[Any, int]:
-        if not (named := _NAME_FIRST.match(text, start)):
-            return super().decode(text, start)
-        arguments, end = super().decode(text, named.end())
-        return {"name": named[1], "arguments": arguments}, end
+    def read_calls(self, scanner: Scanner, tools: Schemas) -> Parsing[list[ToolCall]]:
+        if (yield from scanner.peek("[", "{")):
+            return (yield from super().read_calls(scanner, tools))
+        name = yield from read_name(scanner, tools)
+        if (yield from scanner.take("[CALL_ID]")):
+            yield from scanner.run(_CALL_ID)
+        yield from scanner.take("[ARGS]")
+        return [call_with(name, (yield from read_value(scanner, self.opener)))]
 
 
 MISTRAL = _MistralFormat(
@@ -24,7 +35,6 @@ MISTRAL = _MistralFormat(
     markers=_MARKERS,
     opener="[TOOL_CALLS]",
     first="[",
-    head='{"name": "NAME", "arguments": ',
     between=", ",
     last="]",
 )

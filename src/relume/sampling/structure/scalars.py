@@ -35,13 +35,13 @@ def scalar_keywords(schema: Schema, lenient: bool) -> Iterator[tuple[str, Any]]:
             yield from _count(keyword, int(value), lenient)
         elif keyword == "format" and value in FORMATS:
             # Zod's times have a pattern without the zone that the format asks for. Then the format only annotates.
-            patterns = _without_lookaheads(schema["pattern"]) if "pattern" in schema else []
+            patterns = without_lookaheads(schema["pattern"]) if "pattern" in schema else []
             if not patterns or can_match({"format": value, "pattern": patterns[0]}):
                 yield keyword, value
             if value in _FORMAT_LENGTHS:
                 yield "maxLength", _FORMAT_LENGTHS[value]
         elif keyword == "pattern":
-            patterns = _without_lookaheads(value)
+            patterns = without_lookaheads(value)
             if all(can_match({"pattern": each}) for each in patterns):
                 yield from ((keyword, each) for each in patterns)
             elif not lenient:
@@ -74,7 +74,7 @@ def _count(keyword: str, count: int, lenient: bool) -> Iterator[tuple[str, Any]]
         raise ValueError(f"{keyword} is {quote(count)}, but the limit is {most:,}")
 
 
-def _without_lookaheads(pattern: str) -> list[str]:
+def without_lookaheads(pattern: str) -> list[str]:
     """Patterns that together mean the same, if its lookaheads are of the kinds above."""
     if pattern == _ZOD_DURATION:
         return [r"^P(\d+W|(\d+Y)?(\d+M)?(\d+D)?(T(\d+H)?(\d+M)?(\d+([.,]\d+)?S)?)?)$", "[^PT]$"]
