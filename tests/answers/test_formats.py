@@ -184,7 +184,7 @@ def test_whatever_the_grammar_lets_through_is_read_as_a_valid_call(model_of, fam
 def test_what_cannot_be_enforced_is_refused_only_for_a_strict_tool(model_of, family):
     model, tool = model_of(family), Tool("weather", closed(city={"type": "string", "pattern": r"\bO"}, days={}))
     assert model.accepts(model.grammar([tool], required=True), family.says())
-    with pytest.raises(InputError, match="parameters of weather .* cannot be enforced"):
+    with pytest.raises(InputError, match=r"parameters of weather .* cannot be enforced"):
         model.grammar([tool._replace(strict=True)])
 
 

@@ -5,10 +5,11 @@ import json
 import pytest
 
 from relume.answers.tools import Tool
+from relume.loading.generation_defaults import with_stop_tokens
 from relume.prompts.prompter import Prompter
 from relume.types.chat_history import ChatHistory
 from tests.answers.families import FAMILIES, GRANITE, HARMONY, LFM
-from tests.support.server import HELLO, scripted
+from tests.support.server import HELLO, Actor, core_of, hosting
 
 _POINT = {"type": "object", "properties": {"x": {"type": "number"}, "y": {"type": "string"}}, "required": ["x"]}
 _PROPERTIES = {
@@ -24,7 +25,7 @@ _PROPERTIES = {
 }
 SCHEMA = {"type": "object", "properties": _PROPERTIES, "required": ["code"], "$defs": {"point": _POINT}}
 ARGUMENTS = {
-    "code": '  if a < b:\n\tprint("é\\n", \'}\')\n',
+    "code": "  if a < b:\n\tprint(\"é\\n\", '}')\n",
     "count": -3,
     "digits": "007",
     "empty": "",
@@ -60,7 +61,9 @@ def test_what_the_template_writes_is_read_and_accepted(model_of, family, name):
     turn = {"role": "assistant", "content": "", "reasoning_content": "Hm.", "tool_calls": made}
     later, _ = prompt_text(model, [*HELLO, turn, *results])
     assert later.startswith(asked)
-    end = min(at for each in (family.end, "<|end_of_text|>", "[TOOL_RESULTS]") if (at := later.find(each, len(asked))) > 0)
+    end = min(
+        at for each in (family.end, "<|end_of_text|>", "[TOOL_RESULTS]") if (at := later.find(each, len(asked))) > 0
+    )
     answer = later[len(asked) : end].removesuffix(model.tokenizer.get_eos_token())
     thought = "" if family in (LFM, GRANITE) or "Coder" in name else "Hm."
     assert model.read(answer, TOOLS, prompt) == (thought, "", calls)
@@ -74,18 +77,19 @@ def test_what_the_template_writes_is_read_and_accepted(model_of, family, name):
 def test_through_the_server(model_of, family, name):
     model = model_of(family, name)
     tools = shown([Tool("weather", {"properties": {"city": {"type": "string"}, "days": {"type": "integer"}}})])
-    with scripted(model.tokenizer) as server:
-        server.actor.generation_defaults["eos_token_id"] = sorted(model.tokenizer.stop_token_ids)
+    actor = Actor(model.tokenizer)
+    actor.generation_defaults = with_stop_tokens(actor.generation_defaults, model.tokenizer.stop_token_ids, 10**6)
+    with hosting(core_of(actor)) as server:
         thought = "Hm.</think>" if name.startswith(("Qwen3.5", "GLM")) else ""  # their prompts open one
-        server.actor.learn(f"{thought}{family.says(text='42')}{family.end}It rains, I would guess.")
+        actor.learn(f"{thought}{family.says(text='42')}{family.end}It rains, I would guess.")
         choice = server.chat(tools=tools, temperature=0, max_tokens=200).choices[0]
         (call,) = choice.message.tool_calls
         assert (choice.finish_reason, choice.message.content) == ("tool_calls", None)
         assert (call.function.name, json.loads(call.function.arguments)) == ("weather", {"city": "42", "days": 2})
         if name:
-            server.actor.learn("")
+            actor.learn("")
             result = {"role": "tool", "tool_call_id": call.id, "content": "Rain"}
             server.chat([*HELLO, choice.message, result], tools=tools, max_tokens=1)
             past = ' to=functions.weather<|channel|>commentary json<|message|>{"city": "42", "days": 2}<|call|>'
-            prompt = model.tokenizer.decode(server.actor.prompt, skip_special_tokens=False)
+            prompt = model.tokenizer.decode(actor.prompt, skip_special_tokens=False)
             assert prompt.index(past if family is HARMONY else family.says(text="42")) < prompt.index("Rain")

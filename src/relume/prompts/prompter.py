@@ -55,6 +55,7 @@ class Prompter:
         """
         from relume.prompts.continuing import render_unfinished  # only a chat pays for importing Jinja
         from relume.prompts.fitting import fit_to_template
+        from relume.prompts.unwritten_calls import with_call_tags
 
         messages, tools, variables = chat.get_messages(), chat.get_tools(), chat.get_extra_context()
         template = self.tokenizer.choose_template(has_tools=bool(tools))
@@ -65,7 +66,7 @@ class Prompter:
         def render(messages: Sequence[Message], add_generation_prompt: bool = True) -> str:
             messages = with_thoughts_apart(messages, self.tokenizer, template)
             fitted, own_tools = fit_to_template(messages, tools, variables, template, tools_as_text)
-            return self.tokenizer.render_for_encoding(
+            text = self.tokenizer.render_for_encoding(
                 fitted,
                 add_generation_prompt,
                 tools=own_tools or None,
@@ -73,6 +74,7 @@ class Prompter:
                 allow_control_tokens=self.allow_control_tokens,
                 context_length=None if pictures else self.context_length,  # with them, this is not yet the prompt
             )
+            return with_call_tags(text)
 
         started = perf_counter()
         if continue_final_message:

@@ -47,11 +47,12 @@ class PreparedChat:
 
     def reader(self) -> Reader:
         """For one answer."""
+        enforced = self.task.use.needs_grammar or self.task.schema is not None
         form, tools = self.model.form, self.task.use.tools
         if not (part := self.prompt.continues):
-            return form.reader(self.prompt.tokens, tools)
+            return form.reader(self.prompt.tokens, tools, enforced)
         # A stand-in for what the client has already, of which the reader must hold nothing back.
-        reader = form.reader([], tools)
+        reader = form.reader([], tools, enforced)
         reader.read(form.thought_format.opener + "." if part == "thought" else ".", final=False)
         return reader
 

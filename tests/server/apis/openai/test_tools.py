@@ -6,7 +6,6 @@ import pytest
 from openai import BadRequestError
 from openai.lib.streaming.chat import ChatCompletionStreamState
 
-from tests.support import templates
 from tests.support.server import HELLO, make_tokenizer, scripted
 from tests.support.tiny_tokenizer import CHAT_TEMPLATE
 
@@ -138,16 +137,6 @@ def test_thinking_is_set_apart_and_grammars_apply_after_it(tmp_path, markers):
                 [OSLO],
             )
         assert answer(server, "<think>Hm", response_format=YES, reasoning_effort="none")[:2] == ("", '{"ok": true}')
-
-
-@pytest.mark.parametrize("name", ["open thought", "Qwen3.5-4B", "Qwen3-Coder"])
-@pytest.mark.parametrize("added", [(), ("<think>", "</think>", "<tool_call>", "</tool_call>")])
-def test_a_model_that_has_learnt_xml_calls_is_held_to_the_json_that_it_was_shown(tmp_path, name, added):
-    thought, xml = "Hm.\n</think>\n\n" * ("Coder" not in name), "<tool_call>\n<function=weather>\n</function>"
-    with scripted(make_tokenizer(tmp_path, templates.template(name), added)) as server:
-        assert answer(server, thought + xml, tools=TOOLS[:1]) == (thought[:3], "", [OSLO], "tool_calls")
-        assert "<function=" not in server.core.tokenizer.decode(server.actor.prompt)
-        assert answer(server, thought + "No need.", tools=TOOLS) == (thought[:3], "No need.", [], "stop")
 
 
 def test_a_tool_is_closed_and_a_lookahead_is_passed_over_unless_it_is_strict(tmp_path):

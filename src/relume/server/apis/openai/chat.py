@@ -85,7 +85,7 @@ class ChatChoice:
         return {"delta": delta, "logprobs": self._logprobs(output), "finish_reason": self._finish_reason(output)}
 
     def _read(self, output: GenerationOutput) -> dict[str, Any]:
-        parts = self._reader.read(output.text, final=bool(output.finish_reason))
+        parts = self._reader.read(output.text, bool(output.finish_reason), output.finish_reason == Reason.STOP)
         self._calls += len(parts.calls)
         calls = [_tool_call(call) for call in parts.calls]
         fields = {"reasoning_content": parts.reasoning, "content": parts.content, "tool_calls": calls}
