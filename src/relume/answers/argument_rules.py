@@ -205,5 +205,6 @@ def literal(text: str) -> str:
 
 
 def _restricts(member: dict[str, Any], keyword: str) -> bool:
+    harmless: dict[str, list[Any]]
     harmless = {"minProperties": [0], "patternProperties": [{}], "propertyNames": [True, {}, {"type": "string"}]}
     return keyword in member and member[keyword] not in harmless.get(keyword, [])

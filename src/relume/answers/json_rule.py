@@ -28,7 +28,7 @@ def standalone(parts: Sequence[Any], references: References) -> Schema:
             return [copy(item) for item in node]
         if not isinstance(node, dict):
             return node
-        result = {}
+        result: Schema = {}
         for keyword in filter(_KEPT.__contains__, node):
             value = node[keyword]
             if keyword == "$ref" and (target := references.target(node)) is not None:

@@ -81,14 +81,14 @@ class _LfmFormat(ToolFormat):
         if (yield from scanner.take(")")):
             comma, names, sign = (yield from _after_comma(scanner)), tools, "("
         if comma and (name := (yield from scanner.run(_NAME if sign == "(" else _KEY)).strip()):
-            ends = (names is None or name in names) and (yield from scanner.peek(sign))
+            ends = (names is None or name in names) and bool((yield from scanner.peek(sign)))
         else:
             yield from scanner.take("]")
             yield from close_fence(scanner)
             yield from scanner.blanks()
-            ends = (yield from scanner.peek(self.closer)) or (yield from scanner.at_end())
+            ends = bool((yield from scanner.peek(self.closer))) or (yield from scanner.at_end())
         scanner.put_back(start)
-        return bool(ends)
+        return ends
 
     def rules(self, use: ToolUse, spell: Spelling) -> dict[str, str]:
         more = '(", " call)*' if use.parallel else ""

@@ -12,7 +12,8 @@ def call_rules(
     use: ToolUse, spell: Spelling, make_rules: Callable[[Tool, str, Spelling], ArgumentRules], head: str, tail: str
 ) -> dict[str, str]:
     """Among them `call`: the tool's name, `head`, the arguments and `tail`. Those two are expressions."""
-    rules, calls = {}, []
+    rules: dict[str, str] = {}
+    calls = []
     for index, tool in enumerate(use.tools):
         writer = make_rules(tool, f"tool{index}", spell)
         try:

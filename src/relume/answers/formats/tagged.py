@@ -48,7 +48,8 @@ class TaggedFormat(ToolFormat):
         yield from _tag(scanner, self.second_opener)
         name = yield from read_name(scanner, tools)
         yield from _tag(scanner, self.name_closer)
-        parameters, arguments = Parameters(tools[name]), {}
+        parameters = Parameters(tools[name])
+        arguments: dict[str, Any] = {}
         yield from scanner.blanks()
         while (yield from scanner.take(self.key_opener)):
             key = (yield from scanner.run(_KEY)).strip()
