@@ -3,9 +3,10 @@
 from relume.server.apis.anthropic.routes import ANTHROPIC
 from relume.server.apis.ollama.routes import OLLAMA
 from relume.server.apis.openai.routes import OPENAI
+from relume.server.apis.responses.routes import RESPONSES
 from relume.server.responses import Dialect
 
-APIS = (OPENAI, ANTHROPIC, OLLAMA)
+APIS = (OPENAI, RESPONSES, ANTHROPIC, OLLAMA)
 
 
 def dialect_of(path: str) -> Dialect:
