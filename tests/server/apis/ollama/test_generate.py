@@ -6,8 +6,15 @@ from contextlib import closing
 import ollama
 import pytest
 
+from relume.loading.options import LoadOptions
+from relume.runtime.core import Core
+from relume.runtime.properties import Properties
 from tests.support.ollama_client import client_of, seen
 from tests.support.server import HELLO, Actor, core_of, hosting, make_tokenizer, scripted
+from tests.support.tiny_models import tiny_model
+from tests.support.tiny_tokenizer import CHAT_TEMPLATE
+
+OLLAMAS_DEFAULTS = {"temperature": 0.8, "top_k": 40, "top_p": 0.9}
 
 
 def test_a_prompt_is_one_turn_of_a_chat(stage):
@@ -20,13 +27,21 @@ def test_a_prompt_is_one_turn_of_a_chat(stage):
     assert "".join(piece.response for piece in pieces) == whole.response and last.context == whole.context
 
 
-def test_a_context_brings_back_the_earlier_turns(stage):
-    client = client_of(stage)
-    stage.actor.learn("Blue.")
-    first, before = client.generate("any", "Why?"), seen(stage)
-    stage.actor.learn("Yes.")
-    assert client.generate("any", "Sure?", context=first.context).response == "Yes."
-    assert seen(stage) == before + "Blue.<|im_end|><|im_start|>user\nSure?<|im_end|>\n<|im_start|>assistant\n"
+@pytest.mark.parametrize(
+    ("system", "later", "limit"), [("", "", -1), ("Be brief.", "Be brief.", 1), ("A.", "Be kind.", -1)]
+)
+def test_a_context_gives_the_prompt_of_the_whole_chat(tmp_path, system, later, limit):
+    template = "{% if messages[0].role != 'system' %}By default, help.{% endif %}" + CHAT_TEMPLATE
+    with scripted(make_tokenizer(tmp_path, template)) as server:
+        client = client_of(server)
+        server.actor.learn("So blue.")
+        first = client.generate("any", "Why?", system=system, options={"num_predict": limit})
+        server.actor.learn("Yes.")
+        assert client.generate("any", "Sure?", system=later, context=first.context).response == "Yes."
+        turns = [("system", system), ("user", "Why?"), ("assistant", first.response)]
+        turns += [("system", later * (later != system)), ("user", "Sure?")]
+        chat = [{"role": role, "content": text} for role, text in turns if text]
+        assert seen(server) == server.core.tokenizer.apply_chat_template(chat, add_generation_prompt=True)
 
 
 def test_a_raw_prompt_and_its_answer_stay_as_they_are(stage):
@@ -84,16 +99,25 @@ def test_curl_gets_json_lines_by_default(stage):
         ({"presence_penalty": -2}, {}),
         ({"frequency_penalty": -2}, {}),
         ({"repeat_penalty": 0.1}, {}),
-        ({"repeat_penalty": 0.1, "repeat_last_n": 0}, {"top_p": 1}),
+        ({"repeat_penalty": 0.1, "repeat_last_n": 0}, {"seed": 5}),
     ],
 )
 def test_options_mean_what_openais_fields_do(server, options, fields):
     def openai(**fields):
-        return server.chat(max_tokens=24, extra_body={"seed": 5} | fields).choices[0].message.content
+        return server.chat(max_tokens=24, extra_body={"seed": 5} | OLLAMAS_DEFAULTS | fields).choices[0].message.content
 
     said = client_of(server).chat("any", HELLO, options={"seed": 5, "num_predict": 24} | options).message.content
     assert said == openai(**fields or options)
     assert (said == openai()) == ("repeat_last_n" in options)
+
+
+def test_a_models_own_sampler_comes_before_ollamas(tmp_path):
+    model = tiny_model("llama").save(tmp_path / "model")
+    (model / "generation_config.json").write_text('{"top_k": 200}')
+    with hosting(Core.load(model, Properties(LoadOptions(threads=1)))) as server:
+        said = client_of(server).chat("any", HELLO, options={"seed": 5, "num_predict": 24}).message.content
+        own, ollamas = (server.chat(max_tokens=24, seed=5, extra_body=fields) for fields in ({}, OLLAMAS_DEFAULTS))
+        assert said == own.choices[0].message.content != ollamas.choices[0].message.content
 
 
 @pytest.mark.parametrize("count", [-1, -2])

@@ -1,13 +1,10 @@
 """/api/generate: one turn of a chat, a text to continue, or a gap to fill."""
 
-from dataclasses import replace
-
 from relume.answers.grammars import schema_grammar
 from relume.answers.reader import Parts
 from relume.prompts.infill import encode_infill
-from relume.prompts.prompt import Prompt
-from relume.runtime.core import Core
 from relume.server import limits
+from relume.server.apis.ollama.context import prepare_after
 from relume.server.apis.ollama.messages import read_content
 from relume.server.apis.ollama.models import tagged, untagged
 from relume.server.apis.ollama.options import thinking_variables
@@ -51,20 +48,13 @@ def _turn(body: GenerateRequest, start: Start, preparation: Preparation) -> Gene
     question: Message = {"role": "user", "content": read_content(body.prompt, body.images)}
     history = ChatHistory([{"role": "system", "content": body.system}, question] if body.system else [question])
     history.set_extra_context(thinking_variables(body, start.model, preparation.exchange.ignored))
-    prepared = prepare_chat(start.model, ChatTask(history, start.sampling, schema=start.schema), preparation)
+    task = ChatTask(history, start.sampling, schema=start.schema)
     if body.context:
-        prepared = replace(prepared, prompt=_after(body.context, prepared.prompt, start.model.core))
+        prepared = prepare_after(body.context, start.model, task, preparation)
+    else:
+        prepared = prepare_chat(start.model, task, preparation)
     context = () if body.images else prepared.prompt.tokens  # tokens alone would not bring a picture back
     return prepared.generation(ReplyWriter(start, as_response, prepared.reader(), context))
-
-
-def _after(context: list[int], prompt: Prompt, core: Core) -> Prompt:
-    """As in Ollama, the new turn is templated by itself and follows the tokens of the earlier ones."""
-    framing = core.tokenizer.encode_ids("")[:1]  # a BOS token, which belongs only at the very beginning
-    skipped = len(framing) if prompt.tokens[:1] == framing else 0
-    tokens = context + prompt.tokens[skipped:]
-    limits.check_prompt(tokens, core.context_length, core.tokenizer.vocab_size, "context")
-    return replace(prompt, tokens=tokens, boundaries=[len(context) - skipped + each for each in prompt.boundaries])
 
 
 def _continuation(body: GenerateRequest, start: Start, preparation: Preparation) -> Generation:

@@ -11,6 +11,9 @@ from relume.server.fields import NO_LIMIT
 from relume.server.limits import check_schema_size
 from relume.server.sampling import Sampling
 from relume.server.served import ServedModel
+from relume.types.generation_config import GenerationConfig
+
+_OLLAMAS_SAMPLER = {"temperature": 0.8, "top_k": 40, "top_p": 0.9}
 
 
 def read_sampling(body: AnswerRequest, model: ServedModel, ignored: list[str]) -> Sampling:
@@ -19,8 +22,9 @@ def read_sampling(body: AnswerRequest, model: ServedModel, ignored: list[str]) -
         raise ApiError("top_logprobs needs logprobs set to true", param="top_logprobs")
     if options.num_ctx not in (None, model.core.context_length):
         ignored.append("options.num_ctx")
+    given = options.model_dump(include={*_OLLAMAS_SAMPLER, "min_p", "seed", "stop"}, exclude_none=True)
     return Sampling(
-        **options.model_dump(include={"temperature", "top_p", "top_k", "min_p", "seed", "stop"}),
+        **_default_sampler(model) | given,
         repetition_penalty=_repetition_penalty(body, model, ignored),
         presence_penalty=options.presence_penalty,
         frequency_penalty=options.frequency_penalty,
@@ -55,6 +59,12 @@ def thinking_variables(body: AnswerRequest, model: ServedModel, ignored: list[st
     effort = reasoning_variables(template, "high" if body.think == "max" else body.think)
     ignored += ["think"] * (not effort)
     return effort | {"enable_thinking": True}
+
+
+def _default_sampler(model: ServedModel) -> dict[str, Any]:
+    """Ollama's, unless the model has its own. Its users send none, and a small model rambles without one."""
+    own, plain = model.core.default_config, GenerationConfig()
+    return {} if any(getattr(own, name) != getattr(plain, name) for name in _OLLAMAS_SAMPLER) else _OLLAMAS_SAMPLER
 
 
 def _repetition_penalty(body: AnswerRequest, model: ServedModel, ignored: list[str]) -> float | None:
