@@ -92,7 +92,7 @@ def test_parse_gets_the_schema_whatever_the_model_wants(agent):
     agent.actor.learn("I would rather not.")
     response = agent.client.responses.parse(model="any", input="Wet?", text_format=Verdict, temperature=0)
     assert response.output_parsed == Verdict(wet="very")
-    assert respond(agent, "No.", text={"format": {"type": "json_object"}}).output_text == "{}"
+    assert respond(agent, "No.", text={"format": {"type": "json_object"}}, temperature=0).output_text == "{}"
 
 
 @pytest.mark.parametrize(("line", "kind"), [("One, two, three", "message"), ("<think>One, two, three", "reasoning")])
@@ -183,12 +183,17 @@ def test_pictures_from_the_user_from_a_tool_and_from_the_store(tmp_path):
         assert chat.choices[0].message.content == red.output_text != blue.output_text
 
         look = {"type": "function_call", "call_id": "a", "name": "look", "arguments": "{}"}
-        result = {"type": "function_call_output", "call_id": "a", "output": shown("blue")}
-        from_tool = ask([look, result], previous_response_id=red.id)
-        from_user = [look, result | {"output": ""}, {"role": "user", "content": shown("blue")}]
-        spelt_out = ask([{"role": "user", "content": shown("red")}, *red.output, *from_user])
-        assert from_tool.output_text == spelt_out.output_text
-        assert from_tool.usage.input_tokens == spelt_out.usage.input_tokens
+
+        def saw(color):
+            return [look, {"type": "function_call_output", "call_id": "a", "output": shown(color)}]
+
+        chained = ask(saw("blue"), previous_response_id=red.id)
+        spelt_out = ask([{"role": "user", "content": shown("red")}, *red.output, *saw("blue")])
+        assert (chained.output_text, chained.usage.input_tokens) == (
+            spelt_out.output_text,
+            spelt_out.usage.input_tokens,
+        )
+        assert chained.output_text != ask(saw("red"), previous_response_id=red.id).output_text
 
 
 def test_an_agents_tenth_turn_computes_only_its_new_tokens(tmp_path):

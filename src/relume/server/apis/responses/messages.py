@@ -24,8 +24,6 @@ def read_messages(items: Iterable[tuple[str, Item]], ignored: list[str]) -> list
     """Each item comes with its place in the request, for errors to name."""
     chat = _Chat()
     for place, item in items:
-        if not isinstance(item, ResultItem):
-            chat.show_tools_pictures()
         match item:
             case MessageItem():
                 chat.add_message(item, place)
@@ -35,7 +33,6 @@ def read_messages(items: Iterable[tuple[str, Item]], ignored: list[str]) -> list
                 chat.add_call(item)
             case ResultItem():
                 chat.add_result(item, place)
-    chat.show_tools_pictures()
     ignored += ["input[].content[].detail"] * chat.asks_for_detail
     return chat.messages
 
@@ -45,18 +42,15 @@ class _Chat:
         self.messages: list[Message] = []
         self.asks_for_detail = False  # whether a picture wants another size than the server's one
         self._called: dict[str, str] = {}  # the functions' names, by the ids of their calls
-        self._tools_pictures: list[dict[str, Any]] = []
 
     def add_message(self, item: MessageItem, place: str) -> None:
-        text, parts = self._read(item.content, f"{place}.content")
-        if any(part["type"] == "image" for part in parts):
-            if item.role != "user":
-                raise ApiError(f"{place} has a picture, which only a user's message or a tool may give", param=place)
-            self.messages.append({"role": "user", "content": parts})
-        elif item.role == "assistant":
-            _extend(self._answer(), "content", text)
+        content = self._read(item.content, f"{place}.content")
+        if not isinstance(content, str) and item.role != "user":
+            raise ApiError(f"{place} has a picture, which only a user's message or a tool may give", param=place)
+        if isinstance(content, str) and item.role == "assistant":
+            _extend(self._answer(), "content", content)
         else:
-            self.messages.append({"role": item.role, "content": text})
+            self.messages.append({"role": item.role, "content": content})
 
     def add_thought(self, item: ReasoningItem) -> None:
         if thought := "\n".join(part.text for part in item.content or item.summary):
@@ -70,15 +64,8 @@ class _Chat:
         if (name := self._called.get(item.call_id)) is None:
             message = f"{place} answers the call {brief(item.call_id)}, which does not come before it"
             raise ApiError(f"{message}; send the call too, or previous_response_id", param=f"{place}.call_id")
-        text, parts = self._read(item.output, f"{place}.output")
-        self.messages.append({"role": "tool", "tool_call_id": item.call_id, "name": name, "content": text})
-        self._tools_pictures += [part for part in parts if part["type"] == "image"]
-
-    def show_tools_pictures(self) -> None:
-        """Templates take pictures only from the user, so they follow the last of a turn's results."""
-        if self._tools_pictures:
-            self.messages.append({"role": "user", "content": self._tools_pictures})
-            self._tools_pictures = []
+        content = self._read(item.output, f"{place}.output")
+        self.messages.append({"role": "tool", "tool_call_id": item.call_id, "name": name, "content": content})
 
     def _answer(self, for_call: bool = False) -> Message:
         """The one under way. Its text ends it, unless it has calls: nothing may part those from their results."""
@@ -87,10 +74,10 @@ class _Chat:
             self.messages.append({"role": "assistant", "content": ""})
         return self.messages[-1]
 
-    def _read(self, content: Content, place: str) -> tuple[str, list[dict[str, Any]]]:
-        """Its text, and its parts if it has any."""
+    def _read(self, content: Content, place: str) -> str | list[dict[str, Any]]:
+        """Parts only if there is a picture. Others are paragraphs, which a template would run together."""
         if isinstance(content, str):
-            return content, []
+            return content
         parts: list[dict[str, Any]] = []
         for index, part in enumerate(content):
             if isinstance(part, PicturePart):
@@ -98,7 +85,7 @@ class _Chat:
                 parts.append({"type": "image", "image": read_data_url(part.image_url, f"{place}[{index}].image_url")})
             else:
                 parts.append({"type": "text", "text": part.text})
-        return "\n".join(part["text"] for part in parts if "text" in part), parts
+        return parts if any("image" in part for part in parts) else "\n".join(part["text"] for part in parts)
 
 
 def _extend(message: Message, key: str, text: str) -> None:
