@@ -22,6 +22,7 @@ from tests.server.apis.anthropic.support import (
     prompt_of,
 )
 from tests.support.server import HELLO
+from tests.support.templates import template
 from tests.support.tiny_tokenizer import CHAT_TEMPLATE
 
 OSLO = ("weather", {"city": "Oslo"})
@@ -148,6 +149,12 @@ def test_what_a_template_cannot_be_asked_for_is_named(server, tmp_path):
     with acting(tmp_path, "Effort: {{ reasoning_effort }}. " + CHAT_TEMPLATE) as other:
         assert ignored_in(other, **fields) == {"thinking", "thinking.budget_tokens"}
         assert prompt_of(other).startswith("Effort: high.")
+
+
+def test_gpt_oss_thinks_little_since_it_cannot_stop(tmp_path):
+    with acting(tmp_path, template("openai-gpt-oss-120b")) as server:
+        assert ignored_in(server, thinking={"type": "disabled"}) == {"thinking"}
+        assert "Reasoning: low" in prompt_of(server)
 
 
 def test_a_stream_pings_while_it_waits_and_ends_with_an_error_if_it_fails(server, monkeypatch):

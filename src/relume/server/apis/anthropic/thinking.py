@@ -3,6 +3,8 @@
 from base64 import b64encode
 from typing import Any
 
+from relume.answers.formats import thought_format_of
+from relume.answers.formats.harmony import HARMONY
 from relume.server.apis.anthropic.blocks import ThinkingBlock
 from relume.server.apis.anthropic.schemas import CountRequest
 from relume.server.cards import ModelCard
@@ -16,14 +18,17 @@ _EFFORTS = {"xhigh": "high", "max": "high"}  # templates know no more
 def thinking_variables(body: CountRequest, card: ModelCard, ignored: list[str]) -> dict[str, Any]:
     """As at Anthropic, a request that does not ask for thinking gets none. `ignored` is given what has no effect."""
     template, thinking, effort = card.chat_template, body.thinking, body.output_config.effort
+    effort, is_given = effort and _EFFORTS.get(effort, effort), "thinking" in body.model_fields_set
     unheeded: dict[str, object]
     if thinking.is_on:
-        variables = reasoning_variables(template, effort and _EFFORTS.get(effort, effort))
+        variables = reasoning_variables(template, effort)
         unheeded = {"thinking": "thinking" not in card.capabilities, "output_config.effort": effort and not variables}
         variables |= {"enable_thinking": True}
+    elif thought_format_of(template) is HARMONY:  # gpt-oss always thinks, and was never shown the effort "none"
+        variables, unheeded = reasoning_variables(template, effort or "low"), {"thinking": is_given}
     else:
         variables = reasoning_variables(template, "none")
-        unheeded = {"thinking": "thinking" in body.model_fields_set and not variables, "output_config.effort": effort}
+        unheeded = {"thinking": is_given and not variables, "output_config.effort": effort}
     unheeded["thinking.budget_tokens"] = thinking.budget_tokens is not None
     ignored += [name for name in unheeded if unheeded[name]]
     return variables
