@@ -48,7 +48,7 @@ class MessageWriter(ResponseWriter):
     def _read(self, outputs: Outputs) -> list[Block]:
         """A client that has not asked for thoughts takes the first block for the text."""
         self._last = output = outputs[0] if self._max_tokens else GenerationOutput(finish_reason=Reason.LENGTH)
-        parts = self._reader.read(output.text, final=bool(output.finish_reason))
+        parts = self._reader.read(output.text, bool(output.finish_reason), output.finish_reason == Reason.STOP)
         self._called |= bool(parts.calls)
         blocks = [{"type": "thinking", "thinking": parts.reasoning}] if parts.reasoning and self._wants_thoughts else []
         blocks += [{"type": "text", "text": parts.content}] if parts.content else []

@@ -74,8 +74,8 @@ class ReplyWriter(ResponseWriter):
             self._done_reason = "length"
         if self._context:
             self._context += output.generated_ids
-        final = bool(output.finish_reason)
-        parts = self._reader.read(output.text, final) if self._reader else Parts(content=output.text)
+        final, stopped = bool(output.finish_reason), output.finish_reason == Reason.STOP
+        parts = self._reader.read(output.text, final, stopped) if self._reader else Parts(content=output.text)
         return parts, self._logprobs(output)
 
     def _fields(self, parts: Parts, logprobs: list[Json]) -> Json:

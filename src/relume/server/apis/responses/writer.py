@@ -49,7 +49,9 @@ class Writer(ResponseWriter):
 
     def _read(self, outputs: Outputs) -> None:
         for output in outputs.values():
-            self._output.add(self._reader.read(output.text, final=bool(output.finish_reason)))
+            self._output.add(
+                self._reader.read(output.text, bool(output.finish_reason), output.finish_reason == Reason.STOP)
+            )
             self._cut_short = output.finish_reason == Reason.LENGTH
 
     def _finish(self, usage: Usage) -> Json:
