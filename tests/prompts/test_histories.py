@@ -171,3 +171,11 @@ def test_each_prompt_of_an_agents_turn_extends_the_last(name):
         assert prompt.startswith(earlier.removesuffix("<channel|>"))  # Gemma 4's prompt closes an empty thought
         assert texts_in(prompt.removeprefix(earlier))[-len(texts_in(added)) :] == texts_in(added)
     assert "developer\n" not in prompt
+
+
+@pytest.mark.parametrize("name", PUBLISHED)
+def test_tools_as_mcp_servers_define_them(name):
+    """Without a description, and with a choice that has a default."""
+    parameters = {"type": "object", "properties": {"depth": {"type": "integer", "enum": [1, 2], "default": 2}}}
+    tool = {"type": "function", "function": {"name": "look", "parameters": parameters}}
+    assert "depth" in prompt_for(template(name), [{"role": "user", "content": "Hi"}], [tool])

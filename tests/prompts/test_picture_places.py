@@ -7,6 +7,7 @@ from relume.models.towers.tower import Tiling
 from relume.prompts.picture_prompts import PicturePrompter
 from relume.prompts.prompter import Prompter
 from relume.types.chat_history import ChatHistory
+from relume.types.errors import ContextLengthError
 from tests.prompts.test_histories import TOOLS, round_of_calls
 from tests.support.server import make_tokenizer
 from tests.support.strict_templates import STRICT_TEMPLATES
@@ -17,6 +18,7 @@ TAGS = {"Qwen3.5-4B": "<|vision_start|><|image_pad|><|vision_end|>", "google-gem
 
 class OneTokenTower:
     placeholder, after_tag, mutual, grid_positions, config, cut = "<picture>", "", False, False, None, print
+    fewest_tokens = 1
 
     def __init__(self, tag):
         self.tag = tag
@@ -43,3 +45,10 @@ def test_pictures_in_a_question_and_in_results(tmp_path, name):
     before = [tokenizer.decode(prompt.tokens[: tile.start]) for tile in prompt.pictures.tiles]
     assert [text[-9:] for text in before] == ["(width 1)", "(width 2)", "(width 3)"]
     assert before[1].endswith("Before 2(width 2)")
+
+
+def test_pictures_that_cannot_shrink_to_fit_are_not_told_to(tmp_path):
+    tokenizer = make_tokenizer(tmp_path, control=["<picture>"])
+    pictures = PicturePrompter(tokenizer, OneTokenTower("<picture>"), None, context_length=2)
+    with pytest.raises(ContextLengthError, match=r"send fewer$"):
+        Prompter(tokenizer, lambda: pictures).encode_chat(ChatHistory([{"role": "user"} | illustrated(1)] * 3))

@@ -5,6 +5,7 @@ from typing import Any
 
 from relume.prompts.message_forms import in_common_form, in_form_of
 from relume.prompts.template_probes import shows_tools
+from relume.prompts.tool_forms import tools_for
 from relume.prompts.tools_as_text import with_tools_as_text
 from relume.prompts.unwritten_calls import with_calls_written
 from relume.types.chat_history import Message
@@ -22,7 +23,7 @@ def fit_to_template(
     chat = [in_common_form(message, template, tools_as_text) for message in messages]
     if tools_as_text:
         chat, tools = with_tools_as_text(chat, tools), []
-    chat = with_calls_written(chat, template)
+    chat, tools = with_calls_written(chat, template), tools_for(template, tools)
     if chat and not _is_one_question(chat):
         chat = _shown_whole(chat, template, tools, variables)
     return [in_form_of(template, message) for message in chat], tools

@@ -6,6 +6,7 @@ import struct
 import warnings
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import cached_property
 from hashlib import sha256
 from pathlib import Path
 from typing import Any, BinaryIO, Self
@@ -13,7 +14,7 @@ from typing import Any, BinaryIO, Self
 import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
 
-from relume.prompts.picture_files import SIGNATURE_BYTES, mender_for
+from relume.prompts.picture_files import SIGNATURE_BYTES, Jpeg, Png, mender_for
 from relume.types.errors import InputError
 from relume.types.settings import brief
 from relume.types.tensor import as_array
@@ -47,6 +48,41 @@ class Picture:
         return self
 
 
+class PictureFile:
+    """A file's bytes, which are mended once for all who look at them."""
+
+    def __init__(self, data: bytes) -> None:
+        self._data = data
+
+    @cached_property
+    def _stored(self) -> Jpeg | Png | None:
+        mender = mender_for(self._data[:SIGNATURE_BYTES])
+        return mender(self._data) if mender else None
+
+    def open(self) -> Image.Image:
+        """Reads only the header."""
+        try:
+            return Image.open(io.BytesIO(self._stored.mended if self._stored else self._data), formats=FORMATS)
+        except UnidentifiedImageError:
+            if self._stored:
+                raise ValueError("its header is cut off or damaged") from None
+            raise
+
+    def is_whole(self) -> bool:
+        return not self._stored or self._stored.is_whole()
+
+    def declared_size(self) -> tuple[int, int, int]:
+        """The width and height in its header, and how many more copies decoding makes. Zeros if it will be refused."""
+        try:
+            with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
+                image = self.open()
+        except Exception:  # Pillow has no common error, and decoding will name the cause
+            return 0, 0, 0
+        if image.width * image.height > MAX_PIXELS:
+            return 0, 0, 0
+        return image.width, image.height, 2 if image.mode == "RGB" and not image.has_transparency_data else 4
+
+
 class PictureReader:
     """Decodes the pictures of one request."""
 
@@ -70,6 +106,8 @@ class PictureReader:
 def _images(source: Any) -> Iterator[Image.Image]:
     if isinstance(source, Image.Image):
         yield _decode(source, "the picture")
+    elif isinstance(source, PictureFile):
+        yield _decode(source, "the picture's data")
     elif isinstance(source, bytes | bytearray | memoryview):
         yield _decode(io.BytesIO(source), "the picture's data")
     elif isinstance(source, str | os.PathLike):
@@ -113,17 +151,15 @@ def _decode(source: Any, name: str) -> Image.Image:
         raise InputError(f"{name} cannot be decoded ({error!s:.100}); save or download it again") from None
 
 
-def _open(file: BinaryIO, name: str) -> Image.Image:
-    start = file.read(SIGNATURE_BYTES)
-    if not (mender := mender_for(start)):
-        return Image.open(file if file.seekable() else io.BytesIO(start + file.read()), formats=FORMATS)
-    stored = mender(start + file.read())
-    try:
-        image = Image.open(io.BytesIO(stored.mended), formats=FORMATS)
-    except UnidentifiedImageError:
-        raise ValueError("its header is cut off or damaged") from None
+def _open(source: "BinaryIO | PictureFile", name: str) -> Image.Image:
+    if not isinstance(source, PictureFile):
+        start = source.read(SIGNATURE_BYTES)
+        if not mender_for(start) and source.seekable():  # it may be large, and no picture at all
+            return Image.open(source, formats=FORMATS)
+        source = PictureFile(start + source.read())
+    image = source.open()
     _check_size(*image.size, name)
-    if not stored.is_whole():
+    if not source.is_whole():
         raise ValueError("it ends before its last row")
     return image
 

@@ -91,9 +91,10 @@ class PicturePrompter:
     def _tilings(self, pictures: Sequence[Picture]) -> list[Tiling]:
         tilings = [self.tower.tiling(picture.image.size, self.most_tokens) for picture in pictures]
         if sum(tiling.tiles * tiling.grid[0] * tiling.grid[1] for tiling in tilings) > self.context_length:
+            could_fit = len(pictures) * self.tower.fewest_tokens < self.context_length
             raise ContextLengthError(
-                f"the pictures take more than the context's {self.context_length} tokens; "
-                "send fewer, or lower max_image_tokens (--max-image-tokens)"
+                f"the pictures take more than the context's {self.context_length} tokens; send fewer"
+                + ", or lower max_image_tokens (--max-image-tokens)" * could_fit
             )
         return tilings
 

@@ -71,6 +71,12 @@ def needs_arguments_as_text(template: str) -> bool:
     return bool(as_text) and not as_object
 
 
+@_remembered
+def thinks_only_if_asked(template: str) -> bool:
+    """Whether `enable_thinking` is off unless it is set, as in Gemma 4's."""
+    return try_rendering(template, [_QUESTION]) != try_rendering(template, [_QUESTION], None, {"enable_thinking": True})
+
+
 def mentions(template: str, word: str) -> bool:
     """Whether it has this role, or this type of part, as a string."""
     return f"'{word}'" in template or f'"{word}"' in template

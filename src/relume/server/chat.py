@@ -12,6 +12,7 @@ from relume.answers.grammars import chat_grammar
 from relume.answers.reader import Reader
 from relume.answers.tools import Schema, Tool, ToolUse
 from relume.prompts.prompt import Prompt
+from relume.prompts.template_probes import thinks_only_if_asked
 from relume.server import limits
 from relume.server.errors import ApiError
 from relume.server.generation import Generation, ResponseWriter
@@ -115,16 +116,16 @@ def encode_chat(
     messages = chat.get_messages()
     tools = limits.check_schema_size(chat.get_tools(), "tools")
     parts = [part for message in messages if isinstance(message["content"], list) for part in message["content"]]
-    if len(files := [part["image"] for part in parts if part["type"] == "image"]) > limits.PICTURES:
-        raise ApiError(f"the chat has {len(files)} pictures, but the limit is {limits.PICTURES}", param="messages")
+    if len(pictures := [part for part in parts if part["type"] == "image"]) > limits.PICTURES:
+        raise ApiError(f"the chat has {len(pictures)} pictures, but the limit is {limits.PICTURES}", param="messages")
     characters = limits.json_length([messages, chat.get_extra_context()], limits.TEXT_CHARACTERS)
     limits.check_text_length(characters, core.context_length, "messages")
-    preparation.expect_text(characters + tools, core.context_length if must_fit and not files else None)
-    pixels = expect_pictures(files, preparation) if files else 0
+    preparation.expect_text(characters + tools, core.context_length if must_fit and not pictures else None)
+    pixels = expect_pictures(pictures, preparation) if pictures else 0
     prompter = core.prompter if must_fit else replace(core.prompter, context_length=None)
     with limits.reporting_overflow("messages"):
         prompt = prompter.encode_chat(
-            chat,
+            chat.with_messages(messages) if pictures else chat,
             tools_as_text=form.own_tool_format is None,
             add_generation_prompt=add_generation_prompt,
             continue_final_message=continue_final_message,
@@ -142,6 +143,8 @@ def reasoning_variables(template: str, effort: str | None) -> dict[str, Any]:
         return {"reasoning_effort": effort}
     if effort == "none" and ("enable_thinking" in template or not thought_format_of(template)):
         return {"enable_thinking": False}
+    if "enable_thinking" in template and thinks_only_if_asked(template):
+        return {"enable_thinking": True}
     return {}
 
 

@@ -1,9 +1,7 @@
 """The memory that a request's pictures take, while they are decoded and while they wait."""
 
-import io
-import warnings
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from relume.engine.pictures import Pictures
 from relume.server.preparation import Preparation
@@ -15,12 +13,18 @@ _PIXEL_BYTES = 4  # as Pillow keeps RGB
 _SCALED_LATE_PIXELS = 2**22  # pictures up to this size wait as they are, since a cache may spare their scaling
 
 
-def expect_pictures(files: Sequence[bytes], preparation: Preparation) -> int:
-    """Before they are decoded. Returns their pixels."""
-    sizes = [_declared_size(file) for file in files]
+def expect_pictures(parts: Sequence[dict[str, Any]], preparation: Preparation) -> int:
+    """Before they are decoded. Returns their pixels. Each image part's bytes are replaced by their mended file."""
+    from relume.prompts.picture import PictureFile
+
+    mended = 2 * sum(len(part["image"]) for part in parts)
+    preparation.expect("pictures", mended)
+    for part in parts:
+        part["image"] = PictureFile(part["image"])
+    sizes = [part["image"].declared_size() for part in parts]
     pixels = [width * height for width, height, _ in sizes]
     copies = max(width * height * copies for width, height, copies in sizes)  # they are decoded one by one
-    preparation.expect("pictures", _PIXEL_BYTES * (sum(pixels) + copies), 3e-8 * sum(pixels))
+    preparation.expect("pictures", _PIXEL_BYTES * (sum(pixels) + copies) + mended, 3e-8 * sum(pixels))
     return sum(pixels)
 
 
@@ -43,22 +47,3 @@ class _Scaled:
 
     def __call__(self) -> "Image":
         return self._image
-
-
-def _declared_size(file: bytes) -> tuple[int, int, int]:
-    """The width and height in its header, and how many more copies decoding makes. Zeros if it will be refused."""
-    from PIL import Image
-
-    from relume.prompts.picture import FORMATS, MAX_PIXELS
-    from relume.prompts.picture_files import SIGNATURE_BYTES, mender_for
-
-    try:
-        if mender := mender_for(file[:SIGNATURE_BYTES]):
-            file = mender(file).mended
-        with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
-            image = Image.open(io.BytesIO(file), formats=FORMATS)
-    except Exception:  # Pillow has no common error, and decoding will name the cause
-        return 0, 0, 0
-    if image.width * image.height > MAX_PIXELS:
-        return 0, 0, 0
-    return image.width, image.height, 2 if image.mode == "RGB" and not image.has_transparency_data else 4

@@ -82,7 +82,8 @@ def from_hf(settings: Metadata, images: Metadata, weights: Weights) -> TowerConf
     merge = settings.count("scale_factor", MAX_MERGE, 2)
     tile = read_tile_size(vision, config, merge)
     images.refuse("do_image_splitting", unless=True)
-    images.section("max_image_size").refuse("longest_edge", unless=tile)
+    if (tiles := images.section("max_image_size")).count("longest_edge", MAX_SIDE, tile) != tile:
+        raise tiles.invalid("longest_edge", f"the tower's image_size, {tile}")
     longest = images.section("size").count("longest_edge", MAX_SIDE, 4 * tile)
     config = replace(config, tile_size=tile, merge=merge, scaled_side=longest)
     return _take(config, take, "connector.modality_projection.proj")

@@ -39,3 +39,28 @@ def test_two_calls_their_results_and_an_empty_answer(tmp_path, name):
         assert take_turn("Wet.").content == "Wet."
         prompt = tokenizer.decode(server.actor.prompt)
     assert all(text in prompt for text in ("Be brief.", "Bern", "Rome", "Rain", "Fog", "It is late.", "Well?"))
+
+
+def test_a_thought_as_reasoning_and_a_call_with_only_a_name(tmp_path):
+    """As clients send back what vLLM, OpenRouter and Ollama gave them."""
+    source = template("JSON calls").replace("{{ m.content }}", "{{ m.reasoning_content }}{{ m.content }}")
+    calls = [{"function": {"name": "time"}}, {"function": {"name": "time", "arguments": {"zone": None}}}]
+    past = {"role": "assistant", "reasoning": "Hm.", "tool_calls": calls}
+    with scripted(make_tokenizer(tmp_path, source)) as server:
+        server.chat([*HELLO, past, {"role": "tool", "content": "Noon"}], tools=TOOLS, max_tokens=1)
+        prompt = server.core.tokenizer.decode(server.actor.prompt)
+    assert 'Hm.<tool_call>\n{"name": "time", "arguments": {}}' in prompt
+    assert '{"zone": null}' in prompt
+
+
+def test_an_effort_turns_on_thinking_that_is_off_by_default(tmp_path):
+    source = "{{ 'Think. ' if enable_thinking }}" + template("ChatML")
+    with scripted(make_tokenizer(tmp_path, source)) as server:
+
+        def thinks(**fields):
+            server.actor.learn("")
+            server.chat(max_tokens=1, extra_body=fields)
+            return server.core.tokenizer.decode(server.actor.prompt).startswith("Think.")
+
+        assert [thinks(), thinks(reasoning_effort="none"), thinks(reasoning_effort="low")] == [False, False, True]
+        assert not thinks(reasoning_effort="low", chat_template_kwargs={"enable_thinking": False})

@@ -32,6 +32,8 @@ def chat_generation(body: ChatRequest, preparation: Preparation) -> Generation:
     model = begin(body, preparation)
     tokenizer = model.core.tokenizer
     effort = reasoning_variables(tokenizer.chat_template, body.reasoning_effort)
+    if effort.get("enable_thinking") and "enable_thinking" in body.chat_template_kwargs:
+        effort = {}  # some clients send an effort whatever their user has set
     ignored += ["reasoning_effort"] * bool(body.reasoning_effort and not effort)
     chat = read_chat(body.messages, body.tools if use.tools else [], body.chat_template_kwargs | effort)
     task = ChatTask(chat, sampling, use, schema, body.grammar, body.continue_final_message, body.add_generation_prompt)

@@ -63,7 +63,8 @@ class _InfillWriter(ResponseWriter):
         return output.text if self._sends_text else ""
 
     def _summary(self, text: str, usage: Usage) -> dict[str, Any]:
-        timings = _timings("prompt", usage.prompt_tokens - usage.cached_tokens, usage.prompt_seconds)
+        timings: dict[str, float] = {"cache_n": usage.cached_tokens}
+        timings |= _timings("prompt", usage.prompt_tokens - usage.cached_tokens, usage.prompt_seconds)
         timings |= _timings("predicted", usage.generated_tokens, usage.answer_seconds)
         summary = _counts(usage) | {
             "index": 0,
@@ -73,9 +74,9 @@ class _InfillWriter(ResponseWriter):
             "model": self._model,
             "truncated": False,
             "tokens_cached": usage.prompt_tokens + usage.generated_tokens - 1,  # now, as editors show it
-            "timings": {"cache_n": usage.cached_tokens} | timings,
+            "timings": timings,
         }
-        by_path = summary | {f"timings/{name}": value for name, value in summary["timings"].items()}
+        by_path = summary | {f"timings/{name}": value for name, value in timings.items()}
         return {path: by_path[path] for path in self._fields if path in by_path} if self._fields else summary
 
 

@@ -44,7 +44,7 @@ def _message(message: ChatMessage, param: str) -> Message:
     if message.tool_calls:
         if message.role != "assistant":
             raise ApiError(f"{param} has tool_calls, which only an assistant's message may", param=param)
-        plain["tool_calls"] = [call.model_dump() for call in message.tool_calls]
+        plain["tool_calls"] = [call.model_dump(exclude_none=True) for call in message.tool_calls]
     return plain
 
 

@@ -149,12 +149,12 @@ class Part(Body):
 class CalledFunction(Body):
     _harmless = frozenset({"parsed_arguments"})
     name: str
-    arguments: Annotated[Text | Annotated[dict[str, Any], OBJECT], one_of("a string or an object")]
+    arguments: Annotated[Text | Annotated[dict[str, Any], OBJECT], one_of("a string or an object")] = ""
 
 
 class PastCall(Body):
     _harmless = frozenset({"index"})
-    id: str
+    id: str | None = None
     type: Literal["function"] = "function"
     function: CalledFunction
 
@@ -170,7 +170,7 @@ class ChatMessage(Body):
     content: Annotated[Text | Parts, one_of("a string or a list of parts")] = ""
     name: str | None = None
     refusal: str | None = None
-    reasoning_content: str | None = None
+    reasoning_content: str | None = Field(None, validation_alias=AliasChoices("reasoning_content", "reasoning"))
     tool_calls: Annotated[list[PastCall], Field(fail_fast=True)] = []
     tool_call_id: str | None = None
 
