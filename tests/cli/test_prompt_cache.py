@@ -8,9 +8,12 @@ import sys
 
 import pytest
 
+from relume.runtime.core import Core
+from relume.runtime.properties import read_properties
 from tests.support.accelerators import DEVICE
 from tests.support.loading import entry_folders, flip_byte
 from tests.support.prompt_cache import ask_once, block_files, prompt_of
+from tests.support.server import hosting, serving
 
 pytestmark = pytest.mark.skipif(DEVICE != "CPU", reason="only the CPU back end is exact")
 
@@ -61,6 +64,18 @@ def test_sigterm_waits_for_the_writer(tiny_llama, private_cache_dir):
         process.stdin.close()
         assert process.wait(60) in (-signal.SIGTERM, 0)  # the answer was complete
     assert len(block_files(private_cache_dir)) >= 8
+
+
+def test_a_servers_usage_counts_what_the_last_one_left(tiny_llama, tmp_path):
+    request = {"prompt": prompt_of(330), "max_tokens": 5, "temperature": 0, "logprobs": 2}
+    with serving(tiny_llama, "--cache-dir", tmp_path) as server:
+        cold = server.complete(**request)
+    with hosting(
+        Core.load(tiny_llama, read_properties((), (), {"cache_dir": tmp_path, "prompt_cache": True}))
+    ) as server:
+        alone, warm = server.complete(**request, extra_body={"cache_prompt": False}), server.complete(**request)
+    assert [each.usage.prompt_tokens_details.cached_tokens for each in (cold, alone, warm)] == [0, 0, 320]
+    assert warm.choices == cold.choices
 
 
 def test_list_shows_them_by_model(relume_command, cache):

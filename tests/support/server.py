@@ -96,8 +96,8 @@ class Server:
 def serving(model, *flags, api_key=None, env=None):
     """`relume serve` in a process of its own."""
     with tempfile.TemporaryDirectory() as folder, (log := Path(folder, "log")).open("w") as errors:
-        command = [sys.executable, "-m", "relume", "serve", model, "--port", "0", "--threads", "1", *flags]
-        command += ["--cache-dir", Path(folder, "cache"), *(["--api-key", api_key] if api_key else [])]
+        command = [sys.executable, "-m", "relume", "serve", model, "--port", "0", "--threads", "1"]
+        command += ["--cache-dir", Path(folder, "cache"), *flags, *(["--api-key", api_key] if api_key else [])]
         process = subprocess.Popen(command, stderr=errors, env=env)
 
         def ready():
