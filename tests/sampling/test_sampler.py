@@ -95,6 +95,9 @@ def test_ties_go_to_the_lowest_id():
     [
         ([4, 3, 1], {"repetition_penalty": 2.0}, [1, 0, 0, 0]),  # the prompt counts, and each token once
         ([-1, -1.5, -9], {"repetition_penalty": 2.0}, [1, 0, 0, 0]),
+        ([4, 3, 1], {"repetition_penalty": 2.0, "repetition_window": 1}, [1, 0, 1, 0]),
+        ([4, 3, 1], {"repetition_penalty": 2.0, "repetition_window": 2}, [1, 0, 0, 1]),
+        ([4, 3, 1], {"repetition_penalty": 2.0, "repetition_window": 0}, [0, 0, 0, 0]),
         ([-1, -1.5, -9], {"presence_penalty": 1.0}, [0, 1, 0, 0]),  # the prompt does not count
         ([-1, -2.5, -9], {"frequency_penalty": 1.0}, [0, 0, 1, 0]),
         ([4, 3, 1], {"logit_bias": {2: 2.5, 0: -math.inf}}, [2, 2, 2, 2]),

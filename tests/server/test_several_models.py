@@ -130,6 +130,14 @@ def test_a_busy_model_stays_if_the_client_that_needed_its_room_leaves(tokenizer)
         assert first.result() == "a" and troupe.loads == ["a"]
 
 
+def test_a_lone_model_that_a_client_unloads_comes_back(tiny_llama):
+    with serving(tiny_llama) as server:
+        before = say(server, "any")
+        assert server.call("/api/generate", {"model": "any", "keep_alive": 0})[0] == 200
+        until(lambda: not loaded(server))
+        assert server.call("/health")[0] == 200 and say(server, "any") == before
+
+
 def test_a_slow_load_holds_up_no_other_model_and_times_nobody_out(tokenizer, monkeypatch):
     with troupe_server(tokenizer, room=2) as (server, troupe):
         assert say(server, "a") == "a"

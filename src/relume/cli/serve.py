@@ -2,6 +2,7 @@
 
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -130,9 +131,10 @@ def _list(places: "list[Place]", properties: "Properties", options: ModelOptions
     from relume.server.listing import lone_model, several_models
 
     if len(places) == 1:
-        core = Core.load(places[0].model, properties)
+        load = partial(Core.load, places[0].model, properties)
+        core = load()
         options.report(core.load_report)
-        return [lone_model(core, places[0].model, properties)]
+        return [lone_model(core, places[0].model, properties, load)]
     listed = several_models(places, properties)
     for each in listed:
         note(each.card.name + ", which also answers to any other name" * each.is_default)

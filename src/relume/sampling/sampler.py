@@ -1,7 +1,7 @@
 """Greedy decoding and sampling."""
 
 import math
-from collections import Counter
+from collections import Counter, deque
 
 import numpy as np
 
@@ -11,13 +11,29 @@ from relume.sampling.draw import draw, safe_temperature, uniform
 from relume.sampling.logits import Logits, best_token, likeliest, log_softmax
 
 
+class _Window:
+    """The last tokens of a sequence, and how often each is among them."""
+
+    def __init__(self, prompt: list[int], size: int) -> None:
+        self._tokens, self._size = deque(prompt[max(0, len(prompt) - size) :]), size
+        self.counts = Counter(self._tokens)
+
+    def add(self, token: int) -> None:
+        self._tokens.append(token)
+        self.counts[token] += 1
+        if len(self._tokens) > self._size:
+            self.counts[oldest := self._tokens.popleft()] -= 1
+            if not self.counts[oldest]:
+                del self.counts[oldest]
+
+
 class Sampler:
     """Extends one answer. `index` tells the samples of a request apart."""
 
     def __init__(self, answer: Answer, index: int) -> None:
         self.answer, self.index = answer, index
         self._config = config = answer.rules.config
-        self._seen = set(answer.rules.prompt) if config.repetition_penalty != 1 else None
+        self._seen = _Window(answer.rules.prompt, config.repetition_window) if config.repetition_penalty != 1 else None
         self._counts = Counter[int]() if config.presence_penalty or config.frequency_penalty else None
 
     def plain_draw(self, ahead: int) -> Draw | None:
@@ -69,8 +85,8 @@ class Sampler:
 
     def _penalise(self, row: Logits) -> None:
         config = self._config
-        if self._seen:
-            ids = np.fromiter(self._seen, np.intp, len(self._seen))
+        if self._seen is not None:
+            ids = np.fromiter(self._seen.counts, np.intp, len(self._seen.counts))
             logits = row[ids]
             row[ids] = np.where(logits >= 0, logits / config.repetition_penalty, logits * config.repetition_penalty)
         if self._counts:

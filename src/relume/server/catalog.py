@@ -39,6 +39,7 @@ class _Entry:
     users: set[Exchange] = field(default_factory=set)
     waiting: set[Exchange] = field(default_factory=set)  # they all become users at the moment it is loaded
     last_used: float = 0.0
+    dismissed: bool = False  # it leaves when its users have, unless another comes
 
 
 class Catalog:
@@ -76,6 +77,7 @@ class Catalog:
         entry = self._find(name, exact=False)
         exchange.leases.callback(partial(self._leave, entry, exchange))
         with self._changed:
+            entry.dismissed = False
             if entry.model and entry is not self._leaving:
                 entry.users.add(exchange)
             else:
@@ -89,6 +91,13 @@ class Catalog:
                 message = f"{entry.listed.card.name} could not be loaded; the server's log has the cause"
                 raise ApiError(message, 500, "model", "model_not_loaded")
             return entry.model
+
+    def dismiss(self, name: str) -> None:
+        """Unload a model as soon as it is idle."""
+        entry = self._find(name, exact=False)
+        with self._changed:
+            entry.dismissed = entry.model is not None
+            self._changed.notify_all()
 
     def is_ready(self, name: str) -> bool:
         """Whether `lease` would have no need to wait, just now."""
@@ -140,6 +149,9 @@ class Catalog:
         """A load or an unload, which is done without the lock. None if there is nothing to do yet."""
         while self._wanted and (self._wanted[0].model or not self._wanted[0].waiting):
             self._let_in(self._wanted.popleft())  # its clients have gone, or it did not have to leave after all
+        for entry in self._entries.values():
+            if entry.dismissed and not entry.users:
+                return self._take_out(entry)
         if not self._wanted:
             self._leaving = None
             return None
@@ -150,9 +162,12 @@ class Catalog:
         if not (idle := [entry for entry in loaded if not entry.users]):
             self._leaving = self._leaving or min(loaded, key=lambda entry: entry.last_used)
             return None
-        victim, self._leaving = min(idle, key=lambda entry: entry.last_used), None
-        model, victim.model = victim.model, None
-        return partial(_unload, model) if model else None
+        return self._take_out(min(idle, key=lambda entry: entry.last_used))
+
+    def _take_out(self, entry: _Entry) -> Callable[[], None]:
+        model, entry.model, entry.dismissed, self._leaving = entry.model, None, False, None
+        assert model
+        return partial(_unload, model)
 
     def _try_to_load(self, entry: _Entry) -> None:
         try:
@@ -177,7 +192,7 @@ class Catalog:
 
 
 def _unload(model: ServedModel) -> None:
-    logger.info("Unloading %s, to make room for another model", model.card.name)
+    logger.info("Unloading %s", model.card.name)
     model.close()
     gc.collect()
 

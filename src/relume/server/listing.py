@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -49,10 +49,11 @@ def find_places(given: Sequence[str]) -> list[Place]:
     return places
 
 
-def lone_model(core: Core, model: Model, properties: Properties) -> Listed:
-    """One that is loaded already, and answers to any name."""
+def lone_model(core: Core, model: Model, properties: Properties, reload: Callable[[], Core]) -> Listed:
+    """One that is loaded already, and answers to any name. `reload` serves after a client has had it unloaded."""
     card = read_card(resolve(model, download=False), properties, core.tokenizer)
-    return Listed(replace(card, name=core.name), lambda: core, is_default=True)
+    unused = [core]
+    return Listed(replace(card, name=core.name), lambda: unused.pop() if unused else reload(), is_default=True)
 
 
 def several_models(places: Sequence[Place], properties: Properties) -> list[Listed]:

@@ -10,6 +10,7 @@ from relume.server.errors import ApiError
 from relume.server.fields import NO_LIMIT
 from relume.text.tokenizer import Tokenizer
 from relume.types.generation_config import GenerationConfig
+from relume.types.settings import MAX
 from relume.types.structured_output import StructuredOutputConfig
 
 SAMPLER_FIELDS = (
@@ -34,6 +35,7 @@ class Sampling:
     repetition_penalty: float | None = None
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
+    repetition_window: int = NO_LIMIT
     seed: int | None = None
     max_tokens: int | None = None  # None and NO_LIMIT are the rest of the context
     min_tokens: int = 0
@@ -51,6 +53,7 @@ class Sampling:
             raise ApiError(f"min_tokens must be at most max_tokens ({max_tokens})", param="min_tokens")
         config = GenerationConfig(
             **self._sampler(core.default_config),
+            repetition_window=MAX if self.repetition_window == NO_LIMIT else self.repetition_window,
             max_new_tokens=max_tokens,
             min_new_tokens=self.min_tokens,
             ignore_eos=self.ignore_eos,

@@ -77,6 +77,7 @@ class GenerationConfig(Settings):
     apply_chat_template: bool = True
 
     repetition_penalty: float = 1.0
+    repetition_window: int = MAX  # the last tokens of prompt and output that repetition_penalty acts on
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     logit_bias: dict[int, float] = {}  # noqa: RUF012

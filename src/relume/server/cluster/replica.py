@@ -29,7 +29,7 @@ class Forwarded:
 
 class Replica:
     def __init__(self, replicas: Replicas, max_queue: int, queue_bytes: int) -> None:
-        model = lone_model(replicas.load(), replicas.model, replicas.properties)
+        model = lone_model(replicas.load(), replicas.model, replicas.properties, replicas.load)
         self._service = Service([model], None, max_queue, queue_bytes)
         share_the_gil()
         _stay_on_loopback()

@@ -98,7 +98,8 @@ def test_curl_gets_json_lines_by_default(stage):
         ({"seed": 6}, {}),
         ({"presence_penalty": -2}, {}),
         ({"frequency_penalty": -2}, {}),
-        ({"repeat_penalty": 0.1}, {}),
+        ({"repeat_penalty": 0.1}, {"repeat_penalty": 0.1, "repeat_last_n": 64}),
+        ({"repeat_penalty": 0.1, "repeat_last_n": 2}, {}),
         ({"repeat_penalty": 0.1, "repeat_last_n": 0}, {"seed": 5}),
     ],
 )
@@ -108,7 +109,7 @@ def test_options_mean_what_openais_fields_do(server, options, fields):
 
     said = client_of(server).chat("any", HELLO, options={"seed": 5, "num_predict": 24} | options).message.content
     assert said == openai(**fields or options)
-    assert (said == openai()) == ("repeat_last_n" in options)
+    assert (said == openai()) == (options.get("repeat_last_n") == 0)
 
 
 def test_a_models_own_sampler_comes_before_ollamas(tmp_path):
@@ -141,7 +142,7 @@ def test_log_probabilities_are_openais(server):
 
 
 def test_what_has_no_effect_is_named(stage):
-    options = {"num_ctx": 2048, "num_gpu": 1, "num_thread": 2, "num_keep": 4, "repeat_last_n": 64, "mirostat": 0}
+    options = {"num_ctx": 2048, "num_gpu": 1, "num_thread": 2, "num_keep": 4, "mirostat": 0}
     body = {
         "prompt": "Why?",
         "options": options,
@@ -161,7 +162,6 @@ def test_what_has_no_effect_is_named(stage):
         ({"options": {"mirostat": 2}}, "options.mirostat is not supported"),
         ({"options": {"typical_p": 0.7}}, "options.typical_p is not supported"),
         ({"options": {"temprature": 1}}, "did you mean temperature"),
-        ({"options": {"repeat_penalty": 1.1, "repeat_last_n": 64}}, "repeat_last_n must be -1 or 0"),
         ({"options": {"num_predict": 0}}, "options.num_predict: Input should be at least 1"),
         ({"options": {"top_k": 1.5}}, "options.top_k"),
         ({"format": "yaml"}, "format: "),

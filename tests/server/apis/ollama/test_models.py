@@ -13,7 +13,7 @@ from relume.server.app import Service
 from relume.server.cards import ModelCard
 from relume.server.catalog import Listed
 from tests.support.ollama_client import client_of
-from tests.support.server import HELLO, Actor, core_of, make_tokenizer, running
+from tests.support.server import HELLO, Actor, core_of, make_tokenizer, running, until
 
 
 @contextmanager
@@ -56,8 +56,9 @@ def test_models_are_shown_unloaded_and_chosen_by_name(tmp_path):
         for ask in (client.show, client.generate, lambda name: client.chat(name, HELLO)):
             with pytest.raises(ollama.ResponseError, match=r"not found; this server has a, a.gguf, b:1b.*404"):
                 ask("b:7b")
-        with pytest.raises(ollama.ResponseError, match="stays loaded"):
-            client.chat("a", keep_alive="0s")
+        assert client.chat("a", keep_alive="0s").done_reason == "unload"
+        until(lambda: [each.model for each in client.ps().models] == ["a.gguf:latest", "b:1b"])
+        assert client.chat("a", HELLO).message.content == "a"
 
 
 def test_streams_stay_alive_while_their_model_loads(tmp_path, monkeypatch):

@@ -37,7 +37,7 @@ def ignored(server, path, body):
             "messages[].content[].v",
         ),
         ({"tools": [{"type": "function", "function": {"name": "f", "type": "function"}}]}, "tools[].function.type"),
-        ({"mirostat": 0, "mirostat_tau": 5, "typical_p": 1.0, "repeat_last_n": 64}, "mirostat_tau, repeat_last_n"),
+        ({"mirostat": 0, "mirostat_tau": 5, "typical_p": 1.0}, "mirostat_tau"),
         ({"reasoning_effort": "high"}, "reasoning_effort"),
         ({"a\r\nSet-Cookie: é\x1b": 1}, "a%0D%0ASet-Cookie%3A%20%C3%A9%1B"),
     ],

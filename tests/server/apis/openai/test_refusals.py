@@ -60,7 +60,6 @@ BAD_CHATS = [
     ({"functions": [{"name": "f"}]}, "functions", "not supported"),
     ({"mirostat": 2}, "mirostat", "not supported"),
     ({"continue_final_message": True, "add_generation_prompt": True}, "add_generation_prompt", "give one"),
-    ({"repeat_penalty": 1.1, "repeat_last_n": 64}, "repeat_last_n", "whole context"),
     ({"repeat_penalty": 1.1, "repetition_penalty": 1.2}, "repetition_penalty", "differ"),
     ({"repeat_penalty": "high"}, "repeat_penalty", "number"),
     ({"temprature": 0}, "temprature", "did you mean temperature?"),

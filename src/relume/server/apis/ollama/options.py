@@ -7,7 +7,6 @@ from relume.server.apis.ollama.schemas import AnswerRequest
 from relume.server.cards import ModelCard
 from relume.server.chat import reasoning_variables
 from relume.server.errors import ApiError
-from relume.server.fields import NO_LIMIT
 from relume.server.limits import check_schema_size
 from relume.server.sampling import Sampling
 from relume.server.served import ServedModel
@@ -25,7 +24,8 @@ def read_sampling(body: AnswerRequest, model: ServedModel, ignored: list[str]) -
     given = options.model_dump(include={*_OLLAMAS_SAMPLER, "min_p", "seed", "stop"}, exclude_none=True)
     return Sampling(
         **_default_sampler(model) | given,
-        repetition_penalty=_repetition_penalty(body, model, ignored),
+        repetition_penalty=options.repeat_penalty,
+        repetition_window=options.repeat_last_n,
         presence_penalty=options.presence_penalty,
         frequency_penalty=options.frequency_penalty,
         max_tokens=options.num_predict,
@@ -65,15 +65,3 @@ def _default_sampler(model: ServedModel) -> dict[str, Any]:
     """Ollama's, unless the model has its own. Its users send none, and a small model rambles without one."""
     own, plain = model.core.default_config, GenerationConfig()
     return {} if any(getattr(own, name) != getattr(plain, name) for name in _OLLAMAS_SAMPLER) else _OLLAMAS_SAMPLER
-
-
-def _repetition_penalty(body: AnswerRequest, model: ServedModel, ignored: list[str]) -> float | None:
-    penalty, window = body.options.repeat_penalty, body.options.repeat_last_n
-    if window == 0:
-        return 1
-    if window != NO_LIMIT and window < model.core.context_length:
-        if (penalty or model.core.default_config.repetition_penalty) != 1:
-            message = "options.repeat_last_n must be -1 or 0: the penalty covers the whole context, or is off"
-            raise ApiError(message, param="options.repeat_last_n")
-        ignored.append("options.repeat_last_n")
-    return penalty

@@ -69,7 +69,7 @@ class Options(Body):
     top_k: TopK | None = None
     min_p: MinP | None = None
     repeat_penalty: RepetitionPenalty | None = None
-    repeat_last_n: TokenLimit = NO_LIMIT
+    repeat_last_n: TokenLimit = 64
     presence_penalty: Penalty | None = None
     frequency_penalty: Penalty | None = None
     seed: Seed | None = None

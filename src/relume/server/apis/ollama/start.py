@@ -8,7 +8,6 @@ from relume.server.apis.ollama.models import untagged
 from relume.server.apis.ollama.options import answer_schema, check_thinking, read_sampling
 from relume.server.apis.ollama.schemas import AnswerRequest
 from relume.server.catalog import Catalog
-from relume.server.errors import ApiError
 from relume.server.preparation import Preparation
 from relume.server.sampling import Sampling
 from relume.server.served import ServedModel
@@ -36,8 +35,7 @@ def load_or_unload(catalog: Catalog, body: AnswerRequest, preparation: Preparati
     """What a request without a prompt asks for. Returns its `done_reason`."""
     card = catalog.card(untagged(body.model))
     if body.keep_alive is False:
-        if card.name in catalog.loaded:
-            raise ApiError(f"{card.name} stays loaded: Relume unloads a model only to make room for another", 501)
+        catalog.dismiss(card.name)
         return "unload"
     preparation.exchange.ignored += ["keep_alive"] * (body.keep_alive is not None)
     preparation.model(card.name)

@@ -4,7 +4,6 @@ from relume.answers.grammars import schema_grammar
 from relume.answers.tools import Schema
 from relume.server.apis.openai.schemas import GenerationRequest
 from relume.server.errors import ApiError
-from relume.server.fields import NO_LIMIT
 from relume.server.limits import check_schema_size
 from relume.server.preparation import Preparation
 from relume.server.sampling import SAMPLER_FIELDS, Sampling
@@ -14,18 +13,13 @@ from relume.server.served import ServedModel
 def begin(body: GenerationRequest, preparation: Preparation) -> ServedModel:
     """From here on a stream may have to send its headers."""
     preparation.exchange.streaming = body.stream
-    model = preparation.model(body.model)
-    if body.repeat_last_n != NO_LIMIT:
-        if (body.repetition_penalty or model.core.default_config.repetition_penalty) != 1:
-            message = "repeat_last_n is not supported: the penalty covers the whole context; give -1, or leave it out"
-            raise ApiError(message, param="repeat_last_n", code="unsupported_parameter")
-        preparation.exchange.ignored.append("repeat_last_n")
-    return model
+    return preparation.model(body.model)
 
 
 def read_sampling(body: GenerationRequest, max_tokens: int | None, top_logprobs: int | None) -> Sampling:
     return Sampling(
         **{name: getattr(body, name) for name in SAMPLER_FIELDS},
+        repetition_window=body.repeat_last_n,
         seed=body.seed,
         max_tokens=max_tokens,
         min_tokens=body.min_tokens,
