@@ -2,6 +2,8 @@
 
 import pytest
 
+from relume.engine import mask_pace
+from relume.engine.jobs.job import Job
 from relume.types.statuses import GenerationStatus as Status
 from tests.support.fake_engine import STATE, FakeModel, add, fake_engine, fake_pictures, finish, generate
 
@@ -131,6 +133,46 @@ def test_short_requests_pass_one_that_was_preempted_for_an_older_one():
     assert not older.done
     finish(engine)
     assert preempted.status == Status.FINISHED
+
+
+@pytest.fixture
+def mask_seconds(monkeypatch):
+    """What each request's grammar takes for a token. The model takes no time, so masks get 10 ms a step."""
+    seconds = {}
+    monkeypatch.setattr(mask_pace, "perf_counter", lambda: 0.0)
+    monkeypatch.setattr(Job, "mask_seconds", property(lambda job: seconds.get(job.request, 0.0)))
+    return seconds
+
+
+@pytest.mark.parametrize(
+    ("callers", "samples", "seconds", "tokens"),
+    [(1, 1, 0.001, 40), (1, 1, 0.025, 16), (1, 8, 0.02, 20), (4, 1, 0.02, 20)],
+)
+def test_slow_grammars_share_a_part_of_each_step(mask_seconds, callers, samples, seconds, tokens):
+    engine = engine_of()
+    slow = [add(engine, [1], **SAMPLES | {"num_return_sequences": samples}) for _ in range(callers)]
+    stream = add(engine, [7, 8], max_new_tokens=100)
+    engine.step()
+    mask_seconds.update(dict.fromkeys(slow, seconds))
+    for _ in range(40):
+        engine.step()
+    assert stream.stats.generated_tokens == 41
+    assert 0 <= sum(each.stats.generated_tokens - samples for each in slow) - tokens <= callers  # one may be ahead
+
+
+@pytest.mark.parametrize("callers", [1, 3])
+def test_slow_grammars_do_not_hold_back_for_their_like(mask_seconds, callers):
+    engine = engine_of()
+    mask_seconds.update({add(engine, [1], max_new_tokens=10): 0.025 for _ in range(callers)})
+    assert finish(engine) == 10
+
+
+def test_a_slow_grammar_goes_on_while_the_others_wait_for_blocks(mask_seconds):
+    engine = engine_of(FakeModel(context=4096), num_kv_blocks=12)
+    slow, other = add(engine, [1], max_new_tokens=40), add(engine, [7, 8], max_new_tokens=45)
+    mask_seconds[slow] = 0.1
+    finish(engine)
+    assert other.stats.preemptions and slow.status == other.status == Status.FINISHED
 
 
 def test_one_picture_does_not_wait_for_many():

@@ -11,6 +11,7 @@ from relume.backends.ops import LONGEST_NGRAM
 from relume.engine.cache.manager import CacheManager
 from relume.engine.callers import Caller, Callers, share_evenly
 from relume.engine.jobs.job import Job
+from relume.engine.mask_pace import MaskPace
 from relume.engine.pictures import Tile
 from relume.engine.replay import Chunk
 from relume.engine.runner import STEP_TOKENS
@@ -79,6 +80,7 @@ class Scheduler:
         self.running: list[Job] = []  # in order of admission
         self._jobs: set[Job] = set()
         self._callers = Callers(self._debt_after_hit)
+        self._pace = MaskPace()
         self._starved: Job | None = None  # it waits for blocks, and until it has them no other job is admitted
 
     def __contains__(self, job: Job) -> bool:
@@ -141,12 +143,23 @@ class Scheduler:
             self._callers.start_some(prompt_debts, self._budget, self._may_overtake)
             demands.update(waiting := self._callers.waiting_debts())
             admitting = sorted(waiting, key=waiting.__getitem__)  # shortest first
+        held_back = self._pace.most_tokens(self._next_masks())
+        for caller, most in held_back.items():
+            demands[caller] = min(demands[caller], most)
         plan.shares = share_evenly(self._budget, demands)
         self._serve_running(plan)
         for caller in admitting:
             while caller.waiting and self._admit(caller.next_job, plan):
                 pass
         plan.shares = {}
+        if held_back and not (plan.works or plan.wanted):  # the others wait for blocks
+            self._serve_running(plan)
+
+    def _next_masks(self) -> dict[Caller, list[float]]:
+        masks: dict[Caller, list[float]] = {}
+        for job in self.running:
+            masks.setdefault(self._callers.of(job), []).extend([job.mask_seconds] * len(job.sequences))
+        return masks
 
     def _needs_of_running(self) -> tuple[Counter[Caller], Counter[Caller]]:
         """For each caller, the tokens that it could use in this step, and all that its prompts have yet to compute."""

@@ -18,7 +18,7 @@ class Answer:
     """Text, and the tokens that spell it, are held back for as long as a stop string could still remove them."""
 
     def __init__(self, rules: Rules, decoder: IncrementalDecoder | None, grammar: Grammar | None) -> None:
-        self.rules, self._decoder, self._grammar = rules, decoder, grammar
+        self.rules, self._decoder, self.grammar = rules, decoder, grammar
         self.tokens: list[int] = []
         self.finish_reason = Reason.NONE
         self.decode_seconds = 0.0
@@ -36,7 +36,7 @@ class Answer:
     def copy(self) -> "Answer":
         other = copy.copy(self)
         lists = ("tokens", "_log_probs", "_alternatives", "_text_starts", "_untaken_text", "_held_blanks")
-        for name in (*lists, "_decoder", "_grammar"):
+        for name in (*lists, "_decoder", "grammar"):
             if (value := getattr(self, name)) is not None:
                 setattr(other, name, value.copy())
         return other
@@ -52,15 +52,15 @@ class Answer:
         """Whether `restrict` may change a row, now or later."""
         rules = self.rules
         too_short = len(self.tokens) < rules.config.min_new_tokens
-        return bool((too_short and rules.stop_ids) or self._grammar or len(rules.biases))
+        return bool((too_short and rules.stop_ids) or self.grammar or len(rules.biases))
 
     def restrict(self, row: Logits) -> None:
         """Apply min_new_tokens, the grammar and logit_bias."""
         rules = self.rules
         if len(self.tokens) < rules.config.min_new_tokens:
             row[rules.stop_ids] = -np.inf
-        if self._grammar:
-            self._grammar.mask(row, rules.stop_ids)
+        if self.grammar:
+            self.grammar.mask(row, rules.stop_ids)
         if len(rules.biases):
             row[rules.biased_ids] += rules.biases
 
@@ -79,7 +79,7 @@ class Answer:
             self.decode_seconds += perf_counter() - started
             if self.finish_reason:
                 return
-        if token in rules.stop_ids or (self._grammar and self._completes(self._grammar, token)):
+        if token in rules.stop_ids or (self.grammar and self._completes(self.grammar, token)):
             self.finish(Reason.STOP)
         elif len(self.tokens) == rules.budget:
             self.finish(Reason.LENGTH)

@@ -42,14 +42,17 @@ class _Allowance:
 
     def __init__(self) -> None:
         self._spare = limits.SPARE_MASK_SECONDS
+        self.latest = 0.0  # what was spent on the latest token
 
     def earn(self) -> None:
+        self.latest = 0.0
         self._spare = min(self._spare + limits.MASK_SECONDS, limits.SPARE_MASK_SECONDS)
 
     def spend(self, work: Callable[[], _Result]) -> _Result:
         started = thread_time()
         result = work()
-        self._spare -= thread_time() - started
+        seconds = thread_time() - started
+        self._spare, self.latest = self._spare - seconds, self.latest + seconds
         if self._spare < 0:
             raise ConfigError(
                 f"the structured output cannot go on: it takes more than {limits.MASK_SECONDS * 1000:g} ms a token; "
@@ -78,6 +81,11 @@ class Grammar:
     def exhausted(self) -> bool:
         """Whether the text is complete and nothing can follow."""
         return self._matcher.is_stopped()
+
+    @property
+    def mask_seconds(self) -> float:
+        """The CPU time of the latest token, in this sequence or another of its request."""
+        return self._allowance.latest
 
     def mask(self, row: Logits, stop_ids: list[int]) -> None:
         """Forbid what may not come next. The stop ids are allowed exactly where the text may end."""

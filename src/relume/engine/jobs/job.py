@@ -32,6 +32,11 @@ class Job(ABC):
         self._prompt_alternatives: list[dict[int, float]] = [{}] if root.rules.config.logprobs else []
         self._started = False
 
+    @property
+    def mask_seconds(self) -> float:
+        """What its grammar took for the latest token of any sequence."""
+        return self._root.grammar.mask_seconds if self._root.grammar else 0.0
+
     def first_logits(self, sequence: Sequence) -> int:
         """The first position whose logits are still needed, which no cache can supply."""
         return len(sequence.tokens) - 1 - self._unscored
