@@ -173,7 +173,7 @@ class GrammarCompiler:
 
         from relume.sampling.structure.source import parser_limits
 
-        matcher = LLMatcher(self._vocabulary, source.text, log_level=0, limits=parser_limits())
+        matcher = LLMatcher(self._vocabulary, source.text, log_level=0, limits=parser_limits(source))
         if matcher.is_error():
             raise ValueError(matcher.get_error())
         return Grammar(matcher, self._vocabulary, source.has_json, source.is_plain)

@@ -5,15 +5,16 @@ import re
 from typing import Any, NamedTuple
 
 from llguidance import LLMatcher, LLParserLimits, grammar_from
-from llguidance.gbnf_to_lark import any_to_lark
 
 from relume.sampling.structure import limits
+from relume.sampling.structure.gbnf import gbnf_as_lark
 from relume.sampling.structure.schema import rewrite_schema
 
 # Free whitespace lets a small model write blanks until its budget ends.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 # In Lark: a schema's keyword, and the comments, strings, regexes and tokens in which the same letters are not one.
 _LARK_PIECE = re.compile(r'(%json\s*)|(?:#|//)[^\n]*|"(?:\\.|[^"\\])*+"|/(?:\\.|[^/\\])++/|<[^<>\s]+>')
+_LARK_START = re.compile(r"^[ \t]*(?:%llguidance\b|start\s*:(?!:=))", re.MULTILINE)
 
 _FIXED_REPEAT = re.compile(r"\{(?![01]\b)\d")  # llguidance spells out all text that is forced, in one mask
 
@@ -34,8 +35,9 @@ class Source(NamedTuple):
         return _LARK_PIECE.sub(lambda match: "<[0]>" if match[0].startswith("<") else match[0], self.text)
 
 
-def parser_limits() -> LLParserLimits:
-    return LLParserLimits(max_items_in_row=limits.PARSER_ITEMS, verbose_errors=False)
+def parser_limits(source: Source) -> LLParserLimits:
+    fuel = None if source.is_plain else limits.TIMED_LEXER_FUEL
+    return LLParserLimits(max_items_in_row=limits.PARSER_ITEMS, step_lexer_fuel=fuel, verbose_errors=False)
 
 
 def translate(kind: str, text: str) -> Source:
@@ -52,11 +54,11 @@ def translate(kind: str, text: str) -> Source:
 
 def _as_lark(grammar: str) -> str:
     """It is GBNF unless it has a rule `start:`."""
+    if _LARK_START.search(grammar):
+        return grammar
     try:
-        return any_to_lark(grammar)
-    except (RecursionError, MemoryError):
-        raise
-    except Exception as error:  # the converter raises no narrower class
+        return gbnf_as_lark(grammar)
+    except ValueError as error:
         raise ValueError(f"it is neither Lark with a rule `start` nor GBNF: {error}") from None
 
 

@@ -35,7 +35,7 @@ def main() -> None:
 def _try(kind: str, text: str) -> dict[str, Any]:
     try:
         source = translate(kind, text)
-        matcher = LLMatcher(LLTokenizer("byte"), source.without_tokens(), log_level=0, limits=parser_limits())
+        matcher = LLMatcher(LLTokenizer("byte"), source.without_tokens(), log_level=0, limits=parser_limits(source))
         if matcher.is_error():
             raise ValueError(matcher.get_error())
     except ValueError as error:
