@@ -158,7 +158,7 @@ def test_masks_that_stay_slow_end_their_request(compiler, monkeypatch):
     monkeypatch.setattr(grammar_module, "thread_time", lambda: next(clock))
     for _ in range(9):
         grammar.copy().mask(np.zeros(VOCAB_SIZE, np.float32), [])
-    assert grammar.mask_seconds == pytest.approx(0.225)
+    assert grammar.mask_seconds == pytest.approx(0.225 * (1 - 0.75**9))
     with pytest.raises(ConfigError, match="more than 25 ms a token"):
         grammar.mask(np.zeros(VOCAB_SIZE, np.float32), [])
 

@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 # For each byte of a bit mask, what to add to its eight logits.
 _BYTE_BIASES = np.where(np.arange(256)[:, None] >> np.arange(8) & 1, 0, -np.inf).astype(np.float32)
 _KEPT_GRAMMARS = 16
+_FADING = 1 / 4
 _Result = TypeVar("_Result")
 
 
@@ -42,17 +43,18 @@ class _Allowance:
 
     def __init__(self) -> None:
         self._spare = limits.SPARE_MASK_SECONDS
-        self.latest = 0.0  # what was spent on the latest token
+        self.recent = 0.0  # a token's cost, as a fading mean: one may pay for lexer states that the next finds ready
 
     def earn(self) -> None:
-        self.latest = 0.0
+        self.recent *= 1 - _FADING
         self._spare = min(self._spare + limits.MASK_SECONDS, limits.SPARE_MASK_SECONDS)
 
     def spend(self, work: Callable[[], _Result]) -> _Result:
         started = thread_time()
         result = work()
         seconds = thread_time() - started
-        self._spare, self.latest = self._spare - seconds, self.latest + seconds
+        self._spare -= seconds
+        self.recent += _FADING * seconds
         if self._spare < 0:
             raise ConfigError(
                 f"the structured output cannot go on: it takes more than {limits.MASK_SECONDS * 1000:g} ms a token; "
@@ -84,8 +86,8 @@ class Grammar:
 
     @property
     def mask_seconds(self) -> float:
-        """The CPU time of the latest token, in this sequence or another of its request."""
-        return self._allowance.latest
+        """The CPU time that a token has taken of late, over all sequences of its request."""
+        return self._allowance.recent
 
     def mask(self, row: Logits, stop_ids: list[int]) -> None:
         """Forbid what may not come next. The stop ids are allowed exactly where the text may end."""

@@ -34,7 +34,7 @@ class Job(ABC):
 
     @property
     def mask_seconds(self) -> float:
-        """What its grammar took for the latest token of any sequence."""
+        """What its grammar is likely to take for a token."""
         return self._root.grammar.mask_seconds if self._root.grammar else 0.0
 
     def first_logits(self, sequence: Sequence) -> int:

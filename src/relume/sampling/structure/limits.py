@@ -9,7 +9,7 @@ ITEMS = 100_000  # minItems and maxItems: llguidance writes a rule for each item
 UNREACHABLE_COUNT = 2**20  # no answer is so long that a maximum from here on would forbid it
 
 PARSER_ITEMS = 10_000  # an object's optional properties take four each, and llguidance's default is 2,000
-TIMED_LEXER_FUEL = 2_000_000  # for a mask whose time is watched; `([a-z]{1,12} ?){1,200}` outruns the default tenth
+TIMED_LEXER_FUEL = 600_000  # for a timed mask: `([a-z]{1,12} ?){1,200}` needs more than the default of 200,000
 
 QUICK_SECONDS = 0.5  # of CPU time. What compiles more slowly does so one at a time
 COMPILE_SECONDS = 5.0
