@@ -21,14 +21,14 @@ def thinking_variables(body: CountRequest, card: ModelCard, ignored: list[str]) 
     effort, is_given = effort and _EFFORTS.get(effort, effort), "thinking" in body.model_fields_set
     unheeded: dict[str, object]
     if thinking.is_on:
-        variables = reasoning_variables(template, effort)
-        unheeded = {"thinking": "thinking" not in card.capabilities, "output_config.effort": effort and not variables}
-        variables |= {"enable_thinking": True}
+        variables = reasoning_variables(template, effort) | {"enable_thinking": True}
+        unheeded = {"thinking": "thinking" not in card.capabilities}
     elif thought_format_of(template) is HARMONY:  # gpt-oss always thinks, and was never shown the effort "none"
         variables, unheeded = reasoning_variables(template, effort or "low"), {"thinking": is_given}
     else:
         variables = reasoning_variables(template, "none")
-        unheeded = {"thinking": is_given and not variables, "output_config.effort": effort}
+        unheeded = {"thinking": is_given and not variables}
+    unheeded["output_config.effort"] = effort and variables.get("reasoning_effort") != effort
     unheeded["thinking.budget_tokens"] = thinking.budget_tokens is not None
     ignored += [name for name in unheeded if unheeded[name]]
     return variables
