@@ -1,4 +1,4 @@
-// The weight types. Each struct is one GGUF block of 16 rows, with every field interleaved so that a lane is a
+// The weight types. Each struct is one stored block of 16 rows, with every field interleaved so that a lane is a
 // row (backends/cpu/packing.py writes them). A block is made of groups of columns that share a scale:
 //
 //   weight = scale(group) * (code - kZero) + minimum(group)
@@ -239,6 +239,34 @@ struct MXFP4 : Quantised<32, 16, false, false> {
     Words low[4];
     INLINE Ints codes(int, int line) const { return translate(kFloat4Levels, nibbles(low, line)); }
     INLINE Floats scale(int) const { return from_bits(widen(exponent) << 23) * 0.5f; }
+};
+
+// Nibbles with a zero point for each block. Counted from 16 instead, they are multiplied just as Q5_0's codes are.
+template <int Groups>
+struct NibblesWithZero : Quantised<32, 16, false, false> {
+    static constexpr int kGroups = Groups;
+    Halves d;
+    uint8_t zero[kWidth];
+    Words low[4 * Groups];
+    INLINE Ints codes(int group, int line) const {
+        return nibbles(low + 4 * group, line) + (16 - widen(zero)) * 0x01010101;
+    }
+    INLINE Floats scale(int) const { return load_f16(d); }
+};
+using Q4_Z64 = NibblesWithZero<2>;
+using Q4_Z128 = NibblesWithZero<4>;
+
+// A byte less a zero point needs nine bits, so the codes are counted from 128 and a minimum makes up for it.
+struct Q8_Z64 : Quantised<32, kByteZero, kByteZero == 0, true, true> {
+    static constexpr int kGroups = 2;
+    Halves d;
+    uint8_t zero[kWidth];
+    Words bytes[16];
+    INLINE Ints codes(int group, int line) const {
+        return load(bytes[8 * group + line]) ^ int32_t(0x01010101u * (128 - kZero));
+    }
+    INLINE Floats scale(int) const { return load_f16(d); }
+    INLINE Floats minimum(int) const { return scale(0) * to_floats(128 - widen(zero)); }
 };
 
 // A group after unpacking, for when many tokens will run over it.

@@ -27,6 +27,9 @@ constexpr relume::Kernel kKernels[] = {
     MATRIX_KERNELS(IQ4_NL),
     MATRIX_KERNELS(IQ4_XS),
     MATRIX_KERNELS(MXFP4),
+    MATRIX_KERNELS(Q4_Z64),
+    MATRIX_KERNELS(Q4_Z128),
+    MATRIX_KERNELS(Q8_Z64),
 };
 
 }  // namespace

@@ -9,7 +9,7 @@ import pytest
 from relume.formats.files import ModelFile
 from relume.formats.gguf import read_gguf
 from relume.formats.gguf_header import MAX_ARRAY_VALUES
-from relume.formats.tensors import TensorType
+from relume.formats.tensors import GGUF_TYPES, TensorType
 from relume.sources.resolve import resolve
 from relume.types.errors import ModelError
 from tests.support.gguf_files import write_gguf
@@ -52,7 +52,7 @@ def test_every_number_width(kind, code):
 @pytest.mark.parametrize("version", [2, 3])
 def test_every_tensor_type_reads_as_the_gguf_package_reads_it(tmp_path, alignment, version):
     rng, tensors = np.random.default_rng(0), {}
-    for stored_as in TensorType:
+    for stored_as in GGUF_TYPES:
         kind = gguf.GGMLQuantizationType[stored_as.name]
         tensors[kind.name] = (rng.integers(0, 256, gguf.quant_shape_to_byte_shape((2, 3, 256), kind), np.uint8), kind)
     path = write_gguf(tmp_path / "m", tensors=tensors, alignment=alignment)

@@ -8,7 +8,7 @@ from xxhash import xxh3_64
 
 from relume.backends.devices import open_backend
 from relume.formats.codebooks import CODEBOOKS
-from relume.formats.tensors import TensorType
+from relume.formats.tensors import GGUF_TYPES, TensorType
 from relume.loading.loader import Loader
 from relume.loading.model import load_decoder
 from relume.loading.options import LoadOptions
@@ -30,6 +30,7 @@ ENTRIES = {
 TOKENIZERS = {1: "711d66bf848841ff", 2: "67212aead481f80d"}
 PACKINGS = {"cpu-1": "fa873dfbde31ea70", "cpu-2": "78d296831b24ce74"}
 CODEBOOK_PACKINGS = {"cpu-2": "849dc37313551571"}
+ZERO_POINT_PACKINGS = {"cpu-2": "9fc95d11c5e8134c"}
 
 FAMILIES = [
     "llama",
@@ -91,10 +92,17 @@ def test_stored_tokenizers_change_only_with_their_version(tmp_path):
     assert TOKENIZERS.get(SPEC_VERSION) == digest.hexdigest(), "raise SPEC_VERSION and add a line for it"
 
 
-@pytest.mark.parametrize(("coded", "digests"), [(False, PACKINGS), (True, CODEBOOK_PACKINGS)])
-def test_packing_changes_only_with_the_layouts_name(coded, digests):
+@pytest.mark.parametrize(
+    ("types", "digests"),
+    [
+        ([kind for kind in GGUF_TYPES if kind not in CODEBOOKS], PACKINGS),
+        ([kind for kind in GGUF_TYPES if kind in CODEBOOKS], CODEBOOK_PACKINGS),
+        ([kind for kind in TensorType if kind not in GGUF_TYPES], ZERO_POINT_PACKINGS),
+    ],
+)
+def test_packing_changes_only_with_the_layouts_name(types, digests):
     backend, digest, rows, columns = open_backend("CPU", 1), xxh3_64(), 37, 512
-    for stored_as in [kind for kind in TensorType if (kind in CODEBOOKS) == coded]:
+    for stored_as in types:
         packed = np.zeros(backend.packed_size(stored_as, rows, columns), np.uint8)
         backend.pack(stored_as, pattern(rows * stored_as.row_bytes(columns)).reshape(rows, -1), packed)
         digest.update(packed.data)

@@ -5,7 +5,7 @@ import numpy as np
 
 from relume.backends.backend import PackedRows
 from relume.backends.ops import Batch, LayerCache
-from relume.formats.tensors import TensorType
+from relume.formats.tensors import GGUF_TYPES, TensorType
 
 # Where a block's F16 factors are. All else in it may be any bits.
 FACTOR_OFFSETS = {
@@ -29,13 +29,16 @@ FACTOR_OFFSETS = {
     "IQ4_NL": [0],
     "IQ4_XS": [0],
     "MXFP4": [],
+    "Q4_Z64": [0],
+    "Q4_Z128": [0],
+    "Q8_Z64": [0],
 }
 
 
 def random_rows(rng, stored_as, rows, columns, fill=None):
     """Stored bytes and their values. With `fill`, a row repeats one of those bytes, and its F16 factors are +-1."""
-    kind = gguf.GGMLQuantizationType[stored_as.name]
     if stored_as.is_float:
+        kind = gguf.GGMLQuantizationType[stored_as.name]
         data = gguf.quantize(rng.standard_normal((rows, columns), np.float32), kind).view(np.uint8)
         return data, gguf.dequantize(data, kind)
     blocks = rng.integers(0, 256, (rows, columns // stored_as.block_values, stored_as.block_bytes), np.uint8)
@@ -53,8 +56,21 @@ def random_rows(rng, stored_as, rows, columns, fill=None):
         blocks[..., 49::2] = blocks[..., 49::2] & 15 | nibbles << 4
     if stored_as is TensorType.MXFP4:
         blocks[..., 0] = rng.integers(118, 128, blocks.shape[:2])
+    if stored_as.name.startswith("Q4_Z"):  # zero points as far from a filled row's codes as they can be
+        blocks[..., 2] = ~blocks[..., 2] & 15
     data = blocks.reshape(rows, -1)
-    return data, gguf.dequantize(data, kind)
+    if stored_as not in GGUF_TYPES:
+        return data, _with_zero_points(blocks, stored_as).reshape(rows, -1)
+    return data, gguf.dequantize(data, gguf.GGMLQuantizationType[stored_as.name])
+
+
+def _with_zero_points(blocks, stored_as):
+    """The values of our own types, which `gguf` lacks."""
+    codes = blocks[..., 3:]
+    if stored_as is not TensorType.Q8_Z64:
+        runs = codes.reshape(*blocks.shape[:2], -1, 16)
+        codes = np.concatenate([runs & 15, runs >> 4], -1).reshape(*blocks.shape[:2], -1)
+    return (codes.astype(np.float32) - blocks[..., 2:3]) * blocks[..., :2].view(np.float16)
 
 
 def pack_matrix(backend, *parts):

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from relume.formats.tensors import StoredTensor
 
-Kind = Literal["gguf", "safetensors"]
+Kind = Literal["gguf", "safetensors", "openvino"]
 
 
 @dataclass

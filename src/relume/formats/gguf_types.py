@@ -2,10 +2,10 @@
 
 from relume.formats.files import ModelFile, quoted
 from relume.formats.gguf_header import TensorRecord
-from relume.formats.tensors import TensorType
+from relume.formats.tensors import GGUF_TYPES, TensorType
 from relume.types.errors import ModelError
 
-_TYPES = {type.gguf_id: type for type in TensorType}
+_TYPES = {type.gguf_id: type for type in GGUF_TYPES}
 # fmt: off
 _REFUSED = {
     4: "Q4_2", 5: "Q4_3", 9: "Q8_1", 15: "Q8_K", 24: "I8", 25: "I16", 26: "I32", 27: "I64", 28: "F64", 31: "Q4_0_4_4",

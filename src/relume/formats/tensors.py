@@ -41,6 +41,11 @@ class TensorType(Enum):
     IQ4_NL = (20, 32, 18)
     IQ4_XS = (23, 256, 136)
     MXFP4 = (39, 32, 17)
+    # Our own, for exported models. A block is an F16 scale, a byte for the code that means zero, and unsigned codes.
+    # Nibbles are in Q4_0's order in each 32 columns.
+    Q4_Z64 = (-1, 64, 35)
+    Q4_Z128 = (-2, 128, 67)
+    Q8_Z64 = (-3, 64, 67)
 
     def __init__(self, gguf_id: int, block_values: int, block_bytes: int) -> None:
         self.gguf_id = gguf_id
@@ -56,6 +61,8 @@ class TensorType(Enum):
 
 
 FLOAT_TYPES = {kind.name: kind for kind in TensorType if kind.is_float}
+GGUF_TYPES = [kind for kind in TensorType if kind.gguf_id >= 0]
+INPUT_SCALE = "input_factors"  # in place of "weight", names a vector by which a matrix's inputs are multiplied first
 
 
 @dataclass(frozen=True, slots=True)

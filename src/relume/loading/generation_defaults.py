@@ -69,4 +69,5 @@ def _from_gguf(source: Source, metadata: Mapping[str, Any]) -> dict[str, Any]:
 READERS: dict[Kind, Callable[[Source, Mapping[str, Any]], dict[str, Any]]] = {
     "gguf": _from_gguf,
     "safetensors": _from_hugging_face,
+    "openvino": _from_hugging_face,
 }

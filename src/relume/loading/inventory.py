@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from relume.loading.store.cache import ModelCache
-from relume.models.families import GGUF_FAMILIES, check_architecture
+from relume.models.families import CONFIG_CHECKS, GGUF_FAMILIES
 from relume.sources.hub import downloaded_names, find_downloaded
 from relume.sources.hub_cache import cached_repositories
 from relume.sources.hub_name import parse_hub_name
@@ -80,8 +80,8 @@ def _name(source: Source) -> str:
 def _describe(source: Source) -> LocalModel | None:
     with suppress(ModelError):
         metadata = source.read_metadata()
-        if source.kind == "safetensors":
-            check_architecture(metadata)
+        if check := CONFIG_CHECKS.get(source.kind):
+            check(metadata)
             architecture = metadata["model_type"]
         elif (architecture := str(metadata.get("general.architecture"))) not in GGUF_FAMILIES:
             return None

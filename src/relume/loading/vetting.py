@@ -42,10 +42,10 @@ def check_model(preview: Source, options: LoadOptions, own_tokenizer: bool = Tru
 
 def plan_decoder(source: Source) -> tuple[Checkpoint, "ModelPlan"]:
     """Of a model on disk, or of one that is still on the hub."""
-    from relume.models.families import check_architecture, plan_model
+    from relume.models.families import CONFIG_CHECKS, plan_model
 
-    if source.kind == "safetensors":  # needs no request for each shard
-        check_architecture(source.read_metadata())
+    if check := CONFIG_CHECKS.get(source.kind):  # needs no request for each shard
+        check(source.read_metadata())
     return plan_from_headers(source, plan_model, worth_retrying=has_known_family)
 
 

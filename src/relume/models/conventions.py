@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from relume.formats.rows import SourceRows, deinterleave
+from relume.formats.tensors import INPUT_SCALE
 from relume.models.decoder import DecoderConfig
 from relume.models.metadata import MAX_WIDTH, Metadata
 from relume.models.weights import Weights
@@ -129,8 +130,11 @@ class Taker:
     def linear(self, name: str, heights: Mapping[str, int], columns: int | None = None) -> None:
         """Keep one matrix, and its bias, made of sources with the given numbers of rows."""
         convention, columns = self.convention, columns or self.width
-        take = self.weights.take_transposed if convention.transposed else self.weights.take_rows
+        transposed = convention.transposed and not self.weights.exported
+        take = self.weights.take_transposed if transposed else self.weights.take_rows
         self.keep_matrix(name, [take(self.spell(each + ".weight"), rows, columns) for each, rows in heights.items()])
+        if len(heights) == 1 and self.has(factors := f"{next(iter(heights))}.{INPUT_SCALE}"):
+            self.keep_vector(f"{name}.{INPUT_SCALE}", self.values(factors, columns))
         required = name in convention.biases
         biased = {each for each in heights if required or (convention.optional_biases and self.has(each + ".bias"))}
         if biased:

@@ -39,7 +39,7 @@ _TOWER = re.compile(
     r"|(?=connector\.|multi_modal_projector\.|embed_vision\.|vision_embedder\.))"
 )
 _GGUF_TOWER = re.compile(r"(?=v\.|mm\.|model\.vision_tower\.)")  # the last is what Ollama left unrenamed
-TOWER_PREFIXES: dict[Kind, re.Pattern[str]] = {"gguf": _GGUF_TOWER, "safetensors": _TOWER}
+TOWER_PREFIXES: dict[Kind, re.Pattern[str]] = {"gguf": _GGUF_TOWER, "safetensors": _TOWER, "openvino": _TOWER}
 _AUDIO = re.compile(r"(model\.)?(audio_tower|embed_audio)\.|(mm\.)?a\.")
 _DECODER = re.compile(r"^language_model\.|(?<=^model\.)(text_model|language_model)\.")
 

@@ -21,6 +21,7 @@ class Weights:
         self._left = dict(checkpoint.tensors)
         self._unusable = dict(checkpoint.other_tensors)
         self._integers = checkpoint.integers
+        self.exported = checkpoint.kind == "openvino"  # if so, norms have their offset, and no matrix is transposed
         self.matrices: dict[str, list[SourceRows]] = {}
         self.vectors: dict[str, NDArray[np.float32]] = {}
 

@@ -15,6 +15,7 @@ from relume.runtime.properties import Model, Properties
 from relume.server.cards import ModelCard, read_card
 from relume.server.catalog import Listed
 from relume.sources import gguf_names
+from relume.sources.folder import EXPORTED_GRAPH
 from relume.sources.resolve import resolve
 from relume.types.errors import ConfigError, ModelError
 
@@ -102,7 +103,7 @@ def _models_in(folder: Path, depth: int) -> Iterator[Path]:
     except OSError as error:
         logger.warning("%s is left out: %s", folder, error.strerror)
         return
-    if "config.json" in files and gguf_names.first_shards(files, ".safetensors"):
+    if "config.json" in files and (gguf_names.first_shards(files, ".safetensors") or EXPORTED_GRAPH in files):
         yield folder
         return
     yield from (folder / name for name in gguf_names.models_among(gguf_names.first_shards(files)))

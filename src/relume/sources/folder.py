@@ -29,6 +29,7 @@ SETTINGS_FILES = (
     "chat_template.jinja",
 )
 _OLDER_TOKENIZER_FILES = ("tokenizer.model", "vocab.json", "merges.txt", "added_tokens.json")
+EXPORTED_GRAPH = "openvino_model.xml"
 _INDEX = "model.safetensors.index.json"
 ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors", "adapter_model.bin")
 
@@ -144,8 +145,23 @@ def _find_gguf(folder: Folder, weights: bool) -> Names | None:
     return gguf_choice(folder, _choose_gguf(folder, None)).names if first_shards(folder.names) else None
 
 
+def _find_export(folder: Folder, weights: bool) -> Names | None:
+    if EXPORTED_GRAPH not in folder.names or "config.json" not in folder.names:
+        return None
+    graphs = [EXPORTED_GRAPH] if weights else []
+    constants = [name.removesuffix(".xml") + ".bin" for name in graphs]
+    if missing := [name for name in constants if name not in folder.names]:
+        raise ModelError(f"{folder.label} lacks {listed(missing)}; download what is missing into the same folder")
+    roles = {f"graph.{index}": name for index, name in enumerate(graphs)}
+    return _settings(folder) | roles | _weights(folder, constants)
+
+
 # Of the formats that a folder holds, the first is taken.
-FINDERS: dict[Kind, Callable[[Folder, bool], Names | None]] = {"safetensors": _find_safetensors, "gguf": _find_gguf}
+FINDERS: dict[Kind, Callable[[Folder, bool], Names | None]] = {
+    "safetensors": _find_safetensors,
+    "gguf": _find_gguf,
+    "openvino": _find_export,
+}
 
 
 def _has_best_tokenizer(folder: Folder) -> bool:
@@ -242,8 +258,10 @@ def _refuse_quantised(folder: Folder) -> None:
 
 
 def _no_model(folder: Folder, weights: bool) -> ModelError:
-    if any(re.fullmatch(r"openvino_\w*model\.xml", name) for name in folder.names):
-        fault = "is an exported OpenVINO model, which Relume does not read; use the original model or a GGUF of it"
+    if weights and EXPORTED_GRAPH in folder.names:
+        fault = "has an exported OpenVINO model but no config.json; copy that file from the original model"
+    elif weights and any(re.fullmatch(r"openvino_\w*model\.xml", name) for name in folder.names):
+        fault = "is an exported OpenVINO model of a kind that Relume does not read; use the original model"
     elif not weights:
         fault = "has no tokenizer.json or GGUF file; give a folder that has one"
     elif _has_adapter(folder):

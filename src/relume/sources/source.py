@@ -86,6 +86,14 @@ def _read_safetensors(source: Source, shards: list[ModelFile]) -> Checkpoint:
     return read_safetensors(shards, source.read_metadata())
 
 
+def _read_export(source: Source, constants: list[ModelFile]) -> Checkpoint:
+    """The XML that belongs to "weights.0" has the role "graph.0"."""
+    from relume.formats.exported.checkpoint import read_export
+    from relume.formats.exported.graph import read_graph
+
+    return read_export(read_graph(source.map("graph.0"), constants[0]), source.read_metadata())
+
+
 def _holds_gguf_header(start: ModelFile) -> bool:
     try:
         read_header(start)
@@ -112,6 +120,13 @@ FORMATS: dict[Kind, ModelFormat] = {
         read_metadata=lambda source: source.read_json("config.json"),
         read_checkpoint=_read_safetensors,
         holds_header=_holds_safetensors_header,
+        separate_tower=False,
+        one_per_repository=True,
+    ),
+    "openvino": ModelFormat(
+        read_metadata=lambda source: source.read_json("config.json"),
+        read_checkpoint=_read_export,
+        holds_header=lambda start: True,  # the graph lists them, in a file of its own
         separate_tower=False,
         one_per_repository=True,
     ),

@@ -31,7 +31,11 @@ def _read_hugging_face(source: Source, metadata: dict[str, Any]) -> Read:
     return read_hugging_face_tokenizer(source, metadata)
 
 
-READERS: dict[Kind, Callable[[Source, dict[str, Any]], Read]] = {"gguf": _read_gguf, "safetensors": _read_hugging_face}
+READERS: dict[Kind, Callable[[Source, dict[str, Any]], Read]] = {
+    "gguf": _read_gguf,
+    "safetensors": _read_hugging_face,
+    "openvino": _read_hugging_face,
+}
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple, Protocol, Self, TypeAlias
 
 from relume.backends.caches import CacheGroup
 from relume.backends.ops import Batch, LayerCache, Matrix, Ops, Rows, Vector
+from relume.formats.tensors import INPUT_SCALE
 
 if TYPE_CHECKING:
     from relume.models.blocks.experts import Experts
@@ -35,7 +36,9 @@ class Scope(NamedTuple):
         return self.weights.get(self.prefix + name)
 
     def linear(self, x: Rows, name: str) -> Rows:
-        """With the matrix's bias, if it has one."""
+        """With the matrix's bias, and AWQ's factors on its inputs, if it has them."""
+        if (factors := self.optional(f"{name}.{INPUT_SCALE}")) is not None:
+            x = self.ops.scale_columns(x, factors)
         return self.ops.linear(x, self.weight(name), self.optional(name + ".bias"))
 
 

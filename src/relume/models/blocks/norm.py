@@ -24,7 +24,8 @@ class Norm:
         if not self.weighted:
             take.keep_vector(name, np.ones(width, np.float32))
             return
-        take.keep_vector(name, take.values(source + ".weight", width) + take.convention.norm_offset)
+        offset = 0.0 if take.weights.exported else take.convention.norm_offset
+        take.keep_vector(name, take.values(source + ".weight", width) + offset)
         if self.centred:
             take.keep_vector(name + ".bias", take.values(source + ".bias", width))
 

@@ -30,6 +30,12 @@ HF_FAMILIES: dict[str, Family] = _gather("MODEL_TYPES")  # by config.json's mode
 GGUF_FAMILIES: dict[str, Family] = _gather("ARCHITECTURES")  # by general.architecture
 HEAD_FAMILIES: dict[str, HeadFamily] = _gather("HEADS")  # by either
 
+# The model types whose exports have been compared with OpenVINO's own results. The exporter rewrites models as it
+# likes, so no other is trusted.
+EXPORTED = (
+    *("gemma2", "gemma3_text", "gpt2", "granite", "llama", "mistral", "mixtral", "phi3", "qwen2", "qwen3", "smollm3"),
+)
+
 
 def plan_model(checkpoint: Checkpoint) -> ModelPlan:
     """Check the whole config and every tensor's shape. No matrix is read."""
@@ -82,6 +88,11 @@ def _from_hugging_face(checkpoint: Checkpoint) -> tuple[DecoderConfig, Weights]:
     return plan_hf(Metadata(checkpoint.metadata), weights), weights
 
 
+def _from_export(checkpoint: Checkpoint) -> tuple[DecoderConfig, Weights]:
+    check_export(checkpoint.metadata)
+    return _from_hugging_face(checkpoint)
+
+
 def _from_gguf(checkpoint: Checkpoint) -> tuple[DecoderConfig, Weights]:
     weights = Weights(checkpoint)
     return plan_gguf(Metadata(checkpoint.metadata), weights), weights
@@ -90,6 +101,7 @@ def _from_gguf(checkpoint: Checkpoint) -> tuple[DecoderConfig, Weights]:
 PLANNERS: dict[Kind, Callable[[Checkpoint], tuple[DecoderConfig, Weights]]] = {
     "gguf": _from_gguf,
     "safetensors": _from_hugging_face,
+    "openvino": _from_export,
 }
 
 
@@ -99,6 +111,23 @@ def check_architecture(config: dict[str, Any]) -> None:
         raise OnlyAHeadError(_ONLY_A_HEAD)
     if not wraps_decoder(config):
         _find(HF_FAMILIES, Metadata(config), "model_type")
+
+
+def check_export(config: dict[str, Any]) -> None:
+    """As `check_architecture`, for an exported model."""
+    check_architecture(config)
+    if config["model_type"] not in EXPORTED:
+        raise ModelError(
+            f"Relume does not read OpenVINO exports of the {config['model_type']!r} architecture; "
+            "use the original model or a GGUF of it."
+        )
+
+
+# For the formats that have a config.json.
+CONFIG_CHECKS: dict[Kind, Callable[[dict[str, Any]], None]] = {
+    "safetensors": check_architecture,
+    "openvino": check_export,
+}
 
 
 def plan_hf(settings: Metadata, weights: Weights) -> DecoderConfig:

@@ -110,4 +110,5 @@ def _from_gguf(checkpoint: Checkpoint, image_settings: Mapping[str, Any]) -> tup
 PLANNERS: dict[Kind, Callable[[Checkpoint, Mapping[str, Any]], tuple[TowerConfig, Weights]]] = {
     "gguf": _from_gguf,
     "safetensors": _from_hugging_face,
+    "openvino": _from_hugging_face,
 }
