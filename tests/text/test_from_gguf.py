@@ -212,11 +212,11 @@ def test_a_guessed_pre_tokenizer_is_warned_of(tmp_path, caplog):
     ("changes", "message"),
     [
         ({"pre": "viking"}, "pre-tokenizer 'viking'.*tokenizer="),
-        ({"model": "bert"}, "kind 'bert'"),
+        ({"model": "rwkv"}, "kind 'rwkv'"),
         ({"model": None}, "holds no tokenizer"),
         ({"tokens": None}, "lacks 'tokenizer.ggml.tokens'"),
         ({"tokens": [1, 2]}, "not an array of str"),
-        ({"tokens": ["a", "a"]}, "'a' appears twice"),
+        ({"tokens": ["a", "a"], "token_type": None}, "'a' appears twice"),
         ({"token_type": [1]}, "1 entries for 384 tokens"),
         ({"add_bos_token": "yes"}, "add_bos_token is 'yes'"),
         ({"merges": ["z z"]}, "lacks 'zz'"),

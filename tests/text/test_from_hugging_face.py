@@ -106,7 +106,7 @@ def test_named_templates(folder):
 @pytest.mark.parametrize(
     ("file", "changes", "message"),
     [
-        ("tokenizer.json", {"decoder": {"type": "WordPiece"}}, "decoder 'WordPiece'"),
+        ("tokenizer.json", {"decoder": {"type": "CTC"}}, "decoder 'CTC'"),
         ("tokenizer.json", {"model": {}}, "lacks 'vocab'"),
         ("tokenizer.json", {"added_tokens": 3}, "damaged"),
         ("tokenizer.json", {"normalizer": {"type": "New"}}, "damaged"),

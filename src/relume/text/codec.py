@@ -64,6 +64,12 @@ class Codec:
 
     def encode(self, texts: list[str], add_special_tokens: bool, most: int | None = None) -> list[int]:
         """The ids of one text or a pair. `most` cuts the texts' ends, never the special tokens around them."""
+        return self.encode_with_types(texts, add_special_tokens, most)[0]
+
+    def encode_with_types(
+        self, texts: list[str], add_special_tokens: bool, most: int | None = None
+    ) -> tuple[list[int], list[int]]:
+        """As `encode`, and each token's type, by which BERT tells the texts of a pair apart."""
         parts = [self._encode_bare(text) for text in texts]
         if most is not None:
             framing = self._library.num_special_tokens_to_add(len(parts) == 2) if add_special_tokens else 0
@@ -72,11 +78,11 @@ class Codec:
             _truncate(parts, most - framing)
         pair = parts[1] if len(parts) == 2 else None
         framed = self._library.post_process(parts[0], pair, add_special_tokens)
-        ids: list[int] = framed.ids
+        ids, types = framed.ids, framed.type_ids
         bos = self._settings.special_token_ids.get("bos_token")
         if ids[:2] == [bos, bos] and framed.special_tokens_mask[:2] == [1, 0]:
-            del ids[0]  # the text brought its own, as a rendered chat does
-        return ids
+            del ids[0], types[0]  # the text brought its own, as a rendered chat does
+        return ids, types
 
     def encode_and_locate(self, text: str, offsets: Sequence[int]) -> tuple[list[int], list[int]]:
         """The ids of a text, with no special tokens added, and how many tokens end before each character offset."""
@@ -121,6 +127,8 @@ class Codec:
         text = self._token(token_id) if is_used else ""
         if token_id in self.control_ids or (self._settings.byte_level and token_id in self._added):
             return text.encode()
+        if text and (mark := self._settings.continuation):
+            return (text.removeprefix(mark) if text.startswith(mark) else " " + text).encode()
         return spelt_bytes(text, self._settings.byte_level)
 
     def _token(self, token_id: int) -> str:

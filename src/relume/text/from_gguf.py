@@ -3,11 +3,13 @@
 import logging
 from collections import Counter
 from collections.abc import Sequence
+from string import ascii_uppercase
 from typing import Any, TypeVar
 
 import numpy as np
 
 from relume.formats.files import quoted
+from relume.text.encoder_vocabularies import CONTINUATION, unigram, word_piece, word_piece_text
 from relume.text.infill_tokens import find_infill_tokens
 from relume.text.markers import HARMONY_ENDS, always_control, answer_ends
 from relume.text.pretokenizers import NAME_BY_ARCHITECTURE, PRE_TOKENIZERS, PreTokenizer
@@ -22,7 +24,14 @@ _PREFIX = "tokenizer.ggml."
 _TEMPLATE = "tokenizer.chat_template"
 _WAY_OUT = "pass the original model's tokenizer as tokenizer=Tokenizer('owner/name')"
 _ROLES = {"bos": "bos_token", "eos": "eos_token", "unknown": "unk_token", "padding": "pad_token"}
-_SENTENCEPIECE_IDS = {"unknown": 0, "bos": 1, "eos": 2}  # where a file does not say
+_SEPARATOR = "seperator"  # as the format spells it
+_USUAL_IDS = {  # for each kind that is read: where a file does not say
+    "llama": {"unknown": 0, "bos": 1, "eos": 2},
+    "gpt2": {},
+    "gemma4": {},
+    "bert": {"unknown": 100, "bos": 101, _SEPARATOR: 102},
+    "t5": {"unknown": 2, "eos": 1},
+}
 _STOP_ROLES = ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
 _INFILL_ROLES = {
     "fim_pre": "prefix",
@@ -50,7 +59,7 @@ def read_gguf_tokenizer(metadata: dict[str, Any], name: str) -> tuple[dict[str, 
     kind = metadata.get(f"{_PREFIX}model")
     if kind in (None, "none", "no_vocab"):
         raise ModelError(f"{name} holds no tokenizer; {_WAY_OUT}")
-    if kind not in ("llama", "gpt2", "gemma4"):
+    if not isinstance(kind, str) or kind not in _USUAL_IDS:
         raise ModelError(f"{name} has a tokenizer of kind {quoted(kind)}, which Relume does not read; {_WAY_OUT}")
     if metadata.get(f"{_PREFIX}pre") == "gemma4":
         kind = "gemma4"  # Ollama calls it "llama", but its scores are no ranks
@@ -58,6 +67,10 @@ def read_gguf_tokenizer(metadata: dict[str, Any], name: str) -> tuple[dict[str, 
     if kind == "gemma4":
         definition = _sentencepiece(keys, keys.array("merges", str)) | {"pre_tokenizer": _split_at("\n+")}
         adds_bos = True  # early files say no, and the model cannot do without it
+    elif kind == "bert":
+        definition, adds_bos = _word_piece(keys), True
+    elif kind == "t5":
+        definition, adds_bos = _unigram(keys), keys.get("add_bos_token", True)
     elif keys.byte_level:
         pre_tokenizer = _choose_pre_tokenizer(keys.get("pre", ""), str(metadata.get("general.architecture")), name)
         definition = _byte_level(keys, pre_tokenizer)
@@ -66,16 +79,17 @@ def read_gguf_tokenizer(metadata: dict[str, Any], name: str) -> tuple[dict[str, 
         definition = _sentencepiece(keys, _merges_from_scores(keys))
         adds_bos = keys.get("add_bos_token", True)
     bos = keys.role_id("bos") if adds_bos else None
-    eos = keys.role_id("eos") if keys.get("add_eos_token", False) else None
+    eos = keys.role_id("eos") if kind == "bert" or keys.get("add_eos_token", kind == "t5") else None
     stop_ids = _stop_ids(keys)
     definition["added_tokens"] = _added_tokens(keys, stop_ids, _is_phi3(metadata, keys))
-    definition["post_processor"] = _framing(keys.tokens, bos, eos)
+    definition["post_processor"] = _framing(keys, bos, eos)
     special_ids = {role: found for key, role in _ROLES.items() if (found := keys.role_id(key)) is not None}
     infill_ids = {role: found for key, role in _INFILL_ROLES.items() if (found := keys.role_id(key)) is not None}
     return definition, TokenizerSettings(
         vocab_size=len(keys.tokens),
         byte_level=keys.byte_level,
         space_prefix=keys.space_prefix,
+        continuation=CONTINUATION if kind == "bert" else "",
         special_tokens={role: keys.tokens[token_id] for role, token_id in special_ids.items()},
         special_token_ids=special_ids,
         stop_token_ids=sorted(stop_ids),
@@ -95,14 +109,15 @@ class _Vocabulary:
 
     def __init__(self, metadata: dict[str, Any], kind: str) -> None:
         self._metadata = metadata
-        self.byte_level = kind == "gpt2"
-        self._usual_ids = _SENTENCEPIECE_IDS if kind == "llama" else {}
-        self.space_prefix = kind == "llama" and self.get("add_space_prefix", True)
+        self.kind, self.byte_level = kind, kind == "gpt2"
+        self.space_prefix = kind == "bert" or (kind in ("llama", "t5") and self.get("add_space_prefix", True))
         self.tokens = [text or f"[EMPTY_{index}]" for index, text in enumerate(self.array("tokens", str))]
+        self.types = self.per_token("token_type", NORMAL)
+        if kind == "bert" and any(text.startswith("▁") for text in self.tokens):  # or else they are as BERT has them
+            self.tokens = list(map(word_piece_text, self.tokens, (type in (UNKNOWN, CONTROL) for type in self.types)))
         self.ids = {text: index for index, text in enumerate(self.tokens)}
         if len(self.ids) < len(self.tokens):
             raise ValueError(f"token {quoted(Counter(self.tokens).most_common(1)[0][0])} appears twice")
-        self.types = self.per_token("token_type", NORMAL)
         for text in (*self.ids.keys() & _TURN_TEXTS, *always_control(self.ids)):
             self.types[self.ids[text]] = CONTROL
 
@@ -127,8 +142,22 @@ class _Vocabulary:
         return values
 
     def role_id(self, role: str) -> int | None:
-        token_id = self.get(f"{role}_token_id", self._usual_ids.get(role, -1))
+        if self.kind == "bert" and role == "eos":
+            role = _SEPARATOR
+        elif self.kind == "bert" and role == "bos" and f"{_PREFIX}cls_token_id" in self._metadata:
+            role = "cls"
+        token_id = self.get(f"{role}_token_id", _USUAL_IDS[self.kind].get(role, -1))
         return token_id if 0 <= token_id < len(self.tokens) else None  # converters write "none" as -1 or 2**32 - 1
+
+    def unknown_id(self) -> int:
+        if (token_id := self.role_id("unknown")) is None:
+            raise ValueError("it has no token for unknown text")
+        return token_id
+
+    def character_map(self) -> bytes:
+        """Converters write its bytes signed or unsigned."""
+        given = f"{_PREFIX}precompiled_charsmap" in self._metadata
+        return bytes(value & 0xFF for value in self.array("precompiled_charsmap", int)) if given else b""
 
     def listed_eos_ids(self) -> list[int]:
         """Ollama keeps the list of generation_config.json."""
@@ -184,6 +213,20 @@ def _sentencepiece(keys: _Vocabulary, merges: list[str]) -> dict[str, Any]:
             "merges": merges,
         },
     }
+
+
+def _word_piece(keys: _Vocabulary) -> dict[str, Any]:
+    """Older files do not say whether the model tells cases apart, but then its vocabulary has every capital."""
+    lowercase = keys.get("normalizer.lowercase", not keys.ids.keys() >= set(ascii_uppercase))
+    strip_accents = keys.get("normalizer.strip_accents", lowercase)
+    return word_piece(keys.ids, keys.tokens[keys.unknown_id()], lowercase, strip_accents)
+
+
+def _unigram(keys: _Vocabulary) -> dict[str, Any]:
+    keys.array("scores", float)  # it cannot do without them
+    pieces = list(zip(keys.tokens, keys.per_token("scores", 0.0), strict=True))
+    trims = keys.get("remove_extra_whitespaces", False)
+    return unigram(pieces, keys.unknown_id(), keys.character_map(), keys.space_prefix, trims)
 
 
 def _merges_from_scores(keys: _Vocabulary) -> list[str]:
@@ -245,17 +288,24 @@ def _added_tokens(keys: _Vocabulary, stop_ids: set[int], is_phi3: bool) -> list[
     ]
 
 
-def _framing(tokens: list[str], bos: int | None, eos: int | None) -> dict[str, Any]:
-    """The step that puts BOS before a text and EOS after it."""
+def _framing(keys: _Vocabulary, bos: int | None, eos: int | None) -> dict[str, Any]:
+    """The step that puts BOS before a text and EOS after it. An encoder reads a pair as one text with one BOS."""
+    second_opener, second_type = bos, 0
+    if keys.kind == "bert":
+        second_opener, second_type = None, 1
+    elif eos is not None and (separator := keys.role_id(_SEPARATOR)) is not None:
+        second_opener = separator if keys.get("add_sep_token", keys.kind == "t5") else None
 
-    def frame(sequence: str) -> list[dict[str, Any]]:
-        before, after = ([] if id is None else [{"SpecialToken": {"id": str(id), "type_id": 0}}] for id in (bos, eos))
-        return [*before, {"Sequence": {"id": sequence, "type_id": 0}}, *after]
+    def frame(opener: int | None, sequence: str, type_id: int) -> list[dict[str, Any]]:
+        before, after = (
+            [] if id is None else [{"SpecialToken": {"id": str(id), "type_id": type_id}}] for id in (opener, eos)
+        )
+        return [*before, {"Sequence": {"id": sequence, "type_id": type_id}}, *after]
 
-    special = {str(id): {"id": str(id), "ids": [id], "tokens": [tokens[id]]} for id in (bos, eos) if id is not None}
+    used = (id for id in (bos, eos, second_opener) if id is not None)
     return {
         "type": "TemplateProcessing",
-        "single": frame("A"),
-        "pair": frame("A") + frame("B"),
-        "special_tokens": special,
+        "single": frame(bos, "A", 0),
+        "pair": frame(bos, "A", 0) + frame(second_opener, "B", second_type),
+        "special_tokens": {str(id): {"id": str(id), "ids": [id], "tokens": [keys.tokens[id]]} for id in used},
     }

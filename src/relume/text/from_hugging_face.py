@@ -53,6 +53,7 @@ def read_hugging_face_tokenizer(source: Source, config: dict[str, Any]) -> tuple
         vocab_size=max(ids.values()) + 1,
         byte_level=byte_level,
         space_prefix=space_prefix,
+        continuation=definition["decoder"].get("prefix", ""),
         special_tokens=special_tokens,
         special_token_ids=special_ids,
         stop_token_ids=sorted({*stop_ids, *_token_ids(special_ids.get("eos_token")), *(ids[text] for text in ends)}),
@@ -67,6 +68,8 @@ def _spelling(decoder: dict[str, Any] | None, name: str) -> tuple[bool, bool]:
     steps = {step["type"]: step for step in decoder.get("decoders", [decoder])} if decoder else {}
     if steps.keys() == {"ByteLevel"}:
         return True, False
+    if decoder and decoder["type"] == "WordPiece" and decoder["prefix"]:
+        return False, True
     if "Metaspace" in steps and steps.keys() <= {"Metaspace", "ByteFallback", "Fuse"}:
         metaspace = steps["Metaspace"]
         return False, metaspace.get("prepend_scheme") != "never" and metaspace.get("add_prefix_space", True)
@@ -74,7 +77,7 @@ def _spelling(decoder: dict[str, Any] | None, name: str) -> tuple[bool, bool]:
         return False, steps.get("Strip", {}).get("start", 0) > 0
     raise ModelError(
         f"the tokenizer of {name} has the decoder {quoted(' + '.join(steps) or None)}; "
-        "Relume reads only byte-level and SentencePiece tokenizers"
+        "Relume reads only byte-level, SentencePiece and WordPiece tokenizers"
     )
 
 

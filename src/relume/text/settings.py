@@ -19,6 +19,7 @@ class TokenizerSettings:
     padding_side: str = "left"
     unused_ids: list[int] = field(default_factory=list)  # fillers, which stand for no text
     infill_token_ids: dict[str, int] = field(default_factory=dict)  # by the roles of `infill_tokens.py`
+    continuation: str = ""  # in WordPiece, what marks a token that does not begin a word
 
 
 def added_token(token_id: int, text: str, special: bool, rstrip: bool = False) -> dict[str, Any]:

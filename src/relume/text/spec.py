@@ -8,12 +8,13 @@ from typing import Any
 from relume.formats.checkpoint import Checkpoint, Kind
 from relume.formats.files import quoted
 from relume.sources.source import Source
+from relume.text.encoder_vocabularies import without_spelt_control_tokens
 from relume.text.ordinary_text import without_false_control_tokens
 from relume.text.settings import TokenizerSettings
 from relume.text.vocabulary_index import build_index
 from relume.types.errors import ModelError
 
-SPEC_VERSION = 3  # raise it whenever the same files would give another spec
+SPEC_VERSION = 4  # raise it whenever the same files would give another spec
 
 Read = tuple[dict[str, Any], TokenizerSettings]  # a definition, and settings
 
@@ -59,6 +60,8 @@ def read_tokenizer_spec(source: Source, checkpoint: Checkpoint | None = None, in
         definition["added_tokens"] = without_false_control_tokens(definition, settings)
         if "merges" in definition["model"]:
             definition["model"]["merges"] = _ready_merges(definition)
+        elif isinstance(definition["model"]["vocab"], list):
+            definition["model"]["vocab"] = without_spelt_control_tokens(definition)
         # Encoding can fail, since JSON can spell half a surrogate pair.
         stored = json.dumps(definition, ensure_ascii=False, separators=(",", ":")).encode()
         index = build_index(definition) if indexed else None
