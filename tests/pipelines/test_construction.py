@@ -1,3 +1,4 @@
+import enum
 import gc
 import json
 import shutil
@@ -8,6 +9,7 @@ import pytest
 import relume
 from relume import ConfigError, ContinuousBatchingPipeline, GenerationConfig, LLMPipeline, SchedulerConfig
 from relume.runtime import core
+from relume.runtime.properties import Properties, read_properties
 
 
 def test_every_form_gives_the_same_answer(tiny_llama, tiny_llama_gguf, tmp_path):
@@ -28,6 +30,19 @@ def test_every_form_gives_the_same_answer(tiny_llama, tiny_llama_gguf, tmp_path)
         assert pipe.generate("Hello", config)[0].m_generation_ids == [expected]
 
 
+def test_hints_are_taken_wherever_properties_go_and_set_nothing(tiny_llama):
+    mode = enum.Enum("PerformanceMode", ["LATENCY"]).LATENCY
+    wrapped = type("OVAny", (), {"value": mode})()  # as `openvino.properties.hint.performance_mode(mode)` gives it
+    hints = {"NUM_STREAMS": "1", "ENABLE_MMAP": False, "DYNAMIC_QUANTIZATION_GROUP_SIZE": "32"}
+    hints |= {"INFERENCE_PRECISION_HINT": "dynamic", "EXECUTION_MODE_HINT": "PERFORMANCE", "ATTENTION_BACKEND": "SDPA"}
+    for value in ("THROUGHPUT", mode, wrapped):
+        given = hints | {"PERFORMANCE_HINT": value}
+        nested = {"config": given, "tokenizer_properties": given, "DEVICE_PROPERTIES": {"CPU": given, "GPU": given}}
+        assert read_properties((), (), given | nested | {"vision_encoder_properties": given}) == Properties()
+        assert relume.draft_model("small.gguf", **given).options == {}
+    assert relume.Tokenizer(tiny_llama, given).vocab_size == relume.Tokenizer(tiny_llama).vocab_size
+
+
 def test_the_cache_folder_has_two_names(tiny_llama, tmp_path):
     pipes = [LLMPipeline(tiny_llama, **names) for names in ({}, {"cache_dir": tmp_path}, {"CACHE_DIR": str(tmp_path)})]
     assert [pipe.get_metrics().load_report.cache for pipe in pipes] == ["off", "miss", "hit"]
@@ -37,9 +52,15 @@ def test_the_cache_folder_has_two_names(tiny_llama, tmp_path):
     ("properties", "message"),
     [
         ({"cachedir": "x"}, "did you mean 'cache_dir'"),
-        ({"config": {"PERFORMANCE_HINT": "LATENCY"}}, "unknown property 'PERFORMANCE_HINT'"),
+        ({"config": {"PERFORMANCE_HINT": "FAST"}}, "PERFORMANCE_HINT must be LATENCY or"),
+        ({"PERFORMANCE_HINTS": "LATENCY"}, "did you mean 'PERFORMANCE_HINT'"),
+        ({"DYNAMIC_QUANTIZATION_GROUP_SIZE": 0}, "DYNAMIC_QUANTIZATION_GROUP_SIZE cannot be 0"),
+        ({"EXECUTION_MODE_HINT": "ACCURACY"}, "EXECUTION_MODE_HINT cannot be 'ACCURACY'"),
+        ({"KEY_CACHE_PRECISION": "u8"}, "KEY_CACHE_PRECISION is not supported"),
+        ({"CACHE_ENCRYPTION_CALLBACKS": [bytes, bytes]}, "not encrypted"),
+        ({"device": "NPU", "MAX_PROMPT_LEN": 1024}, "'MAX_PROMPT_LEN' is for Intel's"),
         ({"cache_dir": "x", "CACHE_DIR": "y"}, "given twice"),
-        ({"ATTENTION_BACKEND": "SDPA"}, "can only be 'PA'"),
+        ({"ATTENTION_BACKEND": "FLASH"}, "must be PA or SDPA"),
         ({"enable_save_ov_model": True}, "enable_save_ov_model"),
         ({"adapters": []}, "adapters is not supported"),
         ({"draft_model": "small.gguf"}, r"draft_model\(...\)"),

@@ -8,6 +8,9 @@ from relume.types.errors import ConfigError
 
 # OpenVINO writes "GPU.1" where PyTorch writes "cuda:1".
 _TORCH_NAME = re.compile(r"(?:(?P<own>cuda|gpu|npu)|torch:(?P<plain>[a-z]+))(?:[:.](?P<index>[0-9]{1,2}))?")
+# OpenVINO's users mean other devices by these names.
+_MEANINGS = {"gpu": '"GPU" is an NVIDIA card', "npu": '"NPU" is an Ascend card'}
+_NOT_INTEL = 'Relume has no kernels for Intel\'s GPUs and NPUs; on such a machine, use "CPU"'
 
 
 def is_native(device: str) -> bool:
@@ -27,7 +30,19 @@ def open_backend(
 
         return CpuBackend(threads, precision)
     if not (name := _TORCH_NAME.fullmatch(device.lower())):
-        raise ConfigError(f'unknown device {device!r}: use "CPU", "CUDA", "CUDA:1", "NPU" or "TORCH:CPU"')
+        note = f". {_NOT_INTEL}" if any(kind in device.lower() for kind in _MEANINGS) else ""  # as in "AUTO:GPU,CPU"
+        raise ConfigError(f'unknown device {device!r}: use "CPU", "CUDA", "CUDA:1", "NPU" or "TORCH:CPU"{note}')
+    try:
+        return _open_torch(device, name, threads, kv_precision, precision)
+    except ConfigError as error:
+        if meaning := _MEANINGS.get(name["own"]):
+            raise ConfigError(f"{meaning} here. {_NOT_INTEL}. Otherwise: {error}") from None
+        raise
+
+
+def _open_torch(
+    device: str, name: re.Match[str], threads: int | None, kv_precision: KVPrecision, precision: Precision | None
+) -> Backend:
     if precision:
         raise ConfigError(f'only the device "CPU" has a choice of precision; leave it out on {device!r}')
     try:

@@ -12,6 +12,7 @@ from relume.loading.options import DEFAULT_PROMPT_CACHE_LIMIT, LoadOptions, pars
 from relume.text.tokenizer import Tokenizer
 from relume.types.errors import ConfigError
 from relume.types.generation_config import GenerationConfig
+from relume.types.hints import HINTS, without_hints
 from relume.types.scheduler_config import SchedulerConfig
 from relume.types.settings import MAX, brief, flag, require, unknown_name, unsupported
 
@@ -25,7 +26,7 @@ _OPENVINO_NAMES = {
     "INFERENCE_PRECISION_HINT": "precision",
 }
 # OpenVINO's properties that are accepted with the one value that describes Relume.
-_FIXED: dict[str, Any] = {"ATTENTION_BACKEND": "PA", "enable_save_ov_model": False}
+_FIXED: dict[str, Any] = {"enable_save_ov_model": False}
 _UNSUPPORTED = {"adapters": "LoRA adapters", "extensions": "OpenVINO extensions"}
 _PROPERTY_DICTS = ("config", "properties")
 _OTHER_DICTS = ("tokenizer_properties", "vision_encoder_properties", "DEVICE_PROPERTIES")
@@ -134,11 +135,12 @@ def read_properties(names: Sequence[str], arguments: Sequence[Any], keywords: Ma
     given = _in_own_names([dict(zip(names, arguments, strict=False)), keywords])
     given = _in_own_names([given, *[_take_dict(given, name) for name in _PROPERTY_DICTS]])
     for_tokenizer, for_tower, by_device = (_take_dict(given, name) for name in _OTHER_DICTS)
-    require(not for_tokenizer, f"tokenizer_properties must be empty, not {brief(for_tokenizer)}")
+    for_tokenizer = without_hints(for_tokenizer)
+    require(not for_tokenizer, f"tokenizer_properties can hold only performance hints, not {brief(for_tokenizer)}")
     own = {each.name for each in fields(Properties)} - {"load", "tower"}
     known = {*own, *_LOAD_OPTIONS, *_TOWER_OPTIONS, *_OTHER_DICTS}
     for name in given.keys() - known:
-        raise unknown_name("property", str(name), known)
+        raise unknown_name("property", str(name), {*known, *HINTS})
     shared = LoadOptions(**{name: given.pop(name) for name in _LOAD_OPTIONS & given.keys()})
     for_tower = _load_options("vision encoder", for_tower)
     require("max_context" not in for_tower, "max_context is the decoder's; for the tower, set max_image_tokens")
@@ -155,6 +157,8 @@ def _for_each_part(
     devices = {str(name).upper(): _load_options("device", _take_dict(by_device, name)) for name in list(by_device)}
     used = shared.device.upper(), replace(shared, **for_tower).device.upper()
     for name, options in devices.items():
+        if not options:  # it had only hints
+            continue
         require(name in used, f"DEVICE_PROPERTIES names {brief(name)}, where nothing runs; use {used[0]!r}")
         require("device" not in options, "DEVICE_PROPERTIES cannot change a device; use vision_encoder_properties")
     decoder = replace(shared, **devices.get(used[0], {}))
@@ -180,7 +184,7 @@ def _load_options(whose: str, *groups: Mapping[str, Any]) -> dict[str, Any]:
 
 def _in_own_names(groups: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
     merged: dict[str, Any] = {}
-    for name, value in (item for group in groups for item in group.items()):
+    for name, value in (item for group in groups for item in without_hints(group).items()):
         if name in _UNSUPPORTED:
             raise unsupported(name, _UNSUPPORTED[name])
         if name in _FIXED:

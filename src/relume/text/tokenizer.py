@@ -14,6 +14,7 @@ from relume.text.settings import TokenizerSettings
 from relume.text.spec import TokenizerSpec, read_tokenizer_spec
 from relume.types.chat_history import ChatHistory
 from relume.types.errors import ConfigError, ContextLengthError, InputError
+from relume.types.hints import without_hints
 from relume.types.settings import brief, require, unknown_name
 from relume.types.tensor import Tensor, TokenizedInputs, as_array, token_rows
 
@@ -30,8 +31,8 @@ class Tokenizer:
     def __init__(
         self, tokenizer_path: str | os.PathLike[str] | bytes, properties: Mapping[str, Any] | None = None, **props: Any
     ) -> None:
-        if unknown := [*(properties or ()), *props]:
-            raise ConfigError(f"unknown Tokenizer property {unknown[0]!r}; Tokenizer takes none, so leave it out")
+        if unknown := list(without_hints({**(properties or {}), **props})):
+            raise ConfigError(f"unknown Tokenizer property {unknown[0]!r}; leave it out")
         self._adopt(read_tokenizer_spec(resolve(tokenizer_path, weights=False)))
 
     @classmethod

@@ -70,6 +70,15 @@ def test_no_card_and_no_pytorch(monkeypatch):
         open_backend("CUDA")
 
 
+@pytest.mark.parametrize("absent", ["torch", "torch_npu"])
+@pytest.mark.parametrize("name", ["GPU", "gpu.1", "NPU", "AUTO:GPU,CPU"])
+def test_users_of_intels_devices_are_told_what_to_use(monkeypatch, name, absent):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setitem(sys.modules, absent, None)
+    with pytest.raises(ConfigError, match='Intel\'s GPUs and NPUs; on such a machine, use "CPU"'):
+        open_backend(name)
+
+
 def test_too_many_threads():
     with pytest.raises(ConfigError, match="threads must be from 1 to 1024"):
         open_backend("TORCH:CPU", 10**9)

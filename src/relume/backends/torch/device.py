@@ -17,9 +17,7 @@ def find_device(kind: str, index: int) -> torch.device:
         try:
             import_module("torch_npu")  # which adds the device to PyTorch
         except ImportError as error:
-            raise ConfigError(
-                f'"NPU" is an Ascend card and needs torch_npu ({error}); install it, or use "CPU"'
-            ) from None
+            raise ConfigError(f"the card needs torch_npu ({error}); install it") from None
     try:
         module = torch.get_device_module(kind)
     except RuntimeError:
