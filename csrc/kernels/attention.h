@@ -16,6 +16,8 @@ struct Attention {
     const float* sinks;  // a score for each query head that takes a share of the softmax and adds no value; or null
     Indices chosen;      // each row's `Chosen::bits`; with no data, attention is dense
     int64_t group_size;
+    const float* biases;  // for each query head, a `DistanceBias` of twice `bias_reach` values; or null
+    int64_t bias_reach;
 
     // Rows of one sequence that read each segment together.
     struct Band {
@@ -201,6 +203,10 @@ struct Attention {
 
     Chosen chosen_by(int row) const { return {chosen.data ? chosen[row] : nullptr, int(group_size)}; }
 
+    DistanceBias bias_of(int row, int head) const {
+        return {biases ? biases + (2 * head + 1) * bias_reach : nullptr, *cache_indices[row], int(bias_reach)};
+    }
+
     QueryTile& tile_of(const Workspace& space, int query) const {
         return *reinterpret_cast<QueryTile*>(space.tiles +
                                              query / kTileQueries * QueryTile::bytes(pages.padded_size()));
@@ -223,6 +229,7 @@ struct Attention {
             tile_of(space, query).set(place, space.query, pages.padded_size(), float(scale * kLog2E));
             tile_of(space, query).visible[place] = visible(row_of(job, query));
             tile_of(space, query).chosen[place] = chosen_by(row_of(job, query));
+            tile_of(space, query).bias[place] = bias_of(row_of(job, query), head_of(job, query));
         }
     }
 

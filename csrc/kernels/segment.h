@@ -39,10 +39,19 @@ struct Summary {
     }
 };
 
+// What one query adds to its scores, by how far a key is from it. The values in the vector at either end are alike.
+struct DistanceBias {
+    const float* middle;  // null if it adds nothing
+    int index, reach;
+
+    INLINE Floats from(int key) const { return load(middle + most(-reach, least(key - index, reach - kWidth))); }
+};
+
 // Up to `kTileQueries` queries, as int16.
 struct QueryTile {
     Range visible[kTileQueries];
     Chosen chosen[kTileQueries];
+    DistanceBias bias[kTileQueries];
     float steps[kTileQueries];
 
     static size_t bytes(int padded_size) { return sizeof(QueryTile) + padded_size * kTileQueries * sizeof(int16_t); }
@@ -141,7 +150,7 @@ class Segment {
         if (all.empty()) all = {range_.end, range_.end};
         // All peaks come first, so that no query's weights wait for its own.
         for (int q = 0; q < Queries; ++q)
-            if (!own[q].empty()) Summary{summaries + q * stride}.peak() = mask(q, own[q], tile.chosen[q]);
+            if (!own[q].empty()) Summary{summaries + q * stride}.peak() = mask(q, own[q], tile.chosen[q], tile.bias[q]);
         for (int q = 0; q < Queries; ++q)
             if (Summary{summaries + q * stride}.peak() != -kInfinity) soften(q, own[q], {summaries + q * stride});
         // Each query sums its keys in order: those before the shared ones, the shared ones, and those after.
@@ -257,11 +266,14 @@ class Segment {
     }
 
     // Overwrites one query's scores that are outside `range` or not chosen. Returns the largest of the rest.
-    INLINE float mask(int query, Range range, Chosen chosen) {
+    INLINE float mask(int query, Range range, Chosen chosen, const DistanceBias& bias) {
         const Range whole = in_vectors(range);
         float *const begin = scores(query, whole.begin), *const end = scores(query, whole.end);
         if (softcap_ != 0)
             for (float* at = begin; at < end; at += kWidth) store(at, soft_cap(load(at), softcap_));
+        if (bias.middle)
+            for (int key = whole.begin; key < whole.end; key += kWidth)
+                store(scores(query, key), fma(bias.from(key), kLog2E, load(scores(query, key))));
         for (float* at = begin; at < scores(query, range.begin); ++at) *at = -kInfinity;
         for (float* at = scores(query, range.end); at < end; ++at) *at = -kInfinity;
         if (chosen.bits) mask_groups(query, range, chosen);

@@ -10,6 +10,7 @@ _MODULES = {
     "pipelines.continuous_batching": ["ContinuousBatchingPipeline"],
     "pipelines.handle": ["GenerationHandle"],
     "pipelines.llm": ["LLMPipeline"],
+    "pipelines.retrieval": ["TextEmbeddingPipeline", "TextRerankPipeline"],
     "runtime.properties": ["draft_model"],
     "pipelines.streamers": ["StreamerBase", "TextStreamer"],
     "pipelines.vlm": ["VLMPipeline"],
@@ -73,6 +74,8 @@ __all__ = [
     "StructuredOutputConfig",
     "SummaryStats",
     "Tensor",
+    "TextEmbeddingPipeline",
+    "TextRerankPipeline",
     "TextStreamer",
     "TokenizedInputs",
     "Tokenizer",
@@ -93,6 +96,7 @@ if TYPE_CHECKING:
     from relume.pipelines.continuous_batching import ContinuousBatchingPipeline
     from relume.pipelines.handle import GenerationHandle
     from relume.pipelines.llm import LLMPipeline
+    from relume.pipelines.retrieval import TextEmbeddingPipeline, TextRerankPipeline
     from relume.pipelines.streamers import StreamerBase, TextStreamer
     from relume.pipelines.vlm import VLMPipeline
     from relume.runtime.properties import draft_model

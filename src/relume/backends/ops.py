@@ -24,6 +24,7 @@ Activation: TypeAlias = Literal[
 ]
 
 LONGEST_NGRAM = 8
+BIAS_MARGIN = 16
 
 
 class Batch(NamedTuple):
@@ -195,8 +196,14 @@ class Ops(Protocol):
     def read_notes(self, batch: Batch, cache: LayerCache, back: int) -> Rows:
         """For each token, the note of the one `back` places before it, or else of its sequence's first."""
 
-    def full_attention(self, q: Rows, k: Rows, v: Rows, attention: Attention, first: Rows, last: Rows) -> Rows:
-        """Attention with no cache: row i sees rows `first[i]` to `last[i]`, both included."""
+    def full_attention(
+        self, q: Rows, k: Rows, v: Rows, attention: Attention, first: Rows, last: Rows, bias: Vector | None = None
+    ) -> Rows:
+        """Attention with no cache: row i sees rows `first[i]` to `last[i]`, both included, or those in its window.
+
+        `bias` has 2n values for each head. Value n + j - i is added to row i's score for row j. The `BIAS_MARGIN`
+        values at either end are alike, and also serve rows that are farther apart.
+        """
 
     def causal_conv(self, x: Rows, taps: Vector, activation: Activation | None, cache: LayerCache, part: int) -> Rows:
         """Each column's weighted sum over its sequence's latest tokens.

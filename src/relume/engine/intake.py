@@ -39,7 +39,7 @@ class Intake:
     def job(self, submission: Submission, drafter: Drafter | None) -> Job:
         prompt, config, pictures, text = submission.tokens, submission.config, submission.pictures, submission.text
         stats = RequestStats(len(prompt))
-        tokens = self._checked(prompt)
+        tokens = checked_tokens(prompt, self._vocab_size, self._context_length)
         if pictures and pictures.mutual and config.echo:
             raise ConfigError("echo cannot score a picture whose tokens see each other; leave it out for this model")
         config = config.copy()
@@ -81,22 +81,23 @@ class Intake:
         message_ends = [position for position, token in enumerate(tokens, 1) if token in stop_ids]
         return self._planner.for_prompt(len(tokens), boundaries, message_ends, self._context_length)
 
-    def _checked(self, prompt: Collection[int]) -> list[int]:
-        if not len(prompt):
-            raise InputError("the prompt has no tokens; give at least one")
-        if len(prompt) > self._context_length:
+
+def checked_tokens(prompt: Collection[int], vocab_size: int, context_length: int) -> list[int]:
+    if not len(prompt):
+        raise InputError("the prompt has no tokens; give at least one")
+    if len(prompt) > context_length:
+        raise InputError(
+            f"the prompt has {len(prompt)} tokens, but the context holds {context_length}; "
+            "shorten the prompt, or raise max_context if the model allows more"
+        )
+    try:
+        tokens = list(map(index, prompt))
+    except TypeError as error:
+        raise InputError(f"token ids must be whole numbers: {error}") from None
+    for token in (min(tokens), max(tokens)):
+        if not 0 <= token < vocab_size:
             raise InputError(
-                f"the prompt has {len(prompt)} tokens, but the context holds {self._context_length}; "
-                "shorten the prompt, or raise max_context if the model allows more"
+                f"the token id {token} is outside the vocabulary of {vocab_size} tokens; "
+                "encode the prompt with this model's tokenizer"
             )
-        try:
-            tokens = list(map(index, prompt))
-        except TypeError as error:
-            raise InputError(f"token ids must be whole numbers: {error}") from None
-        for token in (min(tokens), max(tokens)):
-            if not 0 <= token < self._vocab_size:
-                raise InputError(
-                    f"the token id {token} is outside the vocabulary of {self._vocab_size} tokens; "
-                    "encode the prompt with this model's tokenizer"
-                )
-        return tokens
+    return tokens

@@ -7,6 +7,9 @@ from dataclasses import dataclass, field
 from time import perf_counter
 from typing import NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
 from relume.types.results import GenerationOutput
 from relume.types.statuses import GenerationFinishReason, GenerationStatus
 
@@ -54,6 +57,7 @@ class Request:
     def __init__(self, stats: RequestStats, sequences: int, on_end: Callable[["Request"], None]) -> None:
         self.stats = stats
         self.done = False  # the engine has let go of it, so its outputs and stats are final
+        self.vector: NDArray[np.float32] | None = None  # the result of pooling, in place of any outputs
         self._sequences, self._on_end = sequences, on_end
         self._endings: list[_Ending] = []  # the first counts, so ending needs no lock
         self._pieces: list[tuple[int, GenerationOutput]] = []

@@ -4,8 +4,20 @@ from collections.abc import Hashable, Sequence
 from dataclasses import KW_ONLY, dataclass
 
 from relume.engine.pictures import Pictures
+from relume.models.encoder import PoolingMode
 from relume.text.incremental import IncrementalDecoder
 from relume.types.generation_config import GenerationConfig
+
+
+@dataclass(frozen=True, slots=True)
+class Pooling:
+    """Asks an encoder for one row: a vector, or a reranker's logits."""
+
+    modes: tuple[PoolingMode, ...] = ()  # none are the model's own
+    skipped: int = 0  # how many of the first tokens are left out of it
+    normalize: bool = False
+    dimensions: int | None = None  # how many of its first values are kept, before normalising
+    second: int = 0  # where the second text of a pair starts among the tokens
 
 
 @dataclass(frozen=True, slots=True)
@@ -13,6 +25,7 @@ class Submission:
     tokens: Sequence[int]
     config: GenerationConfig  # validated. It says what is wanted back: new tokens, or with `echo` the prompt's scores
     _: KW_ONLY
+    pooling: Pooling | None = None  # for a `PoolingEngine`, which reads no config
     pictures: Pictures | None = None  # they need `Engine.attach_tower` first
     boundaries: Sequence[int] = ()  # where a later prompt is likely to part from this one, such as a message's end
     cache_salt: str = ""  # only requests with the same salt share a prefix

@@ -96,7 +96,16 @@ def is_quantized(plan: PlannedWeights) -> bool:
 
 def _stays_float(matrix: str) -> bool:
     """Rounding would cost these much, and save little."""
-    return matrix.rpartition(".")[2] in ("router", "beta_alpha", "indexer", "positions", "patches", "class")
+    return matrix.rpartition(".")[2] in (
+        "router",
+        "beta_alpha",
+        "indexer",
+        "positions",
+        "types",
+        "pooled",
+        "patches",
+        "class",
+    )
 
 
 def _check_quantizable(plan: PlannedWeights, quantize: str) -> None:

@@ -26,9 +26,11 @@ class Layer:
     embeddings: "LayerEmbeddings | None" = None
     ngrams: "Ngrams | None" = None  # only a `StreamLayer` has them
     scaled: bool = False  # whether it ends with a learned factor
+    norms_mixer: bool = True  # or else the rows come normed
 
     def take(self, take: "Taker") -> None:
-        self.norm.take(take, "mixer_norm", "attn_norm")
+        if self.norms_mixer:
+            self.norm.take(take, "mixer_norm", "attn_norm")
         self.mixer.take(take)
         if self.feed_forward:
             if self.norms_feed_forward:
@@ -43,7 +45,7 @@ class Layer:
             take.keep_vector("factors", take.values("layer_output_scale.weight", 1).repeat(take.width))
 
     def forward(self, scope: Scope, x: Rows, context: Context) -> Rows:
-        mixed = self.mixer.mix(scope, self.norm.forward(scope, x, "mixer_norm"), context)
+        mixed = self.mixer.mix(scope, self.norm.forward(scope, x, "mixer_norm") if self.norms_mixer else x, context)
         x, mixed = context.going_on(scope.ops, x), context.going_on(scope.ops, mixed)
         x = self._join(scope, x, self.mixer.project(scope, mixed), "post_mixer_norm")
         if self.feed_forward:

@@ -1,4 +1,4 @@
-"""The layers of a model: a decoder's, or a vision tower's."""
+"""The layers of a model: a decoder's, an encoder's or a vision tower's."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -99,10 +99,14 @@ class Stack:
                 tables = self.rope_tables(scope, batch.positions)
         return x
 
-    def encode(self, scope: Scope, x: Rows, positions: Rows, spans: Mapping[int, Span]) -> Rows:
-        """All rows, with no cache. `spans` says what they see, for each window that a layer has."""
+    def encode(
+        self, scope: Scope, x: Rows, positions: Rows, spans: Mapping[int, Span], wanted: Rows | None = None
+    ) -> Rows:
+        """All rows or the `wanted`, with no cache. `spans` says what they see, for each window that a layer has."""
         context = Context(self.rope_tables(scope, positions), spans=spans)
         for index, layer in enumerate(self.layers):
+            if index + 1 == len(self.layers):
+                context = context._replace(wanted=wanted)
             x = layer.forward(scope.under(f"layers.{index}."), x, context)
         return x
 

@@ -39,6 +39,12 @@ class Weights:
             if self._left.setdefault(new_name, tensor) is not tensor:
                 raise ModelError(f"The model has both {name!r} and {new_name!r}; {_ADVICE}.")
 
+    def rename_endings(self, endings: dict[str, str]) -> None:
+        """As `rename`, for each old and new ending."""
+        for old, new in endings.items():
+            for name in [name for name in self._left if name.endswith(old)]:
+                self.rename(name, name.removesuffix(old) + new)
+
     def discard(self, *suffixes: str) -> None:
         """Drop tensors that are not weights, such as a saved attention mask."""
         self._left = {name: tensor for name, tensor in self._left.items() if not name.endswith(suffixes)}
@@ -65,6 +71,9 @@ class Weights:
         if not -len(tensor.shape) <= axis < len(tensor.shape) or not 1 <= tensor.shape[axis] <= most:
             raise ModelError(f"Tensor {tensor.name!r} has shape {tensor.shape}, not 1 to {most} rows; {_ADVICE}.")
         return tensor.shape[axis]
+
+    def rank(self, name: str) -> int:
+        return len(self._find(name).shape)
 
     def type_of(self, name: str) -> TensorType:
         """The type of the rows that taking a tensor would give."""

@@ -28,6 +28,10 @@ SETTINGS_FILES = (
     "chat_template.json",
     "chat_template.jinja",
 )
+# Those of sentence-transformers. Each of its modules has a numbered folder.
+_SENTENCE_FILES = re.compile(
+    r"(modules|sentence_bert_config|config_sentence_transformers)\.json|\d+_\w+/config\.json|\d+_Dense/model\.safetensors"
+)
 _OLDER_TOKENIZER_FILES = ("tokenizer.model", "vocab.json", "merges.txt", "added_tokens.json")
 EXPORTED_GRAPH = "openvino_model.xml"
 _INDEX = "model.safetensors.index.json"
@@ -57,7 +61,12 @@ class Folder:
 
     @classmethod
     def on_disk(cls, path: Path, label: str) -> "Folder":
-        files = [*path.iterdir(), *path.glob(f"{NAMED_TEMPLATES}*")]
+        files = [
+            *path.iterdir(),
+            *path.glob(f"{NAMED_TEMPLATES}*"),
+            *path.glob("[0-9]*_*/config.json"),
+            *path.glob("[0-9]*_Dense/model.safetensors"),
+        ]
         return cls(label, {file.relative_to(path).as_posix() for file in files if file.is_file()}, path.joinpath)
 
     def under(self, prefix: str) -> "Folder":
@@ -219,7 +228,8 @@ def _safetensors_shards(folder: Folder) -> list[str]:
 def _settings(folder: Folder) -> Names:
     templates = sorted(name for name in folder.names if name.startswith(NAMED_TEMPLATES) and name.endswith(".jinja"))
     older = () if "tokenizer.json" in folder.names else _OLDER_TOKENIZER_FILES
-    return {name: name for name in (*SETTINGS_FILES, *older, *templates) if name in folder.names}
+    modules = sorted(filter(_SENTENCE_FILES.fullmatch, folder.names)) if "modules.json" in folder.names else []
+    return {name: name for name in (*SETTINGS_FILES, *older, *templates, *modules) if name in folder.names}
 
 
 def _weights(folder: Folder, shards: list[str]) -> Names:

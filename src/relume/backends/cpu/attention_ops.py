@@ -8,7 +8,7 @@ from relume.backends.caches import KVGroup
 from relume.backends.cpu.calls import NO_ROWS, KernelCalls, require
 from relume.backends.cpu.operands import CpuRows, CpuVector
 from relume.backends.cpu.storage import CpuKVCache, kv_layer_bytes, sheet_kind
-from relume.backends.ops import Attention, Batch, LayerCache, Selection
+from relume.backends.ops import BIAS_MARGIN, Attention, Batch, LayerCache, Selection
 
 Arguments = Sequence[int | CpuRows]
 _DENSE = (*NO_ROWS, 1)
@@ -43,7 +43,14 @@ class AttentionOps(KernelCalls):
         return self._attend(q, attention, group, self._pages(batch, cache), rows, sinks, chosen)
 
     def full_attention(
-        self, q: CpuRows, k: CpuRows, v: CpuRows, attention: Attention, first: CpuRows, last: CpuRows
+        self,
+        q: CpuRows,
+        k: CpuRows,
+        v: CpuRows,
+        attention: Attention,
+        first: CpuRows,
+        last: CpuRows,
+        bias: CpuVector | None = None,
     ) -> CpuRows:
         """The rows lie in a cache of one block. A span gets the same bits wherever it lies among them."""
         rows, size, zeros = q.count.capacity, attention.head_size, self._recording.zeros
@@ -54,7 +61,7 @@ class AttentionOps(KernelCalls):
         pages = (block.address, 0, rows, group.kv_heads, size, size, zeros, zeros)
         indices = self._recording.constant(np.arange(rows, dtype=np.int32))
         self._call("store_kv f16", *pages, k, v, indices)
-        return self._attend(q, attention, group, pages, (indices, first, last, *NO_ROWS))
+        return self._attend(q, attention, group, pages, (indices, first, last, *NO_ROWS), bias=bias)
 
     def store_notes(self, notes: CpuRows, batch: Batch, cache: LayerCache, every: int = 1) -> None:
         fits = notes.width <= cache.storage.group.note_size and self._same_rows(notes, batch.cache_indices)
@@ -86,14 +93,18 @@ class AttentionOps(KernelCalls):
         rows: Arguments,
         sinks: CpuVector | None = None,
         chosen: Arguments = _DENSE,
+        bias: CpuVector | None = None,
     ) -> CpuRows:
         """`rows` are each one's cache index, the first and the last index that it sees, and those that are wanted."""
         require(0 <= attention.window < 2**31, "attention")
         heads = q.width // group.head_size
         out = self._recording.rows(q.count, heads * group.value_size)
         settings = attention.window, float(attention.scale), float(attention.softcap)
+        reach = 0 if bias is None else len(bias) // (2 * heads)
+        require(bias is None or reach >= BIAS_MARGIN, "attention")
+        biases = self._address(bias, 2 * reach * heads, "attention"), reach
         sinks_at = self._address(sinks, heads, "attention")
-        self._call(f"attention {sheet_kind(group)}", *pages, out, q, *rows, *settings, sinks_at, *chosen)
+        self._call(f"attention {sheet_kind(group)}", *pages, out, q, *rows, *settings, sinks_at, *chosen, *biases)
         return out
 
     def _pages(self, batch: Batch, cache: LayerCache) -> Arguments:

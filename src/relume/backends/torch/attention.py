@@ -19,6 +19,13 @@ def first_visible(batch: Batch, attention: Attention) -> Tensor:
     return (indices - (attention.window - 1)).clamp(min=0) if attention.window else torch.zeros_like(indices)
 
 
+def within_window(first: Tensor, attention: Attention) -> Tensor:
+    """For rows with no cache."""
+    if not attention.window:
+        return first
+    return torch.maximum(first, torch.arange(len(first), device=first.device) - (attention.window - 1))
+
+
 def attend_by_row(
     q: Tensor,
     attention: Attention,
@@ -86,6 +93,7 @@ def attend(
     last: Tensor,
     sinks: Tensor | None = None,
     chosen: Tensor | None = None,
+    bias: Tensor | None = None,
 ) -> Tensor:
     """Query i sees the stored keys `first[i]` to `last[i]`, or those of them that are `chosen[i]`."""
     indices = torch.arange(len(keys), device=q.device)
@@ -94,18 +102,31 @@ def attend(
         visible = (indices >= first[rows, None]) & (indices <= last[rows, None])
         if chosen is not None:
             visible &= chosen[rows]
-        pieces.append(_attend(q[None, rows], keys[None], values[None], visible[None], attention, sinks)[0])
+        added = None
+        if bias is not None:
+            by_head = bias.view(q.shape[1] // attention.head_size, -1)
+            places = indices - indices[rows, None] + by_head.shape[1] // 2
+            added = by_head[:, places.clamp(0, by_head.shape[1] - 1)]
+        pieces.append(_attend(q[None, rows], keys[None], values[None], visible[None], attention, sinks, added)[0])
     return torch.cat(pieces)
 
 
 def _attend(
-    q: Tensor, keys: Tensor, values: Tensor, visible: Tensor, attention: Attention, sinks: Tensor | None
+    q: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    visible: Tensor,
+    attention: Attention,
+    sinks: Tensor | None,
+    added: Tensor | None = None,
 ) -> Tensor:
     # Sequences, queries, keys; KV heads, the query heads in a KV head's group, a head's dimensions.
     q = torch.unflatten(q, 2, (keys.shape[2], -1, attention.head_size))
     scores = torch.einsum("sqhgd,skhd->shgqk", q, keys.float()) * attention.scale
     if attention.softcap:
         scores = torch.tanh(scores / attention.softcap) * attention.softcap
+    if added is not None:
+        scores += added.view(scores.shape)
     weights = scores.masked_fill_(~visible[:, None, None], -torch.inf).softmax(-1)
     if sinks is not None:  # the share that the keys keep
         weights *= torch.sigmoid(scores.logsumexp(-1, keepdim=True) - sinks.view(*scores.shape[1:3], 1, 1))

@@ -20,7 +20,7 @@ from relume.backends.ops import (
     StateSpace,
 )
 from relume.backends.torch import recurrent
-from relume.backends.torch.attention import attend, attend_by_row, attend_by_sequence, to_stored
+from relume.backends.torch.attention import attend, attend_by_row, attend_by_sequence, to_stored, within_window
 
 _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
@@ -147,9 +147,17 @@ class TorchOps:
         return torch.index_select(cache.storage.notes[cache.layer], 0, slots)
 
     def full_attention(
-        self, q: Tensor, k: Tensor, v: Tensor, attention: Attention, first: Tensor, last: Tensor
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        attention: Attention,
+        first: Tensor,
+        last: Tensor,
+        bias: Tensor | None = None,
     ) -> Tensor:
-        return attend(q, to_stored(k, attention.head_size), to_stored(v, attention.head_size), attention, first, last)
+        keys, values = to_stored(k, attention.head_size), to_stored(v, attention.head_size)
+        return attend(q, keys, values, attention, within_window(first, attention), last, bias=bias)
 
     def causal_conv(
         self, x: Tensor, taps: Tensor, activation: Activation | None, cache: LayerCache, part: int

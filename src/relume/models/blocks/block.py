@@ -51,9 +51,12 @@ class Context(NamedTuple):
     spans: Mapping[int, Span] | None = None  # by the layer's window
     last: bool = False  # whether only the batch's logit rows go on from this layer
     own_input: Rows | None = None  # the layer's own embeddings, of tokens or of n-grams
+    wanted: Rows | None = None  # in an encoder, the only rows that go on from this layer
 
     def going_on(self, ops: Ops, x: Rows) -> Rows:
         """Of all the rows that were mixed, those that the rest of the model needs."""
+        if self.wanted is not None:
+            return ops.take_rows(x, self.wanted)
         return ops.take_rows(x, self.batch.logit_rows) if self.batch and self.last else x
 
 

@@ -15,8 +15,9 @@ if TYPE_CHECKING:
 @dataclass(frozen=True, slots=True)
 class Norm:
     epsilon: float
-    centred: bool = False  # a layer norm, which also has a bias
+    centred: bool = False  # a layer norm
     weighted: bool = True
+    biased: bool = True  # if it is centred
 
     def take(self, take: "Taker", name: str, source: str, width: int | None = None) -> None:
         """`width` is a head's, if each head is normalised alone."""
@@ -27,7 +28,8 @@ class Norm:
         offset = 0.0 if take.weights.exported else take.convention.norm_offset
         take.keep_vector(name, take.values(source + ".weight", width) + offset)
         if self.centred:
-            take.keep_vector(name + ".bias", take.values(source + ".bias", width))
+            bias = take.values(source + ".bias", width) if self.biased else np.zeros(width, np.float32)
+            take.keep_vector(name + ".bias", bias)
 
     def forward(self, scope: Scope, x: Rows, name: str) -> Rows:
         if self.centred:

@@ -90,8 +90,17 @@ class TritonOps(TorchOps):
         return _attend(q, keys, values, attention, reach, pages, decoding=len(batch.logit_rows) == len(q), sinks=sinks)
 
     def full_attention(
-        self, q: Tensor, k: Tensor, v: Tensor, attention: Attention, first: Tensor, last: Tensor
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        attention: Attention,
+        first: Tensor,
+        last: Tensor,
+        bias: Tensor | None = None,
     ) -> Tensor:
+        if bias is not None or attention.window:  # the kernel has neither for rows with no cache
+            return super().full_attention(q, k, v, attention, first, last, bias)
         keys, values = (to_stored(each, attention.head_size).contiguous() for each in (k, v))
         return _attend(q, keys, values, attention, (first, last, 1), (None, None, 0), decoding=False)
 

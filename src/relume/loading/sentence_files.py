@@ -1,0 +1,108 @@
+"""What sentence-transformers keeps beside a model: how to pool, the layers after that, prompts and a length limit."""
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, get_args
+
+from relume.formats.files import parse_json_object, quoted
+from relume.models.encoder import PoolingMode
+from relume.models.metadata import MAX_CONTEXT, MAX_VOCABULARY, Metadata
+from relume.sources.resolve import Source
+from relume.types.errors import ModelError
+
+_MODES: dict[str, PoolingMode] = {mode: mode for mode in get_args(PoolingMode)}
+# Before version 5.4 each mode was a flag. They are in the order in which the results are joined.
+_OLDER_FLAGS = ("cls_token", "max_tokens", "mean_tokens", "mean_sqrt_len_tokens", "weightedmean_tokens", "lasttoken")
+_DOCUMENT_PROMPTS = ("document", "passage", "corpus")
+
+
+class Module(NamedTuple):
+    kind: str  # its class
+    path: str
+
+
+@dataclass(frozen=True)
+class TextSettings:
+    """How a model wants its texts, and its vectors. The model cache keeps these as JSON."""
+
+    max_length: int
+    normalize: bool = True
+    lower_case: bool = False
+    pools_prompt: bool = True  # whether a prompt's tokens count in the pooling
+    prompts: dict[str, str] = field(default_factory=dict)  # by name
+    default_prompt: str = ""
+
+    def prompt_for(self, role: str | None) -> str:
+        """`role` is "query", "document" or None."""
+        names = _DOCUMENT_PROMPTS if role == "document" else (role,)
+        return next((self.prompts[name] for name in names if name and self.prompts.get(name)), self.default_prompt)
+
+
+def read_modules(source: Source) -> list[Module]:
+    """Empty if the model is not one of sentence-transformers."""
+    if "modules.json" not in source.files:
+        return []
+    listed = parse_json_object(f'{{"modules": {source.read_text("modules.json")}}}', f"modules.json of {source.name}")
+    modules = listed["modules"]
+    if not isinstance(modules, list) or not all(map(_is_module, modules)):
+        raise ModelError(f"modules.json of {source.name} is not a list of modules; download it again")
+    return [Module(each["type"].rpartition(".")[2], each["path"]) for each in modules]
+
+
+def _is_module(entry: Any) -> bool:
+    return isinstance(entry, dict) and all(isinstance(entry.get(key), str) for key in ("type", "path"))
+
+
+def module_file(source: Source, module: Module, name: str) -> str:
+    if (role := f"{module.path}/{name}") not in source.files:
+        raise ModelError(f"{source.name} lacks {quoted(role)}, which its modules.json calls for; download that too")
+    return role
+
+
+def module_settings(source: Source, module: Module) -> Metadata:
+    role = module_file(source, module, "config.json")
+    return Metadata(source.read_json(role), f"{role}: ")
+
+
+def read_pooling(settings: Metadata) -> tuple[PoolingMode, ...]:
+    if "pooling_mode" not in settings:
+        flagged = zip(_MODES.values(), _OLDER_FLAGS, strict=True)
+        return tuple(mode for mode, flag in flagged if settings.flag(f"pooling_mode_{flag}", False)) or ("mean",)
+    named = settings.get("pooling_mode")
+    names = named if isinstance(named, list) and 0 < len(named) <= len(_MODES) else [named]
+    return tuple(settings.with_values(pooling_mode=name).choice("pooling_mode", _MODES) for name in names)
+
+
+def read_scored_tokens(settings: Metadata) -> list[int]:
+    """Of a LogitScore module: the token for no, if there is one, and the token for yes."""
+    keys = ["false_token_id"] * ("false_token_id" in settings) + ["true_token_id"]
+    return [settings.count(key, MAX_VOCABULARY, least=0) for key in keys]
+
+
+def read_text_settings(source: Source, modules: list[Module], context_length: int) -> TextSettings:
+    own, shared = (
+        Metadata(source.read_json(role), f"{role}: ")
+        for role in ("sentence_bert_config.json", "config_sentence_transformers.json")
+    )
+    for key in ("query_length", "document_length", "query_expansion"):
+        own.refuse(key)
+    own.refuse("processing_kwargs", unless={})
+    # Newer versions keep the limit with the tokenizer, where a huge number means that there is none.
+    stated = source.read_json("tokenizer_config.json").get("model_max_length")
+    limit = stated if type(stated) is int and 0 < stated < context_length else context_length
+    prompts = {name: text or "" for name, text in shared.get("prompts", {}).items()} if _has_prompts(shared) else {}
+    poolings = [module_settings(source, module) for module in modules if module.kind == "Pooling"]
+    return TextSettings(
+        max_length=min(own.count("max_seq_length", MAX_CONTEXT, limit), context_length),
+        normalize=not modules or modules[-1].kind == "Normalize",
+        lower_case=own.flag("do_lower_case", False),
+        pools_prompt=all(each.flag("include_prompt", True) for each in poolings),
+        prompts=prompts,
+        default_prompt=shared.choice("default_prompt_name", prompts) if "default_prompt_name" in shared else "",
+    )
+
+
+def _has_prompts(settings: Metadata) -> bool:
+    prompts = settings.get("prompts", {})
+    if not isinstance(prompts, dict) or not all(isinstance(text, str | None) for text in prompts.values()):
+        raise settings.invalid("prompts", "an object of texts")
+    return bool(prompts)

@@ -1,0 +1,104 @@
+"""From a text, or a query and a document, to the tokens that an embedder or a reranker reads."""
+
+from collections.abc import Sequence
+
+from relume.models.encoder import Text
+from relume.text.tokenizer import Tokenizer
+from relume.types.errors import ContextLengthError, InputError
+from relume.types.settings import brief
+
+# The question that Qwen3-Reranker was trained to answer.
+QUESTION_START = "<|im_start|>system\n"
+_BEFORE = (
+    f"{QUESTION_START}Judge whether the Document meets the requirements based on the Query and the Instruct provided. "
+    'Note that the answer can only be "yes" or "no".<|im_end|>\n<|im_start|>user\n'
+)
+_BETWEEN = "<Instruct>: {}\n<Query>: {}\n<Document>: {}"
+_AFTER = "<|im_end|>\n<|im_start|>assistant\n<think>\n\n</think>\n\n"
+_INSTRUCTION = "Given a web search query, retrieve relevant passages that answer the query"
+
+_USUAL_TOKEN = 8  # characters
+_MARGIN = 256  # tokens. Near a cut they differ from those of the whole text
+
+
+class RetrievalPrompter:
+    """In each method, what has over `limit` tokens is refused or, with `cut`, loses its end."""
+
+    def __init__(self, tokenizer: Tokenizer, lower_case: bool, allow_control_tokens: bool) -> None:
+        self._tokenizer, self._lower_case, self._allow_control_tokens = tokenizer, lower_case, allow_control_tokens
+
+    def single(self, prompt: str, text: object, limit: int, cut: bool) -> Text:
+        return Text(self._encode([self._plain(_checked(prompt) + _checked(text), limit)], limit, cut))
+
+    def given(self, tokens: Sequence[int], limit: int, cut: bool) -> Text:
+        """A cut spares a special token at the end."""
+        _refuse_overflow(len(tokens), limit, cut)
+        if len(tokens) > limit and tokens[-1] in self._tokenizer.control_token_ids:
+            return Text([*tokens[: limit - 1], tokens[-1]])
+        return Text(tokens[:limit])
+
+    def prompt_length(self, prompt: str) -> int:
+        """With the special tokens before it, but not the one after it."""
+        tokens = self._tokenizer.encode_ids(self._escaped(prompt))
+        return len(tokens) - (bool(tokens) and tokens[-1] in self._tokenizer.control_token_ids)
+
+    def pair(self, prompt: str, query: str, document: str, limit: int, cut: bool) -> Text:
+        """As a cross-encoder takes them. The longer of the two is cut first."""
+        texts = _checked(prompt) + _checked(query), _checked(document)
+        tokens = self._encode([self._plain(text, limit) for text in texts], limit, cut)
+        return Text(tokens, tokens.index(tokens[-1]) + 1 if tokens else 0)  # the same token closes both
+
+    def question(self, instruction: str, query: str, document: str, limit: int, cut: bool) -> Text:
+        """For a decoder that answers yes or no. A cut spares the template."""
+        before, after = (self._tokenizer.encode_ids(text, False) for text in (_BEFORE, _AFTER))
+        if (framing := len(before) + len(after)) >= limit:
+            raise InputError(f"max_length is {limit}, but the reranker's template alone takes {framing}; raise it")
+        body = _BETWEEN.format(_checked(instruction) or _INSTRUCTION, _checked(query), _checked(document))
+        tokens = self._tokenizer.encode_ids(self._plain(body, limit), False)
+        _refuse_overflow(framing + len(tokens), limit, cut)
+        return Text(before + tokens[: limit - framing] + after)
+
+    def written_question(self, query: str, document: str, limit: int, cut: bool) -> Text:
+        """As `question`, where the caller has written the template into the two texts."""
+        tokens = self._tokenizer.encode_ids(self._enough(_checked(query) + _checked(document), limit), False)
+        _refuse_overflow(len(tokens), limit, cut)
+        if len(tokens) > limit and document.endswith(_AFTER):
+            after = self._tokenizer.encode_ids(_AFTER, False)[-limit:]
+            return Text(tokens[: limit - len(after)] + after)
+        return Text(tokens[:limit])
+
+    def _encode(self, texts: Sequence[str], limit: int, cut: bool) -> list[int]:
+        options = {"max_length": limit, "truncation": True} if cut else {}
+        tokens: list[int] = self._tokenizer.encode(*texts, **options).input_ids.data[0].tolist()
+        _refuse_overflow(len(tokens), limit, cut)
+        return tokens
+
+    def _plain(self, text: str, limit: int) -> str:
+        return self._escaped(self._enough(text, limit))
+
+    def _escaped(self, text: str) -> str:
+        text = text.lower() if self._lower_case else text
+        return text if self._allow_control_tokens else self._tokenizer.escape_control_tokens(text)
+
+    def _enough(self, text: str, limit: int) -> str:
+        """All of the text, or a beginning that is clearly too long by itself. Tokenising takes much memory."""
+        length = _USUAL_TOKEN * (limit + _MARGIN)
+        while 2 * length < len(text):
+            if len(self._tokenizer.encode_ids(text[:length], False)) > limit + _MARGIN:
+                return text[:length]
+            length *= 2
+        return text
+
+
+def _checked(text: object) -> str:
+    if not isinstance(text, str):
+        raise InputError(f"expected a text, not {brief(text)}")
+    return text
+
+
+def _refuse_overflow(tokens: int, limit: int, cut: bool) -> None:
+    if tokens > limit and not cut:
+        count = f"over {limit + _MARGIN}" if tokens > limit + _MARGIN else tokens
+        raise ContextLengthError(
+            f"the input has {count} tokens, but the maximum is {limit}; shorten it, or set truncate to have it cut"
+        )
