@@ -12,6 +12,7 @@ from relume.loading.options import LoadOptions
 from relume.loading.placement import is_quantized
 from relume.loading.recipe import Recipe
 from relume.loading.step_bytes import StepBytes, step_bytes
+from relume.loading.tasks import refuse_encoder
 from relume.loading.vetting import context_length, find_model
 from relume.models.config_json import from_json, to_json
 from relume.models.decoder import Decoder, DecoderConfig, NgramLookUp
@@ -62,6 +63,7 @@ def load_decoder(
     def read_recipe(checkpoint: Checkpoint) -> Recipe:
         from relume.models.families import holds_head, plan_model, takes_head
 
+        refuse_encoder(source, checkpoint.metadata)
         plan = plan_model(checkpoint)
         context_length(plan.config, loader.options.max_context)  # refused before converting, not after
         keep_types = with_tower and is_quantized(plan)

@@ -1,6 +1,7 @@
 """Models on the Hugging Face hub: from its cache if that is sure to hold what a name means, and else by download."""
 
 import logging
+import re
 from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -45,6 +46,17 @@ def resolve_hub(name: HubName, weights: bool, fetching: Fetching) -> Source:
     if not weights:  # a GGUF's tokenizer is in its header
         fetching = replace(fetching, check=lambda preview: preview.map("weights.0"), download=False)
     return _resolve(_Wanted.model(name, weights), fetching)
+
+
+def _may_lack_modules(source: Source) -> bool:
+    """transformers downloads an embedder without the files that say how to pool."""
+    if "modules.json" in source.files:
+        return False
+    with suppress(ModelError):
+        return bool(
+            re.search(r"(?<!LMHead)Model'|MaskedLM'", str(source.read_json("config.json").get("architectures")))
+        )
+    return False
 
 
 def resolve_hub_tower(model: Origin, fetching: Fetching) -> Source:
@@ -133,7 +145,7 @@ class _Wanted:
     def _is_beyond_doubt(self, source: Source) -> bool:
         """Whether no other file of the repository, of which only a part is known, could suit the name better."""
         if FORMATS[source.kind].one_per_repository:
-            return has_tokenizer(source.files)
+            return has_tokenizer(source.files) and not _may_lack_modules(source)
         tag, file = self.name.tag, source.origin.first_file if source.origin else ""
         if not tag or tag.endswith("/"):
             return False

@@ -138,7 +138,7 @@ def _take(config: EncoderConfig, take: Taker, classifies: bool, unused_positions
 
 
 def _buckets() -> NDArray[np.intp]:
-    """T5's, for each distance of `Ops.full_attention`: half for each side, the nearest exact and the rest by octaves."""
+    """T5's, for each distance of `Ops.full_attention`: half for each side, of which the nearest are exact."""
     offsets, exact = np.arange(-_FARTHEST - BIAS_MARGIN, _FARTHEST + BIAS_MARGIN), _BUCKETS // 4
     distances = np.abs(offsets)
     # Each bucket is the square root of two times as far as the last. In whole numbers, nothing is misrounded.

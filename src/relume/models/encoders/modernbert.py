@@ -1,4 +1,4 @@
-"""ModernBERT: norms before each branch, rope, a gated GELU, and layers that see only nearby tokens between global ones."""
+"""ModernBERT: norms before each branch, rope, a gated GELU, and local layers between global ones."""
 
 from collections.abc import Sequence
 from dataclasses import replace
