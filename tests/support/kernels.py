@@ -60,17 +60,18 @@ def random_rows(rng, stored_as, rows, columns, fill=None):
         blocks[..., 2] = ~blocks[..., 2] & 15
     data = blocks.reshape(rows, -1)
     if stored_as not in GGUF_TYPES:
-        return data, _with_zero_points(blocks, stored_as).reshape(rows, -1)
+        return data, values_with_zero_points(data, stored_as)
     return data, gguf.dequantize(data, gguf.GGMLQuantizationType[stored_as.name])
 
 
-def _with_zero_points(blocks, stored_as):
+def values_with_zero_points(data, stored_as):
     """The values of our own types, which `gguf` lacks."""
+    blocks = data.reshape(len(data), -1, stored_as.block_bytes)
     codes = blocks[..., 3:]
     if stored_as is not TensorType.Q8_Z64:
         runs = codes.reshape(*blocks.shape[:2], -1, 16)
         codes = np.concatenate([runs & 15, runs >> 4], -1).reshape(*blocks.shape[:2], -1)
-    return (codes.astype(np.float32) - blocks[..., 2:3]) * blocks[..., :2].view(np.float16)
+    return ((codes.astype(np.float32) - blocks[..., 2:3]) * blocks[..., :2].view(np.float16)).reshape(len(data), -1)
 
 
 def pack_matrix(backend, *parts):

@@ -1,0 +1,127 @@
+"""Real OpenVINO exports, and how close Relume's logits are to OpenVINO's own on each.
+
+    python benchmarks/exports.py make EXPORTS MODEL [--recipes int4 ...]   # needs optimum-intel and nncf
+    python benchmarks/exports.py families EXPORTS [MODEL_TYPE ...]         # the same, of tiny random models
+    python benchmarks/exports.py check EXPORTS                             # needs only Relume
+
+MODEL is a Hugging Face folder. The exporter may be in an environment of its own: it leaves OpenVINO's logits, computed
+in float32, in each export. `race.py single EXPORT --engines relume openvino` races the two on one of them.
+"""
+
+import argparse
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+
+ROOT = Path(__file__).parents[1]
+sys.path.insert(0, str(ROOT))
+os.environ["CI"] = "true"  # otherwise importing OpenVINO may report its use to Intel
+
+REFERENCE = "openvino_logits.npz"
+TOKENS, TINY_TOKENS = 500, 40
+MOST_DIVERGENCE = 0.02
+MOST_TINY_DISTANCE = 0.03  # a misread tensor gives about 1
+# Groups of 64, since SmolLM2's widths are no multiples of 128.
+RECIPES = {
+    "int4": "--weight-format int4 --group-size 64 --ratio 1",
+    "int4-sym": "--weight-format int4 --group-size 64 --ratio 1 --sym",
+    "int4-mixed": "--weight-format int4 --group-size 64 --ratio 0.8",
+    "int4-awq": "--weight-format int4 --group-size 64 --ratio 1 --awq",
+    "int4-sym-awq": "--weight-format int4 --group-size 32 --ratio 1 --sym --awq",
+    "int4-channels": "--weight-format int4 --group-size -1 --ratio 1",
+    "int8": "--weight-format int8",
+    "f16": "--weight-format fp16",
+}
+
+
+def save_reference(export: Path, tokens: list[int]) -> None:
+    from tests.support.logits_of_openvino import openvino_logits
+
+    np.savez(export / REFERENCE, tokens=tokens, logits=openvino_logits(export, tokens))
+
+
+def make(folder: Path, model: Path, recipes: list[str]) -> None:
+    from tokenizers import Tokenizer
+
+    text = " ".join((ROOT / "LICENSE").read_text(encoding="utf-8").split())
+    tokens = Tokenizer.from_file(str(model / "tokenizer.json")).encode(text).ids[:TOKENS]
+    for recipe in recipes:
+        export = folder / f"{model.name}-{recipe}"
+        command = [Path(sys.executable).with_name("optimum-cli"), "export", "openvino", "--model", model]
+        subprocess.run([*command, "--task", "text-generation-with-past", *RECIPES[recipe].split(), export], check=True)
+        save_reference(export, tokens)
+
+
+def families(folder: Path, model_types: list[str]) -> None:
+    """Each in BF16 as the exporter leaves it, and in int4 with AWQ. Some need another version of transformers."""
+    import nncf
+    import openvino
+    from optimum.exporters.openvino import main_export
+    from safetensors.torch import load_file, save_file
+
+    from relume.models.families import EXPORTED
+    from tests.support.tiny_models import tiny_model
+
+    tokens = np.random.default_rng(0).integers(5, 380, TINY_TOKENS).tolist()
+    for model_type in model_types or EXPORTED:
+        plain, compressed = (folder / f"tiny-{model_type}-{kind}" for kind in ("bf16", "int4-awq"))
+        # The exporter leaves out Gemma 2's cap on attention's scores, which Relume keeps.
+        changes = {"attn_logit_softcapping": None} if model_type == "gemma2" else {}
+        with tempfile.TemporaryDirectory() as scratch:
+            source = tiny_model(model_type, dtype="bfloat16", **changes).save(Path(scratch))
+            tensors = load_file(source / "model.safetensors")
+            halved = {name: each.bfloat16() if each.is_floating_point() else each for name, each in tensors.items()}
+            save_file(halved, source / "model.safetensors", {"format": "pt"})
+            try:
+                main_export(str(source), plain, task="text-generation-with-past", convert_tokenizer=False)
+            except (ValueError, KeyError) as error:
+                print(f"{model_type} is not exported: {error}")
+                continue
+            for file in source.glob("tokenizer*"):
+                shutil.copy(file, plain)
+        shutil.copytree(plain, compressed, dirs_exist_ok=True)
+        graph = openvino.Core().read_model(plain / "openvino_model.xml")
+        graph = nncf.compress_weights(graph, mode=nncf.CompressWeightsMode.INT4_ASYM, group_size=32, awq=True)
+        openvino.save_model(graph, compressed / "openvino_model.xml", compress_to_fp16=False)
+        for export in (plain, compressed):
+            save_reference(export, tokens)
+
+
+def check(folder: Path) -> None:
+    """A tiny model runs on PyTorch, whose activations are not rounded, so that any difference is the reader's."""
+    from accuracy import divergence
+
+    from tests.support.logits import distance, relume_logits
+
+    passed = []
+    for file in sorted(folder.glob(f"*/{REFERENCE}")):
+        export, (tokens, truth) = file.parent, np.load(file).values()
+        tiny = len(tokens) == TINY_TOKENS
+        logits = relume_logits(export, tokens.tolist(), device="TORCH:CPU" if tiny else "CPU", cache_dir=None)
+        if tiny:
+            figures = {"distance": distance(logits, truth)}
+        else:
+            figures = {"KL": divergence(truth, logits), "top equal": (logits.argmax(1) == truth.argmax(1)).mean()}
+        passed.append(figures["distance"] < MOST_TINY_DISTANCE if tiny else figures["KL"] < MOST_DIVERGENCE)
+        print(export.name, json.dumps({name: float(f"{value:.3g}") for name, value in figures.items()}), flush=True)
+    sys.exit(0 if passed and all(passed) else "Some exports differ too much, or there are none.")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    steps = parser.add_subparsers(required=True)
+    parsers = {step: steps.add_parser(step.__name__) for step in (make, families, check)}
+    for step, own in parsers.items():
+        own.add_argument("folder", type=Path)
+        own.set_defaults(step=step)
+    parsers[make].add_argument("model", type=Path)
+    parsers[make].add_argument("--recipes", nargs="+", choices=RECIPES, default=list(RECIPES))
+    parsers[families].add_argument("model_types", nargs="*")
+    arguments = vars(parser.parse_args())
+    arguments.pop("step")(**arguments)
