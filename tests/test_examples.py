@@ -35,6 +35,15 @@ def test_structured_output(tiny_llama):
     assert json.loads(run("structured_output.py", "-m", tiny_llama)).keys() == {"capital", "in_europe"}
 
 
+def test_tool_calls(tiny_llama):
+    assert re.fullmatch(r"(forecast|clock) \{'city': '\w+'(, 'days': \d)?\}\n", run("tool_calls.py", "-m", tiny_llama))
+
+
+def test_reasoning(tiny_llama):
+    output = run("reasoning.py", "-m", tiny_llama, "-n", "8", "--opened")
+    assert re.fullmatch(r"\nThe thought had [1-9]\d* characters.\n", output)
+
+
 def test_speculative_decoding(tiny_llama):
     looked_up, _ = run("speculative_decoding.py", "-m", tiny_llama).rsplit("Accepted", 1)
     drafted, counts = run("speculative_decoding.py", "-m", tiny_llama, "-d", tiny_llama).rsplit("Accepted", 1)

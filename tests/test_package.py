@@ -4,6 +4,7 @@ import sys
 import pytest
 
 import relume
+from relume.missing_names import FEATURE_OF
 
 
 def test_every_public_name_is_there():
@@ -12,9 +13,19 @@ def test_every_public_name_is_there():
     assert relume.get_version() == relume.__version__
 
 
-def test_a_missing_feature_is_named():
-    with pytest.raises(AttributeError, match=r"AdapterConfig is not supported.*LoRA"):
-        relume.AdapterConfig()
+@pytest.mark.parametrize("module", ["relume", "relume.py_openvino_genai"])
+def test_a_missing_feature_is_named(module):
+    with pytest.raises(ImportError, match=r"WhisperPipeline is not supported.*speech recognition"):
+        exec(f"from {module} import LLMPipeline, WhisperPipeline")
+    with pytest.raises(AttributeError, match=r"CacheEvictionConfig is not supported.*cache eviction"):
+        sys.modules[module].CacheEvictionConfig()
+    with pytest.raises(ImportError, match="cannot import name 'Other'"):
+        exec(f"from {module} import Other")
+    assert not hasattr(sys.modules[module], "WhisperPipeline")
+
+
+def test_no_name_that_exists_is_listed_as_missing():
+    assert not FEATURE_OF.keys() & set(relume.__all__)
 
 
 def imported_by(code):

@@ -1,5 +1,6 @@
 """Relume runs language models on your own hardware."""
 
+import sys
 from importlib import import_module
 from typing import TYPE_CHECKING
 
@@ -11,6 +12,15 @@ _MODULES = {
     "pipelines.handle": ["GenerationHandle"],
     "pipelines.llm": ["LLMPipeline"],
     "pipelines.retrieval": ["TextEmbeddingPipeline", "TextRerankPipeline"],
+    "pipelines.parsers.incremental": [
+        *("DeepSeekR1ReasoningIncrementalParser", "IncrementalParser"),
+        *("Phi4ReasoningIncrementalParser", "ReasoningIncrementalParser"),
+    ],
+    "pipelines.parsers.streamer": ["TextParserStreamer"],
+    "pipelines.parsers.whole": [
+        *("DeepSeekR1ReasoningParser", "Llama3JsonToolParser", "Llama3PythonicToolParser"),
+        *("Phi4ReasoningParser", "ReasoningParser", "VLLMParserWrapper"),
+    ],
     "runtime.properties": ["draft_model"],
     "pipelines.streamers": ["StreamerBase", "TextStreamer"],
     "pipelines.vlm": ["VLMPipeline"],
@@ -22,32 +32,26 @@ _MODULES = {
         *("LoadReport", "MeanStdPair", "PerfMetrics", "PipelineMetrics", "RawPerfMetrics"),
         *("SDPerfMetrics", "SDPerModelsPerfMetrics", "SummaryStats", "VLMPerfMetrics", "VLMRawPerfMetrics"),
     ],
+    "types.parser": ["Parser"],
     "types.results": [
         *("DecodedResults", "EncodedGenerationResult", "EncodedResults", "GenerationOutput", "GenerationResult"),
         "VLMDecodedResults",
     ],
     "types.scheduler_config": ["SchedulerConfig"],
     "types.statuses": ["GenerationFinishReason", "GenerationStatus", "StopCriteria", "StreamingStatus"],
+    "types.structural_tags": ["StructuralTagItem", "StructuralTagsConfig"],
     "types.structured_output": ["StructuredOutputConfig"],
     "types.tensor": ["Tensor", "TokenizedInputs"],
 }
 _MODULE_OF = {name: module for module, names in _MODULES.items() for name in names}
-
-# Names of openvino_genai that come with a feature which Relume lacks.
-_UNSUPPORTED = {
-    "LoRA adapters": ["Adapter", "AdapterConfig"],
-    "cache eviction": ["AggregationMode", "CacheEvictionConfig", "KVCrushAnchorPointMode", "KVCrushConfig"],
-    "sparse attention": ["SparseAttentionConfig", "SparseAttentionMode"],
-    "output parsers": ["IncrementalParser", "Llama3JsonToolParser", "Parser", "ReasoningParser", "TextParserStreamer"],
-    "structural tags": ["StructuralTagItem", "StructuralTagsConfig"],
-    "video": ["VideoMetadata"],
-}
 
 __all__ = [
     "ChatHistory",
     "ConfigError",
     "ContinuousBatchingPipeline",
     "DecodedResults",
+    "DeepSeekR1ReasoningIncrementalParser",
+    "DeepSeekR1ReasoningParser",
     "EncodedGenerationResult",
     "EncodedResults",
     "GenerationConfig",
@@ -56,14 +60,22 @@ __all__ = [
     "GenerationOutput",
     "GenerationResult",
     "GenerationStatus",
+    "IncrementalParser",
     "InputError",
     "LLMPipeline",
+    "Llama3JsonToolParser",
+    "Llama3PythonicToolParser",
     "LoadReport",
     "MeanStdPair",
     "ModelError",
+    "Parser",
     "PerfMetrics",
+    "Phi4ReasoningIncrementalParser",
+    "Phi4ReasoningParser",
     "PipelineMetrics",
     "RawPerfMetrics",
+    "ReasoningIncrementalParser",
+    "ReasoningParser",
     "RelumeError",
     "SDPerModelsPerfMetrics",
     "SDPerfMetrics",
@@ -71,14 +83,18 @@ __all__ = [
     "StopCriteria",
     "StreamerBase",
     "StreamingStatus",
+    "StructuralTagItem",
+    "StructuralTagsConfig",
     "StructuredOutputConfig",
     "SummaryStats",
     "Tensor",
     "TextEmbeddingPipeline",
+    "TextParserStreamer",
     "TextRerankPipeline",
     "TextStreamer",
     "TokenizedInputs",
     "Tokenizer",
+    "VLLMParserWrapper",
     "VLMDecodedResults",
     "VLMPerfMetrics",
     "VLMPipeline",
@@ -96,6 +112,21 @@ if TYPE_CHECKING:
     from relume.pipelines.continuous_batching import ContinuousBatchingPipeline
     from relume.pipelines.handle import GenerationHandle
     from relume.pipelines.llm import LLMPipeline
+    from relume.pipelines.parsers.incremental import (
+        DeepSeekR1ReasoningIncrementalParser,
+        IncrementalParser,
+        Phi4ReasoningIncrementalParser,
+        ReasoningIncrementalParser,
+    )
+    from relume.pipelines.parsers.streamer import TextParserStreamer
+    from relume.pipelines.parsers.whole import (
+        DeepSeekR1ReasoningParser,
+        Llama3JsonToolParser,
+        Llama3PythonicToolParser,
+        Phi4ReasoningParser,
+        ReasoningParser,
+        VLLMParserWrapper,
+    )
     from relume.pipelines.retrieval import TextEmbeddingPipeline, TextRerankPipeline
     from relume.pipelines.streamers import StreamerBase, TextStreamer
     from relume.pipelines.vlm import VLMPipeline
@@ -116,6 +147,7 @@ if TYPE_CHECKING:
         VLMPerfMetrics,
         VLMRawPerfMetrics,
     )
+    from relume.types.parser import Parser
     from relume.types.results import (
         DecodedResults,
         EncodedGenerationResult,
@@ -126,6 +158,7 @@ if TYPE_CHECKING:
     )
     from relume.types.scheduler_config import SchedulerConfig
     from relume.types.statuses import GenerationFinishReason, GenerationStatus, StopCriteria, StreamingStatus
+    from relume.types.structural_tags import StructuralTagItem, StructuralTagsConfig
     from relume.types.structured_output import StructuredOutputConfig
     from relume.types.tensor import Tensor, TokenizedInputs
 else:
@@ -136,10 +169,7 @@ else:
             return globals()[name]
         if name == "py_openvino_genai":
             return import_module(f"relume.{name}")
-        for feature, names in _UNSUPPORTED.items():
-            if name in names:
-                raise AttributeError(f"{name} is not supported: Relume does not implement {feature}")
-        raise AttributeError(f"module 'relume' has no attribute {name!r}")
+        raise import_module("relume.missing_names").missing_name(__name__, name, sys._getframe(1))
 
     def __dir__() -> list[str]:
         return [*__all__, "__version__"]

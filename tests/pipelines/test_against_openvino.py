@@ -56,6 +56,11 @@ def program(api, model, **properties):
     metrics = result.perf_metrics
     exact["history"] = (str(result), metrics.get_num_input_tokens(), metrics.get_num_generated_tokens())
     exact["samples"] = (len(metrics.raw_metrics.m_durations), list(metrics.raw_metrics.m_batch_sizes))
+    tags = api.StructuredOutputConfig
+    city = tags.Tag("<city>", tags.ConstString("Rome") | tags.ConstString("Paris"), "</city>")
+    form = tags(structural_tags_config=city + tags.Regex(" is [a-z]{3}"))
+    parser = api.ReasoningParser(True, False, "<city>", "</city>")
+    exact["parsed"] = pipe.generate(history, max_new_tokens=30, structured_output_config=form, parsers=[parser]).parsed
     pipe.start_chat("Answer briefly.")
     exact["chat"] = [pipe.generate(turn, config) for turn in (question, "And of Italy?")]
     pipe.finish_chat()

@@ -176,7 +176,7 @@ def test_the_step_gives_up_on_a_mask_that_does_not_come(compiler, monkeypatch):
 
     monkeypatch.setattr(limits, "LONGEST_MASK_SECONDS", 0.01)
     source = translate("json_schema", '{"pattern": "((a{99}){99}){99}"}')
-    grammar = Grammar(Stuck(), compiler._vocabulary, source.has_json, source.is_plain)
+    grammar = Grammar(Stuck(), compiler._vocabulary, source)
     try:
         with pytest.raises(ConfigError, match="one token takes more than"):
             grammar.mask(np.zeros(VOCAB_SIZE, np.float32), [])

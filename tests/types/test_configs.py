@@ -52,7 +52,7 @@ BEAMS, SAMPLE = {"num_beams": 4}, {"do_sample": True}
         ({"structured_output_config": StructuredOutputConfig()}, "exactly one"),
         ({"structured_output_config": {"regex": "a"}}, "must be a StructuredOutputConfig"),
         ({"adapters": object()}, "adapters is not supported"),
-        ({"parsers": [object()]}, "parsers is not supported"),
+        ({"parsers": [object()]}, "parsers must hold instances of Parser"),
         ({"tree_depth": 2}, "tree_depth is not supported"),
         ({"pruning_ratio": 30}, "pruning_ratio is not supported"),
     ],
@@ -144,9 +144,3 @@ def test_a_subclass_keeps_the_fields():
             super().__init__(max_new_tokens=5)
 
     assert Brief().copy().changed_fields() == {"max_new_tokens": 5}
-
-
-def test_the_classes_of_compound_grammars_are_refused_by_name():
-    with pytest.raises(AttributeError, match=r"StructuredOutputConfig\.Regex is not supported"):
-        StructuredOutputConfig.Regex("a+")
-    assert not hasattr(StructuredOutputConfig, "other")

@@ -10,6 +10,7 @@ from weakref import WeakSet, finalize
 from relume.engine.request import Request
 from relume.pipelines.base import Pipeline
 from relume.pipelines.handle import GenerationHandle
+from relume.pipelines.parsers.results import add_parsed, warn_of_unused_parsers
 from relume.pipelines.streamers import run_with_streamer
 from relume.prompts.inputs import Input, split_inputs
 from relume.runtime.arguments import as_list, name_arguments
@@ -64,6 +65,7 @@ class ContinuousBatchingPipeline(Pipeline):
         encoded = self._core.encode(given, templated)
         request = self._core.submit(encoded, config)
         self._added.add(request)
+        warn_of_unused_parsers([config], "a GenerationHandle")
         metrics = partial(
             request_metrics, request.stats, replace(encoded, pictures=None), started, self._core.load_report
         )
@@ -102,7 +104,11 @@ class ContinuousBatchingPipeline(Pipeline):
         self._core.engine.reset_cache_usage()
         run_with_streamer(call, streamer)
         if images is not None:
-            return call.vlm_results()
+            answers = call.vlm_results()
+            for answer, config in zip(answers, configs, strict=True):
+                add_parsed(answer, config, streamer)
+            return answers
+        warn_of_unused_parsers(configs, "a GenerationResult")
         metrics, extended = call.metrics()
         results: list[Any] = []
         for index, request in enumerate(call.requests):

@@ -4,6 +4,7 @@ from collections.abc import Generator, Sequence
 from typing import Any, overload
 
 from relume.pipelines.base import Pipeline
+from relume.pipelines.parsers.results import add_parsed, warn_of_unused_parsers
 from relume.pipelines.streamers import Streamer, run_with_streamer
 from relume.prompts.inputs import split_inputs
 from relume.runtime.core import Core
@@ -64,10 +65,14 @@ class LLMPipeline(Pipeline):
         call.raise_if_ignored()
         outputs = [output for request in call.requests for output in request.results()]
         if isinstance(inputs, str) and len(outputs) == 1:
+            warn_of_unused_parsers(call.configs, "the plain text that answers one bare text")
             return outputs[0].text
         scores, reasons = [output.score for output in outputs], [output.finish_reason for output in outputs]
         if call.is_text:
-            return DecodedResults([output.text for output in outputs], scores, reasons, *call.metrics())
+            results = DecodedResults([output.text for output in outputs], scores, reasons, *call.metrics())
+            add_parsed(results, call.configs[0], streamer)
+            return results
+        warn_of_unused_parsers(call.configs, "an EncodedResults")
         return EncodedResults([output.generated_ids for output in outputs], scores, reasons, *call.metrics())
 
     __call__ = generate
@@ -76,7 +81,9 @@ class LLMPipeline(Pipeline):
         self, inputs: str | Chat | Tokens, generation_config: GenerationConfig | None = None, **fields: Any
     ) -> Generator[str, None, None]:
         """The answer to one prompt, in pieces that join to what `generate` returns. Leaving early stops it."""
-        return self._prepare(inputs, generation_config, fields, streaming=True).text_pieces()
+        call = self._prepare(inputs, generation_config, fields, streaming=True)
+        warn_of_unused_parsers(call.configs, "a stream")
+        return call.text_pieces()
 
     def _prepare(
         self, inputs: Any, config: GenerationConfig | None, fields: dict[str, Any], streaming: bool

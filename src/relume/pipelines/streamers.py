@@ -53,6 +53,19 @@ class TextStreamer(StreamerBase):
         _send_text(self._callback, rest)
 
 
+class ParsingStreamer(TextStreamer):
+    """What the pipelines need of a `TextParserStreamer`, whose readers only its users pay for importing."""
+
+    def reset(self) -> None:
+        raise NotImplementedError
+
+    def get_parsed_message(self) -> dict[str, Any]:
+        raise NotImplementedError
+
+    def _receive(self, text: str, tokens: Sequence[int]) -> StreamingStatus:
+        raise NotImplementedError
+
+
 def run_with_streamer(call: "GenerateCall", streamer: Streamer | None) -> None:
     if streamer is None:
         call.run()
@@ -61,22 +74,29 @@ def run_with_streamer(call: "GenerateCall", streamer: Streamer | None) -> None:
         isinstance(streamer, StreamerBase) or (callable(streamer) and not isinstance(streamer, type)),
         f"streamer must be a callable or a StreamerBase, not {brief(streamer)}",
     )
+    if isinstance(streamer, ParsingStreamer):
+        require(
+            hasattr(streamer, "_tokenizer"), f"{type(streamer).__name__} must call super().__init__(tokenizer, ...)"
+        )
+        streamer.reset()
     call.run(partial(_send, streamer), streamer.end if isinstance(streamer, StreamerBase) else None)
 
 
 def _send(streamer: Streamer, output: GenerationOutput) -> StreamingStatus:
+    if isinstance(streamer, ParsingStreamer):
+        return streamer._receive(output.text, output.generated_ids)
     if type(streamer) is TextStreamer and streamer._skip_special_tokens:
         streamer = streamer._callback  # the engine's text is cut exactly at a stop string, which tokens cannot be
     if not isinstance(streamer, StreamerBase):
         return _send_text(streamer, output.text)
-    return _status(streamer.write(output.generated_ids) if output.generated_ids else None)
+    return streaming_status(streamer.write(output.generated_ids) if output.generated_ids else None)
 
 
 def _send_text(callback: TextCallback, text: str) -> StreamingStatus:
-    return _status(callback(text) if text else None)
+    return streaming_status(callback(text) if text else None)
 
 
-def _status(reply: object) -> StreamingStatus:
+def streaming_status(reply: object) -> StreamingStatus:
     if isinstance(reply, StreamingStatus):
         return reply
     if not reply or reply is True:

@@ -6,6 +6,7 @@ from time import perf_counter
 from typing import Any
 
 from relume.pipelines.base import Pipeline
+from relume.pipelines.parsers.results import add_parsed, warn_of_unused_parsers
 from relume.pipelines.streamers import run_with_streamer
 from relume.prompts.inputs import split_inputs
 from relume.runtime.arguments import as_list, name_arguments
@@ -39,14 +40,18 @@ class VLMPipeline(Pipeline):
         streamer = fields.pop("streamer", None)
         call = self._prepare(prompt, fields, streaming=streamer is not None)
         run_with_streamer(call, streamer)
-        return call.vlm_results()[0]
+        [results] = call.vlm_results()
+        add_parsed(results, call.configs[0], streamer)
+        return results
 
     __call__ = generate
 
     def stream(self, prompt: str | Chat | None = None, *arguments: Any, **fields: Any) -> Generator[str, None, None]:
         """The answer in pieces that join to what `generate` returns. Leaving early stops it."""
         name_arguments(arguments, fields)
-        return self._prepare(prompt, fields, streaming=True).text_pieces()
+        call = self._prepare(prompt, fields, streaming=True)
+        warn_of_unused_parsers(call.configs, "a stream")
+        return call.text_pieces()
 
     def _prepare(self, prompt: Any, fields: dict[str, Any], streaming: bool) -> GenerateCall:
         started = perf_counter()

@@ -20,6 +20,7 @@ from relume.types.errors import InputError
 from relume.types.generation_config import GenerationConfig
 from relume.types.metrics import LoadReport
 from relume.types.settings import require, unsupported
+from relume.types.structured_output import StructuredOutputConfig
 
 if TYPE_CHECKING:
     from relume.answers.answer_format import AnswerFormat
@@ -102,17 +103,34 @@ class Core:
 
     def submit(self, prompt: Prompt, config: GenerationConfig, text: bool = True, caller: Hashable = None) -> Request:
         """Without `text`, outputs need not carry any."""
-        structure = config.structured_output_config
+        config, shown = self._with_tags_as_grammar(config)
+        structure, mid_text = config.structured_output_config, False
         if structure and structure.grammar is None and prompt.templating is not None:  # a grammar may spell its own
             prompt = replace(prompt, tokens=prompt.tokens + self.answer_format.answer_header)
-        decoder: bool | IncrementalDecoder = text
         if prompt.templating is None:
-            if (text or config.stop_strings) and not config.echo:  # the answer goes on from the prompt's last word
-                decoder = IncrementalDecoder(self.tokenizer, mid_text=True)
+            mid_text = not config.echo  # the answer goes on from the prompt's last word
         elif text and (form := self.answer_format).opens_thought(prompt.tokens):
             # Were the thought's closer hidden as a control token, nothing would tell the thought from the answer.
-            decoder = IncrementalDecoder(self.tokenizer, shown=form.marker_tokens(with_tools=False))
+            shown |= set(form.marker_tokens(with_tools=False))
+        decoder: bool | IncrementalDecoder = text
+        if (text or config.stop_strings) and (shown or mid_text):
+            decoder = IncrementalDecoder(self.tokenizer, shown=shown, mid_text=mid_text)
         return self.engine.submit(replace(prompt.submission(config, text=decoder), caller=caller))
+
+    def _with_tags_as_grammar(self, config: GenerationConfig) -> tuple[GenerationConfig, set[int]]:
+        """And the special tokens that the tags spell, which the text must show to match them."""
+        if (structure := config.structured_output_config) is None:
+            return config, set()
+        tags = (
+            structure.compound_grammar if structure.structural_tags_config is None else structure.structural_tags_config
+        )
+        if tags is None:
+            return config, set()
+        from relume.answers.tags.grammar import tag_grammar
+
+        grammar, config = tag_grammar(tags, self.tokenizer), config.copy()
+        config.structured_output_config = StructuredOutputConfig(grammar=grammar.lark)
+        return config, grammar.tokens - config.stop_token_ids
 
 
 def _load_draft(model: LoadedModel, properties: Properties) -> LoadedModel | LoadedHead | None:

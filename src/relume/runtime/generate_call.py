@@ -38,7 +38,7 @@ class GenerateCall:
     ) -> None:
         """`chat` is the open chat, if any: the input is its next question, and the turn is added when it ends."""
         self._started = started or perf_counter()
-        self._core, self._configs, self._streaming = core, configs, streaming
+        self._core, self.configs, self._streaming = core, configs, streaming
         self._chat = None if isinstance(inputs[0], ChatHistory) else chat
         self._cancelled = False
         self.requests: list[Request] = []
@@ -83,7 +83,7 @@ class GenerateCall:
         """Run the requests, yielding what is new if streaming. Closing it early stops them; an error cancels them."""
         try:
             text, caller = self.is_text or self._streaming, object()
-            for prompt, config in zip(self._prompts, self._configs, strict=True):
+            for prompt, config in zip(self._prompts, self.configs, strict=True):
                 self.requests.append(self._core.submit(prompt, config, text, caller))
             if self._core.progress and any(prompt.pictures for prompt in self._prompts):
                 self._read_pictures_with_bar()
@@ -103,7 +103,7 @@ class GenerateCall:
 
     def as_message(self, answer: str) -> Message:
         """The answer to the first prompt, or its beginning, as the next turn of the chat."""
-        if self._configs[0].structured_output_config:  # it holds from the first token, and so leaves no thought
+        if self.configs[0].structured_output_config:  # it holds from the first token, and so leaves no thought
             return {"role": "assistant", "content": answer}
         return self._core.answer_format.as_message(self._prompts[0].tokens, answer)
 

@@ -66,8 +66,9 @@ class _Allowance:
 class Grammar:
     """One sequence's place in a grammar."""
 
-    def __init__(self, matcher: "LLMatcher", vocabulary: "LLTokenizer", has_json: bool, is_plain: bool) -> None:
-        self._matcher, self._vocabulary, self._has_json, self._is_plain = matcher, vocabulary, has_json, is_plain
+    def __init__(self, matcher: "LLMatcher", vocabulary: "LLTokenizer", source: "Source") -> None:
+        self._matcher, self._vocabulary = matcher, vocabulary
+        self._has_json, self._is_plain, self._named_tokens = source.has_json, source.is_plain, source.named_tokens()
         self._tail, self._allowance = b"", _Allowance()
 
     def copy(self) -> "Grammar":
@@ -77,7 +78,9 @@ class Grammar:
         return other
 
     def for_request(self) -> "Grammar":
-        return Grammar(self._matcher.deep_copy(), self._vocabulary, self._has_json, self._is_plain)
+        other = self.copy()
+        other._tail, other._allowance = b"", _Allowance()
+        return other
 
     @property
     def exhausted(self) -> bool:
@@ -90,15 +93,19 @@ class Grammar:
         return self._allowance.recent
 
     def mask(self, row: Logits, stop_ids: list[int]) -> None:
-        """Forbid what may not come next. The stop ids are allowed exactly where the text may end."""
+        """Forbid what may not come next. The stop ids are allowed where the text may end, or the grammar names them."""
         self._allowance.earn()
         own_eos, (may_end, bitmask) = self._vocabulary.eos_token, self._next_tokens()
         self._check()
-        stop_logits, bits = row[stop_ids] if may_end else -np.inf, np.frombuffer(bitmask, np.uint8)
+        bits = np.frombuffer(bitmask, np.uint8)
+        stops = [
+            each for each in stop_ids if may_end or (each in self._named_tokens and bits[each >> 3] >> (each & 7) & 1)
+        ]
+        stop_logits = row[stops]
         biases = _BYTE_BIASES.take(bits, axis=0).ravel()[: len(row)]
         row[: len(biases)] += biases
-        row[len(biases) :] = row[own_eos : own_eos + 1] = -np.inf
-        row[stop_ids] = stop_logits
+        row[len(biases) :] = row[own_eos : own_eos + 1] = row[stop_ids] = -np.inf
+        row[stops] = stop_logits
         if self._has_json:
             end_long_number(row, self._tail, self._matcher, self._vocabulary, stop_ids)
 
@@ -178,4 +185,4 @@ class GrammarCompiler:
         matcher = LLMatcher(self._vocabulary, source.text, log_level=0, limits=parser_limits(source))
         if matcher.is_error():
             raise ValueError(matcher.get_error())
-        return Grammar(matcher, self._vocabulary, source.has_json, source.is_plain)
+        return Grammar(matcher, self._vocabulary, source)

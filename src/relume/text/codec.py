@@ -40,7 +40,7 @@ class Codec:
         self._added = self._library.get_added_tokens_decoder()
         self._bytes: dict[int, bytes] = {}
         control = {token.content: token_id for token_id, token in self._added.items() if token.special}
-        self.control_ids = frozenset(control.values())
+        self.added_ids, self.control_ids = frozenset(self._added), frozenset(control.values())
         shown = {control[text] for text in shown_markers(control)}.difference(settings.stop_token_ids)
         self.hidden_ids = self.control_ids - shown
         self.control = ControlTokens(control, mark)

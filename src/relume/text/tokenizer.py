@@ -268,6 +268,11 @@ class Tokenizer:
         return self._settings.infill_token_ids
 
     @property
+    def added_token_ids(self) -> frozenset[int]:
+        """The tokens that are found in a text before it is split: the control tokens, and markers like `<think>`."""
+        return self._codec.added_ids
+
+    @property
     def control_token_ids(self) -> frozenset[int]:
         """The tokens that no message can produce."""
         return self._codec.control_ids

@@ -2,12 +2,13 @@
 
 import json
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from os import PathLike
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
 from relume.types.errors import ConfigError
+from relume.types.parser import Parser, parsers_of
 from relume.types.settings import MAX, Check, Settings, brief, count, integer, number, require
 from relume.types.statuses import StopCriteria
 from relume.types.structured_output import StructuredOutputConfig
@@ -102,9 +103,9 @@ class GenerationConfig(Settings):
     max_ngram_size: int = 0
 
     structured_output_config: StructuredOutputConfig | None = None
+    parsers: Sequence[Parser] = ()
 
     adapters: None = None
-    parsers: tuple[()] = ()
     pruning_ratio: int = 0
     relevance_weight: float = 0.5
     branching_factor: int = 1
@@ -118,10 +119,10 @@ class GenerationConfig(Settings):
         "logit_bias": _biases,
         "stop_criteria": _criteria,
         "structured_output_config": _structure,
+        "parsers": lambda _, value: parsers_of(Parser, value),
     }
     _unsupported: ClassVar[Mapping[str, str]] = {
         "adapters": "LoRA adapters",
-        "parsers": "output parsers",
         "return_omni_outputs": "speech output",
         **dict.fromkeys(("pruning_ratio", "relevance_weight"), "image token pruning"),
         **dict.fromkeys(("branching_factor", "tree_depth"), "tree drafts"),

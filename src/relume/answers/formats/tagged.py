@@ -108,6 +108,10 @@ class TaggedFormat(ToolFormat):
         scanner.put_back(start)
         return ends or bool(inner and gap.startswith("\n\n"))
 
+    def argument_rules(self, tool: Tool, prefix: str, spell: Spelling) -> ArgumentRules:
+        """For the arguments alone, without a call around them."""
+        return _TaggedRules(self, literal(self.padding), tool, prefix, spell)
+
     def rules(self, use: ToolUse, spell: Spelling) -> dict[str, str]:
         gap = literal(self.padding) if self.padding else '"\\n"?'
         head, tail = f"{spell(self.name_closer)} {gap}", f"{spell(self.inner_closer)} {gap * bool(self.inner_closer)}"

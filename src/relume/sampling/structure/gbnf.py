@@ -32,15 +32,21 @@ _Piece = re.Match[str]
 
 def gbnf_as_lark(grammar: str) -> str:
     """Raises ValueError."""
+    root, rules = gbnf_rules(grammar)
+    return "\n".join(f"{name}: {rule}" for name, rule in {"start": root, **rules}.items())
+
+
+def gbnf_rules(grammar: str, prefix: str = "r") -> tuple[str, dict[str, str]]:
+    """The root's name, which is in capitals if it is a terminal, and all rules by name. Raises ValueError."""
     rules = _read_rules(grammar)
     regular = _without_recursion(rules)
-    names = {name: f"{'R' if name in regular else 'r'}{number}" for number, name in enumerate(rules)}
-    lines = [f"start: {names['root']}"]
+    names = {name: f"{prefix.upper() if name in regular else prefix}{number}" for number, name in enumerate(rules)}
+    written = {}
     for name, pieces in rules.items():
-        lines.append(f"{names[name]}: {_choice(pieces, names)}")
+        written[names[name]] = _choice(pieces, names)
         if pieces:
             raise _fault(pieces[0], "this ) closes nothing")
-    return "\n".join(lines)
+    return names["root"], written
 
 
 def _read_rules(grammar: str) -> dict[str, deque[_Piece]]:

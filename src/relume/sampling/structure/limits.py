@@ -8,6 +8,10 @@ PARTS = 100_000  # subschemas and enum values, each counted as often as `allOf`,
 ITEMS = 100_000  # minItems and maxItems: llguidance writes a rule for each item
 UNREACHABLE_COUNT = 2**20  # no answer is so long that a maximum from here on would forbid it
 
+TAG_PARTS = 100_000  # of structural tags, each counted as often as it is used
+TAG_LEVELS = 100
+TRIGGERS = 100
+
 PARSER_ITEMS = 10_000  # an object's optional properties take four each, and llguidance's default is 2,000
 TIMED_LEXER_FUEL = 600_000  # for a timed mask: `([a-z]{1,12} ?){1,200}` needs more than the default of 200,000
 

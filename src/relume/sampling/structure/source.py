@@ -14,6 +14,7 @@ from relume.sampling.structure.schema import rewrite_schema
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 # In Lark: a schema's keyword, and the comments, strings, regexes and tokens in which the same letters are not one.
 _LARK_PIECE = re.compile(r'(%json\s*)|(?:#|//)[^\n]*|"(?:\\.|[^"\\])*+"|/(?:\\.|[^/\\])++/|<[^<>\s]+>')
+_TOKEN_ID = re.compile(r"<\[([0-9]+)\]>")
 _LARK_START = re.compile(r"^[ \t]*(?:%llguidance\b|start\s*:(?!:=))", re.MULTILINE)
 
 _FIXED_REPEAT = re.compile(r"\{(?![01]\b)\d")  # llguidance spells out all text that is forced, in one mask
@@ -27,6 +28,12 @@ class Source(NamedTuple):
     def is_plain(self) -> bool:
         """Whether it is a small schema, whose masks llguidance's own limits keep quick."""
         return self.has_json and len(self.text) <= limits.PLAIN_CHARACTERS and not _FIXED_REPEAT.search(self.text)
+
+    def named_tokens(self) -> set[int]:
+        """Those that it names singly by their ids, as in `<[2]>`."""
+        if self.text.startswith("{"):  # not Lark
+            return set()
+        return {int(found[1]) for piece in _LARK_PIECE.finditer(self.text) if (found := _TOKEN_ID.fullmatch(piece[0]))}
 
     def without_tokens(self) -> str:
         """With token 0 for each that it names, so that any vocabulary will do."""

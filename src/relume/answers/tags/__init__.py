@@ -1,0 +1,1 @@
+"""Structural tags as a grammar."""
