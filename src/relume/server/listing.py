@@ -15,7 +15,7 @@ from relume.runtime.properties import Model, Properties
 from relume.server.cards import ModelCard, read_card
 from relume.server.catalog import Listed
 from relume.sources import gguf_names
-from relume.sources.folder import EXPORTED_GRAPH
+from relume.sources.folder import EXPORTED_GRAPHS
 from relume.sources.resolve import resolve
 from relume.types.errors import ConfigError, ModelError
 
@@ -103,7 +103,7 @@ def _models_in(folder: Path, depth: int) -> Iterator[Path]:
     except OSError as error:
         logger.warning("%s is left out: %s", folder, error.strerror)
         return
-    if "config.json" in files and (gguf_names.first_shards(files, ".safetensors") or EXPORTED_GRAPH in files):
+    if "config.json" in files and (gguf_names.first_shards(files, ".safetensors") or EXPORTED_GRAPHS & set(files)):
         yield folder
         return
     yield from (folder / name for name in gguf_names.models_among(gguf_names.first_shards(files)))

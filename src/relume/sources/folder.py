@@ -11,7 +11,7 @@ from relume.formats.checkpoint import Kind
 from relume.formats.files import ModelFile, quoted
 from relume.sources import gguf_names
 from relume.sources.gguf_names import first_shards, listed, shard_names
-from relume.sources.source import Files, read_json
+from relume.sources.source import Files, exported_parts, read_json
 from relume.types.errors import ModelError
 
 log = logging.getLogger("relume")
@@ -33,7 +33,8 @@ _SENTENCE_FILES = re.compile(
     r"(modules|sentence_bert_config|config_sentence_transformers)\.json|\d+_\w+/config\.json|\d+_Dense/model\.safetensors"
 )
 _OLDER_TOKENIZER_FILES = ("tokenizer.model", "vocab.json", "merges.txt", "added_tokens.json")
-EXPORTED_GRAPH = "openvino_model.xml"
+_TEXT_GRAPH = "openvino_model.xml"
+EXPORTED_GRAPHS = frozenset({_TEXT_GRAPH, "openvino_language_model.xml"})  # an export has one of these
 _INDEX = "model.safetensors.index.json"
 ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors", "adapter_model.bin")
 
@@ -155,14 +156,21 @@ def _find_gguf(folder: Folder, weights: bool) -> Names | None:
 
 
 def _find_export(folder: Folder, weights: bool) -> Names | None:
-    if EXPORTED_GRAPH not in folder.names or "config.json" not in folder.names:
+    if EXPORTED_GRAPHS.isdisjoint(folder.names) or "config.json" not in folder.names:
         return None
-    graphs = [EXPORTED_GRAPH] if weights else []
+    graphs = _graphs(folder) if weights else []
     constants = [name.removesuffix(".xml") + ".bin" for name in graphs]
-    if missing := [name for name in constants if name not in folder.names]:
+    if missing := [name for name in graphs + constants if name not in folder.names]:
         raise ModelError(f"{folder.label} lacks {listed(missing)}; download what is missing into the same folder")
     roles = {f"graph.{index}": name for index, name in enumerate(graphs)}
     return _settings(folder) | roles | _weights(folder, constants)
+
+
+def _graphs(folder: Folder) -> list[str]:
+    if _TEXT_GRAPH in folder.names:
+        return [_TEXT_GRAPH]
+    config = read_json(ModelFile.map(folder.fetch("config.json")))
+    return [f"openvino_{part}_model.xml" for part in exported_parts(config)]
 
 
 # Of the formats that a folder holds, the first is taken.
@@ -268,7 +276,7 @@ def _refuse_quantised(folder: Folder) -> None:
 
 
 def _no_model(folder: Folder, weights: bool) -> ModelError:
-    if weights and EXPORTED_GRAPH in folder.names:
+    if weights and not EXPORTED_GRAPHS.isdisjoint(folder.names):
         fault = "has an exported OpenVINO model but no config.json; copy that file from the original model"
     elif weights and any(re.fullmatch(r"openvino_\w*model\.xml", name) for name in folder.names):
         fault = "is an exported OpenVINO model of a kind that Relume does not read; use the original model"

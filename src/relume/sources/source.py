@@ -17,6 +17,12 @@ MAX_TEXT_BYTES = 1 << 27  # the largest published tokenizer.json is about a quar
 
 Files = dict[str, Path | bytes]
 
+# The graphs of an exported vision-language model. One's place here is the number in its roles.
+EXPORTED_PARTS = (
+    *("language", "text_embeddings"),
+    *("vision_embeddings", "vision_embeddings_merger", "vision_embeddings_pos"),
+)
+
 
 class Origin(NamedTuple):
     """Where on the hub a model is from."""
@@ -86,12 +92,23 @@ def _read_safetensors(source: Source, shards: list[ModelFile]) -> Checkpoint:
     return read_safetensors(shards, source.read_metadata())
 
 
+def exported_parts(config: dict[str, Any]) -> tuple[str, ...]:
+    """The graphs that the vision-language model with this config.json is exported as."""
+    kind = str(config.get("model_type"))
+    return EXPORTED_PARTS[: 4 if kind.startswith("qwen2") else 5 if kind.startswith("qwen3") else 3]
+
+
 def _read_export(source: Source, constants: list[ModelFile]) -> Checkpoint:
     """The XML that belongs to "weights.0" has the role "graph.0"."""
     from relume.formats.exported.checkpoint import read_export
     from relume.formats.exported.graph import read_graph
+    from relume.formats.exported.parts import read_parts
 
-    return read_export(read_graph(source.map("graph.0"), constants[0]), source.read_metadata())
+    roles = {part: role for index, part in enumerate(EXPORTED_PARTS) if (role := f"graph.{index}") in source.files}
+    graphs = {part: read_graph(source.map(roles[part]), each) for part, each in zip(roles, constants, strict=True)}
+    if list(graphs) == ["language"]:
+        return read_export(graphs["language"], source.read_metadata())
+    return read_parts(graphs, source.read_metadata())
 
 
 def _holds_gguf_header(start: ModelFile) -> bool:

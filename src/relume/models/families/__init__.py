@@ -35,6 +35,7 @@ HEAD_FAMILIES: dict[str, HeadFamily] = _gather("HEADS")  # by either
 EXPORTED = (
     *("gemma2", "gemma3_text", "gpt2", "granite", "llama", "mistral", "mixtral", "phi3", "qwen2", "qwen3", "smollm3"),
 )
+EXPORTED_WITH_TOWERS = ("gemma3", "idefics3", "llava", "qwen2_5_vl", "qwen2_vl", "qwen3_vl", "smolvlm")
 
 
 def plan_model(checkpoint: Checkpoint) -> ModelPlan:
@@ -116,9 +117,13 @@ def check_architecture(config: dict[str, Any]) -> None:
 def check_export(config: dict[str, Any]) -> None:
     """As `check_architecture`, for an exported model."""
     check_architecture(config)
-    if config["model_type"] not in EXPORTED:
+    kind = config["model_type"]
+    if kind in EXPORTED_WITH_TOWERS:  # some may have any text model behind the tower
+        if kind.startswith("qwen") or not (kind := Metadata(config).section("text_config").get("model_type")):
+            return
+    if kind not in EXPORTED:
         raise ModelError(
-            f"Relume does not read OpenVINO exports of the {config['model_type']!r} architecture; "
+            f"Relume does not read OpenVINO exports of the {kind!r:.60} architecture; "
             "use the original model or a GGUF of it."
         )
 

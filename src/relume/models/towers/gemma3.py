@@ -57,8 +57,10 @@ def from_hf(settings: Metadata, images: Metadata, weights: Weights) -> TowerConf
         raise settings.invalid("mm_tokens_per_image", f"a square whose side divides {side}")
     weights.discard_under("head.")  # SigLIP's pooling, which Gemma does not use
     names = "multi_modal_projector.mm_soft_emb_norm.weight", "multi_modal_projector.mm_input_projection_weight"
+    if weights.exported:  # the matrix has lost its name
+        names = names[0], "multi_modal_projector.weight"
     config = _take(replace(config, tile_size=tile, merge=merge), take, *names)
-    weights.vectors["projector_norm"] += 1  # GGUF files have the one added
+    weights.vectors["projector_norm"] += not weights.exported  # exports and GGUF files have the one added
     return config
 
 
@@ -74,6 +76,7 @@ def _take(config: TowerConfig, take: Taker, norm: str, projector: str) -> TowerC
     take_siglip(config, take)
     weights = take.weights
     weights.vectors["projector_norm"] = weights.take_values(norm, config.width)
-    output_width = weights.height(projector, MAX_WIDTH, axis=-1)
-    weights.matrices["projector"] = [weights.take_transposed(projector, output_width, config.width)]
+    take_matrix, axis = (weights.take_rows, 0) if weights.exported else (weights.take_transposed, -1)
+    output_width = weights.height(projector, MAX_WIDTH, axis)
+    weights.matrices["projector"] = [take_matrix(projector, output_width, config.width)]
     return replace(config, output_width=output_width)

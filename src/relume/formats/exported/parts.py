@@ -1,0 +1,50 @@
+"""An exported vision-language model, which is several graphs, as the tensors of the model that it was made from."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from relume.formats.checkpoint import Checkpoint
+from relume.formats.exported.constants import read_weight
+from relume.formats.exported.graph import Graph
+from relume.formats.exported.modules import Use, module_of, read_common_use, read_tensors, read_vector
+from relume.formats.files import quoted
+from relume.formats.tensors import StoredTensor
+
+# Each graph names modules from its own root, which versions of the exporter wrap in different ways.
+_WRAPPERS = re.compile(r"((model|language_model|text_model)\.)*")
+_ROOTS = {
+    "language": "model.",
+    "text_embeddings": "model.embed_tokens.",
+    "vision_embeddings": "visual.",
+    "vision_embeddings_merger": "visual.",
+    "vision_embeddings_pos": "visual.pos_embed.",
+}
+
+
+def read_parts(graphs: Mapping[str, Graph], config: dict[str, Any]) -> Checkpoint:
+    """`graphs` are keyed by part. They may be only the decoder's, or only the tower's."""
+    roots = dict(_ROOTS)
+    if "vision_embeddings_merger" in graphs:  # which then has all of the tower but its first convolution
+        roots["vision_embeddings"] += "patch_embed."
+    tensors: dict[str, StoredTensor] = {}
+    for part, graph in graphs.items():
+        for own_name, tensor in read_tensors(graph, _read_tower_use if part == "vision_embeddings" else None).items():
+            name = _WRAPPERS.sub("", own_name, count=1)
+            name = name if name.startswith("lm_head.") else roots[part] + name
+            if name in tensors:
+                raise graph.xml.damaged(f"it has a second {quoted(name)}")
+            tensors[name] = replace(tensor, name=name)
+    return Checkpoint("openvino", config, tensors)
+
+
+def _read_tower_use(graph: Graph, use: Use) -> list[StoredTensor]:
+    """CLIP and SigLIP always take every position, so the look-up is gone, or has only constants as its inputs."""
+    node, module = use.node, module_of(use.node) or ""
+    if module.endswith(".embeddings.") and node.type == "Broadcast":
+        return [read_vector(graph, use.weight, module + "class_embedding")]
+    if module.endswith(".embeddings.") and node.type == "Add":
+        table = read_weight(graph, use.weight, module + "position_embedding.weight")
+        return [replace(table, shape=table.shape[1:]) if table.shape[:1] == (1,) else table]
+    return read_common_use(graph, use)
