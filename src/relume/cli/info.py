@@ -11,11 +11,15 @@ from relume.cli.options import ModelArgument, Refresh
 from relume.cli.terminal import is_terminal, show_answer, show_log
 from relume.loading.options import LoadOptions, format_size, parse_kv_precision
 from relume.types.errors import ModelError
+from relume.types.settings import require
 
 if TYPE_CHECKING:
     from relume.backends.backend import Backend
     from relume.backends.caches import CacheGroup
     from relume.formats.checkpoint import Checkpoint
+    from relume.loading.encoder_plan import EncoderPlan
+    from relume.loading.placement import Placement
+    from relume.models.encoder import Task
     from relume.models.plan import ModelPlan
     from relume.models.stack import Stack
     from relume.sources.source import Source
@@ -48,6 +52,7 @@ def info(
 def _facts(model: str, options: LoadOptions) -> Iterator[tuple[str, str]]:
     """What is known comes before the error that says why a model cannot be run."""
     from relume.backends.devices import open_backend
+    from relume.loading.tasks import retrieval_task
     from relume.loading.vetting import plan_decoder
     from relume.sources.resolve import resolve
 
@@ -58,6 +63,9 @@ def _facts(model: str, options: LoadOptions) -> Iterator[tuple[str, str]]:
     if source.origin:
         yield "Files", _files(source)
     try:
+        if task := retrieval_task(source, metadata):
+            yield from _encoder_facts(source, task, backend, options).items()
+            return
         checkpoint, plan = plan_decoder(source)
     except ModelError:
         if architecture := metadata.get("general.architecture") or metadata.get("model_type"):
@@ -103,11 +111,7 @@ def _plan_facts(source: "Source", plan: "ModelPlan", backend: "Backend", options
     config, placement = plan.config, place(plan, backend, options.quantize)
     warn_if_too_large(source.name, placement.size)
 
-    values = Counter[str]()
-    for runs in placement.matrices.values():
-        for run in runs:
-            values[run.type] += run.rows * run.columns
-    values["F32"] += sum(vector.size for name, vector in plan.vectors.items() if not name.startswith("ropes."))
+    values = _values_by_type(plan, placement)
     context = context_length(config, options.max_context)
     stack = config.stack.within(context)
     cache_facts, context_bytes = _cache_facts(stack.cache_groups_in(options.kv_cache_type), backend, context)
@@ -117,12 +121,54 @@ def _plan_facts(source: "Source", plan: "ModelPlan", backend: "Backend", options
         "Parameters": f"{values.total():,}",
         "Vocabulary": f"{config.vocab_size:,} tokens",
         "Context": f"{context:,} tokens",
-        "Tensor types": ", ".join(f"{kind} {_share(count / values.total())}" for kind, count in values.most_common()),
+        "Tensor types": _shares(values),
         "Weights": format_size(placement.size),
         **cache_facts,
         "Memory": f"{format_size(needed)} for weights and one full context, of {format_size(total_memory())}",
         "Device": backend.describe(),
     }
+
+
+def _encoder_facts(source: "Source", task: "Task", backend: "Backend", options: LoadOptions) -> dict[str, str]:
+    from relume.loading.encoder_plan import plan_encoder
+    from relume.loading.placement import place
+    from relume.loading.vetting import plan_from_headers
+    from relume.text.spec import read_tokenizer_spec
+
+    checkpoint, plan = plan_from_headers(source, lambda checkpoint: plan_encoder(source, checkpoint, task))
+    read_tokenizer_spec(source, checkpoint)
+    config, settings, placement = plan.config, plan.settings, place(plan, backend, options.quantize)
+    require(
+        (limit := options.max_context or settings.max_length) <= config.context_length,
+        f"--max-context is {limit}, but this model takes at most {config.context_length} tokens",
+    )
+    values, vectors = _values_by_type(plan, placement), f"embeddings of {config.output_width:,} values"
+    facts = {
+        "Architecture": f"{config.architecture}: {len(config.stack.layers)} layers, width {config.width}",
+        "Task": "reranking" if task == "rerank" else vectors + ", normalised" * settings.normalize,
+        "Pooling": " and ".join(config.pooling) or "not stated" if task == "embed" else "",
+        "Prompts": ", ".join(f"{name} {text!r:.100}" for name, text in settings.prompts.items() if text),
+        "Parameters": f"{values.total():,}",
+        "Vocabulary": f"{config.vocab_size:,} tokens",
+        "Context": f"{limit:,} tokens" + f", of at most {config.context_length:,}" * (limit < config.context_length),
+        "Tensor types": _shares(values),
+        "Weights": format_size(placement.size),
+        "Device": backend.describe(),
+    }
+    return {label: value for label, value in facts.items() if value}
+
+
+def _values_by_type(plan: "ModelPlan | EncoderPlan", placement: "Placement") -> Counter[str]:
+    values = Counter[str]()
+    for runs in placement.matrices.values():
+        for run in runs:
+            values[run.type] += run.rows * run.columns
+    values["F32"] += sum(vector.size for name, vector in plan.vectors.items() if not name.startswith("ropes."))
+    return values
+
+
+def _shares(values: Counter[str]) -> str:
+    return ", ".join(f"{kind} {_share(count / values.total())}" for kind, count in values.most_common())
 
 
 def _tower_facts(

@@ -17,6 +17,7 @@ from relume.cli import cache
 from relume.cli.batch.command import batch
 from relume.cli.bench import bench
 from relume.cli.chat import chat
+from relume.cli.embed.command import embed
 from relume.cli.generate import generate
 from relume.cli.info import info
 from relume.cli.models import models
@@ -28,7 +29,7 @@ from relume.types.errors import RelumeError
 FAILED, MISUSED, INTERRUPTED, PIPE_CLOSED = 1, 2, 130, 141  # the last two are what a shell reports for those signals
 
 app = typer.Typer(add_completion=False, context_settings={"help_option_names": ["-h", "--help"]})
-for command in (generate, chat, batch, serve, info, models, bench):
+for command in (generate, chat, batch, embed, serve, info, models, bench):
     app.command()(command)
 app.add_typer(cache.app, name="cache")
 

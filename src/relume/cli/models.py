@@ -45,7 +45,7 @@ def _supported() -> Iterator[tuple[str, Iterable[str]]]:
     """From the tables that loading itself goes by."""
     from relume.formats import quantized
     from relume.formats.tensors import TensorType
-    from relume.models import families, multimodal
+    from relume.models import encoders, families, multimodal
     from relume.models.towers import families as towers
     from relume.sources.source import FORMATS
 
@@ -54,5 +54,7 @@ def _supported() -> Iterator[tuple[str, Iterable[str]]]:
     yield "  with pictures", sorted(towers.HF_FAMILIES)
     yield "GGUF (architecture)", sorted(families.GGUF_FAMILIES)
     yield "  mmproj (projector)", sorted(towers.GGUF_FAMILIES)
+    yield "Embedders and rerankers", sorted(encoders.HF_ENCODERS)
+    yield "  in GGUF", sorted(encoders.GGUF_ENCODERS)
     yield "Tensor types", (each.name for each in TensorType)
     yield "  quantised safetensors", (method.upper() for method in quantized.METHODS)

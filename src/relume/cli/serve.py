@@ -1,9 +1,10 @@
 """`relume serve`: the APIs of OpenAI, Anthropic and Ollama, on one machine or on a Ray cluster."""
 
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from importlib.util import find_spec
+from operator import attrgetter
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
@@ -69,6 +70,9 @@ def serve(
     max_queue: Annotated[int, Option(help="The most requests under way; more get status 429.", min=1)] = 256,
     queue_memory: Annotated[int, Option(help="The most MiB that all requests under way may hold.", min=16)] = 2048,
     grace: Annotated[int, Option(help="The seconds that running answers get after SIGTERM.", min=0)] = 20,
+    truncate_inputs: Annotated[
+        bool, Option("--truncate-inputs", help="Cut texts too long to embed or rank, unless a request says no.")
+    ] = False,
     chat_template: ChatTemplate = None,
     engine: EngineOptions,
     options: ModelOptions,
@@ -105,16 +109,17 @@ def serve(
             from relume.server.cluster.launch import on_ray
 
             cluster = on_ray(ray.ray_address, ray.replicas, models[0], properties, options.verbose)
-            replicas = stack.enter_context(cluster)
+            replicas = replace(stack.enter_context(cluster), truncates=truncate_inputs)
             from relume.server.cluster.proxy import deployed
 
-            name, report = replicas.try_one(lambda core: (core.name, core.load_report))
+            name, report = replicas.run_once(lambda: attrgetter("name", "load_report")(replicas.load_for_own_task()))
             options.report(report)
             proxy = stack.enter_context(deployed(replicas, api_key, max_queue, queue_bytes, options.verbose))
             app: Any = proxy
             cancel_all = proxy.cancel_all
         else:
             listed = _list([Place(models[0])] if lone_flag else find_places(models), properties, options)
+            listed = [replace(each, truncates=truncate_inputs) for each in listed]
             model_bytes = default_model_memory(properties) if model_memory is None else model_memory * 2**30
             service = Service(listed, api_key, max_queue, queue_bytes, model_bytes)
             stack.callback(service.close)
@@ -127,11 +132,11 @@ def serve(
 
 
 def _list(places: "list[Place]", properties: "Properties", options: ModelOptions) -> "list[Listed]":
-    from relume.runtime.core import Core
     from relume.server.listing import lone_model, several_models
+    from relume.server.loading import load_for_own_task
 
     if len(places) == 1:
-        load = partial(Core.load, places[0].model, properties)
+        load = partial(load_for_own_task, places[0].model, properties)
         core = load()
         options.report(core.load_report)
         return [lone_model(core, places[0].model, properties, load)]

@@ -6,7 +6,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from relume.loading.encoder_plan import find_family
 from relume.loading.store.cache import ModelCache
+from relume.loading.tasks import architecture_of, retrieval_task
 from relume.models.families import CONFIG_CHECKS, GGUF_FAMILIES
 from relume.sources.hub import downloaded_names, find_downloaded
 from relume.sources.hub_cache import cached_repositories
@@ -46,7 +48,7 @@ def _downloaded() -> Iterator[Source | None]:
 def _converted(cache: ModelCache) -> Iterator[Source | None]:
     """An entry serves only while the files that it was made from are there."""
     manifests = [manifest for entry in cache.entries() if (manifest := entry.manifest())]
-    names = {each["model"] for each in manifests if each["settings"]["part"] == "decoder"}
+    names = {each["model"] for each in manifests if each["settings"]["part"] in ("decoder", "encoder")}
     # An entry has only its model's name. The index knows where files of that name, or in such a folder, were read.
     places = defaultdict(set)
     for file in cache.hashed_files():
@@ -80,7 +82,10 @@ def _name(source: Source) -> str:
 def _describe(source: Source) -> LocalModel | None:
     with suppress(ModelError):
         metadata = source.read_metadata()
-        if check := CONFIG_CHECKS.get(source.kind):
+        if task := retrieval_task(source, metadata):
+            find_family(source, metadata, task)
+            architecture = f"{architecture_of(source, metadata)} {'embedder' if task == 'embed' else 'reranker'}"
+        elif check := CONFIG_CHECKS.get(source.kind):
             check(metadata)
             architecture = metadata["model_type"]
         elif (architecture := str(metadata.get("general.architecture"))) not in GGUF_FAMILIES:

@@ -51,9 +51,7 @@ class Service:
 
     def metrics(self) -> bytes:
         loaded = self.catalog.loaded
-        engines = {
-            card.name: loaded[card.name].core.engine if card.name in loaded else None for card in self.catalog.cards
-        }
+        engines = {card.name: loaded[card.name].engine if card.name in loaded else None for card in self.catalog.cards}
         return self.exchanges.metrics.render(engines)
 
     def close(self) -> None:

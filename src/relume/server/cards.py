@@ -2,14 +2,18 @@
 
 import time
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from enum import Enum
 from pathlib import Path
 
 from relume.answers.formats import thought_format_of
 from relume.backends.devices import is_native
+from relume.loading.encoder_plan import EncoderPlan, plan_encoder
 from relume.loading.placement import is_quantized, place
-from relume.loading.vetting import plan_decoder
+from relume.loading.tasks import retrieval_task
+from relume.loading.vetting import plan_decoder, plan_from_headers
 from relume.loading.vision import find_own_tower, plan_preview
+from relume.models.plan import ModelPlan
 from relume.models.towers.config import TowerConfig
 from relume.runtime.properties import Properties
 from relume.sources import gguf_names
@@ -18,6 +22,14 @@ from relume.sources.resolve import Source, resolve
 from relume.text.spec import read_tokenizer_spec
 from relume.text.tokenizer import Tokenizer
 from relume.types.errors import ModelError
+
+
+class Task(Enum):
+    """What a model is for. The values go in messages."""
+
+    GENERATE = "text generation"
+    EMBED = "embeddings"
+    RERANK = "reranking"
 
 
 @dataclass(frozen=True)
@@ -35,9 +47,13 @@ class ModelCard:
     is_quantized: bool = False  # in its files
     modified: float = 0.0  # as `time.time`
     on_accelerator: bool = False
+    task: Task = Task.GENERATE
+    dimensions: int = 0  # of an embedder's vectors
 
     @property
     def capabilities(self) -> list[str]:
+        if self.task is not Task.GENERATE:
+            return ["embedding" if self.task is Task.EMBED else "rerank"]
         chats, thinks = bool(self.chat_template), bool(thought_format_of(self.chat_template))
         able = {"chat": chats, "tools": chats, "thinking": thinks, "vision": self.reads_pictures}
         able["insert"] = self.fills_gaps
@@ -46,21 +62,38 @@ class ModelCard:
 
 def read_card(source: Source, properties: Properties, tokenizer: Tokenizer | None = None) -> ModelCard:
     """Raises if the model cannot be run. Giving its `tokenizer` saves reading that again."""
+    if task := retrieval_task(source):
+        checkpoint, encoder = plan_from_headers(source, lambda checkpoint: plan_encoder(source, checkpoint, task))
+        if not tokenizer:
+            read_tokenizer_spec(source, checkpoint)
+        card = _weights_card(source, encoder, encoder.settings.max_length, properties)
+        if task == "rerank":
+            return replace(card, task=Task.RERANK)
+        return replace(card, task=Task.EMBED, dimensions=encoder.config.output_width)
     checkpoint, plan = plan_decoder(source)
     tokenizer = tokenizer or Tokenizer.from_spec(read_tokenizer_spec(source, checkpoint))
+    card = _weights_card(source, plan, plan.config.context_length, properties)
+    tower_bytes = _tower_bytes(source, plan.config.width, properties)
+    return replace(
+        card,
+        chat_template=tokenizer.chat_template,
+        reads_pictures=bool(tower_bytes),
+        fills_gaps=bool(tokenizer.infill_token_ids),
+        weight_bytes=card.weight_bytes + tower_bytes,
+    )
+
+
+def _weights_card(source: Source, plan: ModelPlan | EncoderPlan, own_context: int, properties: Properties) -> ModelCard:
+    """What holds for a model of any task."""
     placement = place(plan, properties.load.open_backend(), None if is_quantized(plan) else properties.load.quantize)
     values = Counter[str]()
     for run in (run for runs in placement.matrices.values() for run in runs):
         values[run.type] += run.rows * run.columns
-    tower_bytes, own_context = _tower_bytes(source, plan.config.width, properties), plan.config.context_length
     weights = source.files.get("weights.0")  # a model that is still on the hub has none
     return ModelCard(
         source.name,
         min(own_context, properties.load.max_context or own_context),
-        tokenizer.chat_template,
-        reads_pictures=bool(tower_bytes),
-        fills_gaps=bool(tokenizer.infill_token_ids),
-        weight_bytes=placement.size + tower_bytes,
+        weight_bytes=placement.size,
         architecture=plan.config.architecture,
         file_format=source.kind,
         parameters=values.total(),

@@ -10,11 +10,12 @@ from functools import partial
 from time import monotonic
 
 from relume.runtime.core import Core
-from relume.server.cards import ModelCard
+from relume.runtime.retriever import Retriever
+from relume.server.cards import ModelCard, Task
 from relume.server.engine_loop import StepListener
 from relume.server.errors import ApiError
 from relume.server.exchange import Exchange
-from relume.server.served import ServedModel
+from relume.server.served import Served, ServedModel, ServedRetriever
 from relume.types.errors import RelumeError
 from relume.types.settings import brief
 
@@ -27,15 +28,21 @@ _NAMES_SHOWN = 20
 @dataclass(frozen=True)
 class Listed:
     card: ModelCard
-    load: Callable[[], Core]
+    load: Callable[[], Core | Retriever]
     memory: int = 0  # the bytes that it counts for while it is loaded
     is_default: bool = False  # whether it answers to names that are not listed
+    truncates: bool = False  # whether an embedder or a reranker cuts long inputs, where a request does not say
+
+    def serve(self, listener: StepListener) -> Served:
+        if isinstance(core := self.load(), Retriever):
+            return ServedRetriever(self.card, core, listener, self.truncates)
+        return ServedModel(self.card, core, listener)
 
 
 @dataclass(eq=False)
 class _Entry:
     listed: Listed
-    model: ServedModel | None = None
+    model: Served | None = None
     users: set[Exchange] = field(default_factory=set)
     waiting: set[Exchange] = field(default_factory=set)  # they all become users at the moment it is loaded
     last_used: float = 0.0
@@ -65,16 +72,22 @@ class Catalog:
         return [entry.listed.card for entry in self._entries.values()]
 
     @property
-    def loaded(self) -> dict[str, ServedModel]:
+    def loaded(self) -> dict[str, Served]:
         return {name: model for name, entry in self._entries.items() if (model := entry.model)}
 
-    def card(self, name: str, exact: bool = False) -> ModelCard:
-        """With `exact`, the default model answers only to its own name."""
-        return self._find(name, exact).listed.card
+    def card(self, name: str, task: Task | None = None, exact: bool = False) -> ModelCard:
+        """Refuses a model that is not for `task`. With `exact`, a model answers only to its own name."""
+        card = self._find(name, task, exact).listed.card
+        if task and card.task is not task:
+            others = self._names(task)
+            advice = f"this server has {others} for that" if others else "this server has no model for that"
+            message = f"{card.name} is a model for {card.task.value}, not for {task.value}; {advice}"
+            raise ApiError(message, 400, "model", "model_not_supported")
+        return card
 
-    def lease(self, name: str, exchange: Exchange) -> ServedModel:
+    def lease(self, name: str, exchange: Exchange) -> Served:
         """Waits until the model is loaded. It stays so until the exchange's `leases` are closed."""
-        entry = self._find(name, exact=False)
+        entry = self._find(name)
         exchange.leases.callback(partial(self._leave, entry, exchange))
         with self._changed:
             entry.dismissed = False
@@ -94,14 +107,14 @@ class Catalog:
 
     def dismiss(self, name: str) -> None:
         """Unload a model as soon as it is idle."""
-        entry = self._find(name, exact=False)
+        entry = self._find(name)
         with self._changed:
             entry.dismissed = entry.model is not None
             self._changed.notify_all()
 
     def is_ready(self, name: str) -> bool:
         """Whether `lease` would have no need to wait, just now."""
-        entry = self._find(name, exact=False)
+        entry = self._find(name)
         return entry.model is not None and entry is not self._leaving
 
     def close(self) -> None:
@@ -112,19 +125,30 @@ class Catalog:
         for model in self.loaded.values():
             model.close()
 
-    def _find(self, name: str, exact: bool) -> _Entry:
+    def _find(self, name: str, task: Task | None = None, exact: bool = False) -> _Entry:
         """A name is only ever compared with the listed ones, never opened."""
         if name in self._entries:
             return self._entries[name]
         alike = [entry for own, entry in self._entries.items() if _plain(own) == _plain(name)]
-        defaults = [entry for entry in self._entries.values() if entry.listed.is_default and not exact]
-        if len(found := alike or defaults) == 1:
+        if len(found := alike or ([] if exact else self._stand_ins(task or Task.GENERATE))) == 1:
             return found[0]
-        names = [*self._entries][:_NAMES_SHOWN] + ["..."] * (len(self._entries) > _NAMES_SHOWN)
+        if not (names := self._names(task)):
+            assert task
+            raise ApiError(f"this server has no model for {task.value}", 400, "model", "model_not_supported")
         if not name:
-            raise ApiError(f"model is missing; give one of {', '.join(names)}", 400, "model", "model_not_found")
-        message = f"the model {brief(name):.200} is not found; this server has {', '.join(names)}"
+            raise ApiError(f"model is missing; give one of {names}", 400, "model", "model_not_found")
+        message = f"the model {brief(name):.200} is not found; this server has {names}"
         raise ApiError(message, 404, "model", "model_not_found")
+
+    def _stand_ins(self, task: Task) -> list[_Entry]:
+        """Those that an unlisted name could mean."""
+        able = [entry for entry in self._entries.values() if entry.listed.card.task is task]
+        defaults = [entry for entry in able or self._entries.values() if entry.listed.is_default]
+        return defaults or able
+
+    def _names(self, task: Task | None) -> str:
+        names = [card.name for card in self.cards if task in (None, card.task)]
+        return ", ".join(names[:_NAMES_SHOWN] + ["..."] * (len(names) > _NAMES_SHOWN))
 
     def _leave(self, entry: _Entry, exchange: Exchange) -> None:
         with self._changed:
@@ -180,7 +204,7 @@ class Catalog:
                 self._changed.notify_all()
 
     def _load(self, entry: _Entry) -> None:
-        model = ServedModel(entry.listed.card, entry.listed.load(), self._listener)
+        model = entry.listed.serve(self._listener)
         with self._changed:
             entry.model, entry.last_used = model, monotonic()
             self._let_in(entry)
@@ -191,7 +215,7 @@ class Catalog:
         self._changed.notify_all()
 
 
-def _unload(model: ServedModel) -> None:
+def _unload(model: Served) -> None:
     logger.info("Unloading %s", model.card.name)
     model.close()
     gc.collect()

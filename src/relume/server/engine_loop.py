@@ -5,6 +5,7 @@ import threading
 from typing import Protocol
 
 from relume.engine.engine import Engine
+from relume.engine.pooling_engine import PoolingEngine
 from relume.engine.request import Request
 from relume.engine.submission import Submission
 from relume.types.generation_config import GenerationConfig
@@ -27,7 +28,7 @@ class StepListener(Protocol):
 class EngineLoop:
     """Its methods are for any thread."""
 
-    def __init__(self, engine: Engine, listener: StepListener) -> None:
+    def __init__(self, engine: Engine | PoolingEngine, listener: StepListener) -> None:
         self._engine, self._listener = engine, listener
         self._work, self._closed = threading.Event(), False
         self._probe: Request | None = None

@@ -35,6 +35,7 @@ Penalty = Annotated[float, Field(ge=-2, le=2)]
 RepetitionPenalty = Annotated[float, Field(ge=0.01, le=100)]
 TopLogprobs = Annotated[int, Field(ge=0, le=limits.TOP_LOGPROBS)]
 FunctionName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.-]{1,128}$")]
+Count = Annotated[int, Field(ge=1, lt=2**31)]
 Effort = Annotated[str, Field(max_length=64)]
 
 

@@ -19,7 +19,6 @@ from relume.server.transport import json_response
 from relume.text.incremental import IncrementalDecoder
 from relume.types.generation_config import GenerationConfig
 from relume.types.results import GenerationOutput
-from relume.types.statuses import GenerationStatus
 
 Outputs = dict[int, GenerationOutput]  # by sequence: all samples of the first prompt, then those of the next
 
@@ -128,19 +127,6 @@ class GenerationResponse(ExchangeResponse):
                 submission = replace(submission, cache_salt=secrets.token_hex(16))
             generation.model.submit(self._exchange, submission)
         return generation
-
-    async def _next_change(self) -> bool:
-        """Returns whether all output is there."""
-        exchange = self._exchange
-        await exchange.changed.wait()
-        exchange.changed.clear()
-        done = exchange.done  # first, since the engine's thread sets a status before it is done
-        if exchange.failure:
-            raise exchange.failure
-        for request in exchange.requests:
-            if request.status == GenerationStatus.IGNORED:
-                raise ApiError(request.reason, code="generation_failed")
-        return done
 
     async def _new_events(self) -> bytes:
         outputs = self._read()

@@ -24,6 +24,7 @@ STOP_CHARACTERS = 256  # of each
 TOOLS = 128
 SCHEMA_CHARACTERS = 2**18  # of the response format, and of all tools together
 PICTURES = 16
+POOLED_INPUTS = 2048  # texts to embed, or documents to rank
 
 HEAD_SECONDS = 90  # from connecting or the last answer to the end of the next headers; longer than an idle connection
 UPLOAD_SECONDS = 30  # how far a body may fall behind the least rate

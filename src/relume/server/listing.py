@@ -12,7 +12,8 @@ from relume.backends.devices import is_native
 from relume.backends.host_memory import total_memory
 from relume.runtime.core import Core
 from relume.runtime.properties import Model, Properties
-from relume.server.cards import ModelCard, read_card
+from relume.runtime.retriever import Retriever
+from relume.server.cards import ModelCard, Task, read_card
 from relume.server.catalog import Listed
 from relume.sources import gguf_names
 from relume.sources.folder import EXPORTED_GRAPHS
@@ -50,9 +51,13 @@ def find_places(given: Sequence[str]) -> list[Place]:
     return places
 
 
-def lone_model(core: Core, model: Model, properties: Properties, reload: Callable[[], Core]) -> Listed:
+def lone_model(
+    core: Core | Retriever, model: Model, properties: Properties, reload: Callable[[], Core | Retriever]
+) -> Listed:
     """One that is loaded already, and answers to any name. `reload` serves after a client has had it unloaded."""
     card = read_card(resolve(model, download=False), properties, core.tokenizer)
+    if isinstance(core, Retriever):
+        card = replace(card, context_length=core.max_length)  # --max-context may have raised it
     unused = [core]
     return Listed(replace(card, name=core.name), lambda: unused.pop() if unused else reload(), is_default=True)
 
@@ -72,8 +77,9 @@ def several_models(places: Sequence[Place], properties: Properties) -> list[List
         if card.name in listed:
             raise ConfigError(f"two models are called {card.name}; rename one, or name the folder that holds both")
         cache_bytes = properties.scheduler_config.cache_size * _GIB if properties.scheduler_config else 0
-        load = partial(Core.load, place.model, _fitted(properties, card))
-        listed[card.name] = Listed(card, load, card.weight_bytes + cache_bytes, place.is_default)
+        generates = card.task is Task.GENERATE
+        load = partial(Core.load if generates else Retriever.load, place.model, _fitted(properties, card))
+        listed[card.name] = Listed(card, load, card.weight_bytes + cache_bytes * generates, place.is_default)
     if not listed:
         raise ModelError("none of these models can be run; the warnings above say why")
     return [replace(each, is_default=each.is_default or len(listed) == 1) for each in listed.values()]

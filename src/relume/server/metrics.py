@@ -7,6 +7,7 @@ from weakref import WeakKeyDictionary
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector, generate_latest
 
 from relume.engine.engine import Engine
+from relume.engine.pooling_engine import PoolingEngine
 from relume.engine.request import Request
 from relume.server.budget import MemoryBudget
 from relume.types.metrics import PipelineMetrics
@@ -27,7 +28,7 @@ class Metrics:
         self._generated_tokens = self._counter("generated_tokens", "Tokens of answers.")
         self._preemptions = self._counter("preemptions", "Times that a request gave up its KV blocks.")
         self._graphs = self._counter("graph_cache", "Uses of the graph cache.", "event")
-        self._graphs_counted: WeakKeyDictionary[Engine, dict[str, int]] = WeakKeyDictionary()
+        self._graphs_counted: WeakKeyDictionary[Engine | PoolingEngine, dict[str, int]] = WeakKeyDictionary()
         self._loaded = self._gauge("model_loaded", "1 while a model is in memory.", "model")
         self._running = self._gauge("requests_running", "Prompts that have begun.")
         self._waiting = self._gauge("requests_waiting", "Prompts that wait for their first step.")
@@ -61,7 +62,7 @@ class Metrics:
         for before, after in pairwise(stats.steps):
             self._next_token.observe(after.ended - before.ended)
 
-    def render(self, engines: Mapping[str, Engine | None]) -> bytes:
+    def render(self, engines: Mapping[str, Engine | PoolingEngine | None]) -> bytes:
         """`engines` has None for a model that is not loaded."""
         begun = [request.stats.computed_tokens > 0 for request in self._requests()]
         self._running.set(sum(begun))
@@ -78,7 +79,7 @@ class Metrics:
         self._kv_size.set(size)
         return generate_latest(self._registry)
 
-    def _count_graphs(self, engine: Engine, now: PipelineMetrics) -> None:
+    def _count_graphs(self, engine: Engine | PoolingEngine, now: PipelineMetrics) -> None:
         totals = {"hit": now.graph_hits, "capture": now.graph_captures, "eviction": now.graph_evictions}
         for name, total in totals.items():
             self._graphs.labels(name).inc(total - self._graphs_counted.get(engine, {}).get(name, 0))

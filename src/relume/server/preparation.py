@@ -13,11 +13,12 @@ from typing import TypeVar
 
 from relume.server import limits
 from relume.server.bodies import Body
+from relume.server.cards import Task
 from relume.server.catalog import Catalog
 from relume.server.errors import ApiError, as_api_error
 from relume.server.exchange import Exchange
 from relume.server.json_size import checked_size
-from relume.server.served import ServedModel
+from relume.server.served import Served, ServedModel, ServedRetriever
 
 _Body = TypeVar("_Body", bound=Body)
 _Result = TypeVar("_Result")
@@ -101,7 +102,19 @@ class Preparation:
         return kind.read(data, self.exchange.ignored)
 
     def model(self, name: str) -> ServedModel:
+        """One that generates."""
+        model = self.lease(name, Task.GENERATE)
+        assert isinstance(model, ServedModel)
+        return model
+
+    def retriever(self, name: str, task: Task) -> ServedRetriever:
+        model = self.lease(name, task)
+        assert isinstance(model, ServedRetriever)
+        return model
+
+    def lease(self, name: str, task: Task | None = None) -> Served:
         """Waiting for it to load costs the request none of its time, and others no turn."""
+        name = self._catalog.card(name, task).name
         if not self._catalog.is_ready(name):
             self._turns.leave(self.exchange)
         left, self.exchange.deadline = self.exchange.deadline - time.perf_counter(), math.inf

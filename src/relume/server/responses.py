@@ -18,6 +18,7 @@ from relume.server.exchanges import Exchanges
 from relume.server.preparation import Preparation
 from relume.server.transport import client_left, json_response, read_body
 from relume.server.unknown_fields import ignored_header
+from relume.types.statuses import GenerationStatus
 
 _STREAM_HEADERS = [(b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")]  # the second is for nginx
 
@@ -88,6 +89,19 @@ class ExchangeResponse(Response, ABC):
         finally:
             if watcher:
                 watcher.cancel()
+
+    async def _next_change(self) -> bool:
+        """Returns whether all output is there."""
+        exchange = self._exchange
+        await exchange.changed.wait()
+        exchange.changed.clear()
+        done = exchange.done  # first, since the engine's thread sets a status before it is done
+        if exchange.failure:
+            raise exchange.failure
+        for request in exchange.requests:
+            if request.status == GenerationStatus.IGNORED:
+                raise ApiError(request.reason, code="generation_failed")
+        return done
 
     async def _watch(self, receive: Receive) -> None:
         self._exchange.cancel(await client_left(receive))

@@ -10,6 +10,7 @@ from relume.server.bodies import Body
 from relume.server.catalog import Catalog
 from relume.server.exchanges import Exchanges
 from relume.server.generation import GenerationResponse, Prepared
+from relume.server.pooling import Pooling, PoolingResponse
 from relume.server.preparation import Preparation
 from relume.server.responses import Dialect, WorkerResponse
 from relume.server.transport import json_response
@@ -36,6 +37,16 @@ class Routes:
 
         async def endpoint(request: Request) -> Response:
             return GenerationResponse(
+                self._exchanges, self.catalog, self._dialect, lambda stage: prepare(stage.read(body), stage)
+            )
+
+        self.all.append(Route("POST", path, endpoint, body))
+
+    def pool(self, path: str, body: type[Body], prepare: Callable[[Any, Preparation], Pooling | Response]) -> None:
+        """For vectors or scores. `prepare` gets the body in a worker thread."""
+
+        async def endpoint(request: Request) -> Response:
+            return PoolingResponse(
                 self._exchanges, self.catalog, self._dialect, lambda stage: prepare(stage.read(body), stage)
             )
 

@@ -6,6 +6,7 @@ from relume.answers.answer_format import AnswerFormat
 from relume.engine.submission import Submission
 from relume.prompts.prompt import Prompt
 from relume.runtime.core import Core
+from relume.runtime.retriever import Retriever
 from relume.server.cards import ModelCard
 from relume.server.engine_loop import EngineLoop, StepListener
 from relume.server.exchange import Exchange
@@ -14,16 +15,15 @@ from relume.types.generation_config import GenerationConfig
 from relume.types.structured_output import StructuredOutputConfig
 
 
-class ServedModel:
-    def __init__(self, card: ModelCard, core: Core, listener: StepListener) -> None:
-        self.card, self.core, self.form = card, core, AnswerFormat(core.tokenizer)
+class Served:
+    def __init__(self, card: ModelCard, core: Core | Retriever, listener: StepListener) -> None:
+        self.card, self.engine, self.tokenizer = card, core.engine, core.tokenizer
         core.tokenizer.warm_up()
-        _index_vocabulary(core)
         self.engine_loop = EngineLoop(core.engine, listener)
 
     def submit(self, exchange: Exchange, submission: Submission) -> None:
         """For any thread."""
-        exchange.requests.append(request := self.core.engine.submit(replace(submission, caller=exchange)))
+        exchange.requests.append(request := self.engine.submit(replace(submission, caller=exchange)))
         if exchange.failure:
             request.cancel()
         self.engine_loop.wake()
@@ -31,7 +31,24 @@ class ServedModel:
     def close(self) -> None:
         """Frees the weights and the KV cache. An answer that a client has yet to take needs only the tokenizer."""
         self.engine_loop.close()
-        self.core.engine.close()
+        self.engine.close()
+
+
+class ServedModel(Served):
+    """One that generates."""
+
+    def __init__(self, card: ModelCard, core: Core, listener: StepListener) -> None:
+        self.core, self.form = core, AnswerFormat(core.tokenizer)
+        _index_vocabulary(core)
+        super().__init__(card, core, listener)
+
+
+class ServedRetriever(Served):
+    """An embedder or a reranker."""
+
+    def __init__(self, card: ModelCard, retriever: Retriever, listener: StepListener, truncates: bool) -> None:
+        self.retriever, self.truncates = retriever, truncates
+        super().__init__(card, retriever, listener)
 
 
 def _index_vocabulary(core: Core) -> None:

@@ -2,7 +2,7 @@
 
 import asyncio
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from starlette.requests import ClientDisconnect, Request
@@ -60,6 +60,12 @@ async def client_left(receive: Receive) -> ApiError:
 
 def json_response(body: Any, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
     return Response(_encode(body), status, headers, "application/json")
+
+
+def long_json_response(body: Mapping[str, Any], key: str, items: Iterable[Any]) -> Response:
+    """`body`, with `items` as a list under `key`. Encoding them in one call would hold the GIL for seconds."""
+    start = _encode({**body, key: []}).removesuffix("]}")
+    return Response(f"{start}{','.join(map(_encode, items))}]}}", media_type="application/json")
 
 
 def server_sent_event(body: Any, name: str = "") -> bytes:

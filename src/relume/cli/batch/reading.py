@@ -72,13 +72,17 @@ class InputFile:
     encoding: str = "utf-8-sig"
     image_column: str | None = None  # "image" if there is one; "" for none
 
+    @property
+    def chosen_format(self) -> Format:
+        return self.format or _SUFFIXES.get(self.path.suffix.lower(), Format.TEXT)
+
     def require_regular(self) -> None:
         if not self.path.is_file():
             raise InputError(f"{self.path} {'is not a regular file' if self.path.exists() else 'does not exist'}")
 
     def __iter__(self) -> Iterator[InputRow]:
         self.require_regular()
-        kind = self.format or _SUFFIXES.get(self.path.suffix.lower(), Format.TEXT)
+        kind = self.chosen_format
         read = {Format.TEXT: self._text_rows, Format.JSONL: self._json_rows, Format.CSV: self._csv_rows}[kind]
         folder = self.path.absolute().parent
         for number, (row_id, prompt, error, images) in enumerate(read(), 1):

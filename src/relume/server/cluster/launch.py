@@ -15,6 +15,8 @@ from urllib.parse import urlsplit
 from relume.backends.cores import default_threads
 from relume.runtime.core import Core
 from relume.runtime.properties import Model, Properties
+from relume.runtime.retriever import Retriever
+from relume.server.loading import load_for_own_task
 from relume.types.errors import ConfigError, RelumeError
 from relume.types.settings import require
 
@@ -37,15 +39,22 @@ class Replicas:
     model: Model
     properties: Properties
     resources: dict[str, Any]  # as Ray's options name them
+    truncates: bool = False  # as a `Listed` model
 
     def load(self) -> Core:
         return Core.load(self.model, self.properties, self.on_one_host)
 
+    def load_for_own_task(self) -> Core | Retriever:
+        return load_for_own_task(self.model, self.properties, self.on_one_host)
+
     def try_one(self, use: Callable[[Core], _Result]) -> _Result:
-        """Load the model once on the cluster: a mistake is then one error, not a replica that restarts for ever."""
+        return self.run_once(lambda: use(self.load()))
+
+    def run_once(self, work: Callable[[], _Result]) -> _Result:
+        """For a first load on the cluster: a mistake is then one error, not a replica that restarts for ever."""
         import ray
 
-        task = ray.remote(max_calls=1, **self.resources)(lambda: use(self.load()))
+        task = ray.remote(max_calls=1, **self.resources)(lambda: work())
         try:
             result: _Result = ray.get(task.remote())
         except ray.exceptions.RayTaskError as error:

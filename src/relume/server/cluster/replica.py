@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib import import_module
 from typing import Any
 
@@ -29,8 +29,9 @@ class Forwarded:
 
 class Replica:
     def __init__(self, replicas: Replicas, max_queue: int, queue_bytes: int) -> None:
-        model = lone_model(replicas.load(), replicas.model, replicas.properties, replicas.load)
-        self._service = Service([model], None, max_queue, queue_bytes)
+        load = replicas.load_for_own_task
+        model = lone_model(load(), replicas.model, replicas.properties, load)
+        self._service = Service([replace(model, truncates=replicas.truncates)], None, max_queue, queue_bytes)
         share_the_gil()
         _stay_on_loopback()
 

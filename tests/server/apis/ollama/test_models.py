@@ -98,8 +98,6 @@ def test_the_probes_of_editors(server):
 def test_what_relume_lacks_says_so(stage):
     client = client_of(stage)
     for words, ask in (
-        ("does not compute embeddings", lambda: client.embed("any", "Hi")),
-        ("does not compute embeddings", lambda: client.embeddings("any", "Hi")),
         ("cannot pull", lambda: list(client.pull("any", stream=True))),
         ("cannot push", lambda: client.push("any")),
         ("cannot create", lambda: client.create("new", from_="any")),

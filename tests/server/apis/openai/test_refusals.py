@@ -142,7 +142,7 @@ def test_the_client_raises_its_own_errors(server):
     with pytest.raises(openai.NotFoundError):
         server.client.models.retrieve("another")
     with pytest.raises(openai.NotFoundError, match="has no route"):
-        server.client.embeddings.create(model="any", input="Hi")
+        server.client.moderations.create(model="any", input="Hi")
     assert server.call(CHAT)[0] == 405
 
 

@@ -17,8 +17,8 @@ from relume.types.chat_history import ChatHistory
 
 def chat(catalog: Catalog, body: ChatRequest, preparation: Preparation) -> Generation | Json:
     if not body.messages:
-        name = tagged(catalog.card(untagged(body.model)))
-        return reply(name, as_message(Parts(), 0), load_or_unload(catalog, body, preparation))
+        card = catalog.card(untagged(body.model))
+        return reply(tagged(card), as_message(Parts(), 0), load_or_unload(catalog, card, body.keep_alive, preparation))
     messages, tools = list(read_messages(body.messages)), [read_tool(tool) for tool in body.tools]
     use = choose_tools(
         [Tool(each["function"]["name"], each["function"].get("parameters", {})) for each in tools], "auto"

@@ -11,6 +11,7 @@ from relume.server.apis.ollama.options import thinking_variables
 from relume.server.apis.ollama.replies import Json, ReplyWriter, as_response, reply
 from relume.server.apis.ollama.schemas import GenerateRequest
 from relume.server.apis.ollama.start import Start, load_or_unload, start_answer
+from relume.server.cards import Task
 from relume.server.catalog import Catalog
 from relume.server.chat import ChatTask, prepare_chat
 from relume.server.errors import ApiError
@@ -22,9 +23,10 @@ from relume.types.chat_history import ChatHistory, Message
 
 
 def generate(catalog: Catalog, body: GenerateRequest, preparation: Preparation) -> Generation | Json:
-    card = catalog.card(untagged(body.model))
     if not (body.prompt or body.suffix or body.images):
-        return reply(tagged(card), as_response(Parts(), 0), load_or_unload(catalog, body, preparation))
+        card = catalog.card(untagged(body.model))
+        return reply(tagged(card), as_response(Parts(), 0), load_or_unload(catalog, card, body.keep_alive, preparation))
+    card = catalog.card(untagged(body.model), Task.GENERATE)
     if body.suffix:
         _refuse(body, "beside suffix", "raw", "system", "images", "context")
     elif body.raw:

@@ -7,7 +7,7 @@ from typing import Any
 from starlette.requests import Request
 
 from relume.server.apis.ollama.schemas import ShowRequest
-from relume.server.cards import ModelCard
+from relume.server.cards import ModelCard, Task
 from relume.server.catalog import Catalog
 from relume.server.preparation import Preparation
 
@@ -50,6 +50,7 @@ def show_model(catalog: Catalog, body: ShowRequest, preparation: Preparation) ->
             "general.basename": card.name,
             "general.parameter_count": card.parameters,
             f"{card.architecture}.context_length": card.context_length,
+            **({f"{card.architecture}.embedding_length": card.dimensions} if card.dimensions else {}),
         },
         "capabilities": _capabilities(card),
         "modified_at": timestamp(card.modified),
@@ -87,4 +88,6 @@ def _details(card: ModelCard) -> dict[str, Any]:
 
 
 def _capabilities(card: ModelCard) -> list[str]:
+    if card.task is not Task.GENERATE:
+        return card.capabilities
     return ["completion", *(name for name in card.capabilities if name in _CAPABILITIES)]

@@ -8,10 +8,11 @@ from starlette.responses import Response
 
 from relume import __version__
 from relume.server.apis.ollama.chat import chat
+from relume.server.apis.ollama.embed import embed, embed_one
 from relume.server.apis.ollama.generate import generate
 from relume.server.apis.ollama.models import list_loaded, list_models, show_model
 from relume.server.apis.ollama.replies import KEEP_ALIVE_LINE
-from relume.server.apis.ollama.schemas import ChatRequest, GenerateRequest, ShowRequest
+from relume.server.apis.ollama.schemas import ChatRequest, EmbedRequest, GenerateRequest, OlderEmbedRequest, ShowRequest
 from relume.server.errors import ApiError
 from relume.server.responses import Dialect
 from relume.server.routing import Api, Routes
@@ -20,7 +21,6 @@ from relume.server.transport import json_line, json_response
 # Editors turn away a server with a low number, so this is the first Ollama that had all the fields which are read here.
 _OLLAMA_VERSION = "0.12.11"
 
-_NO_EMBEDDINGS = "Relume does not compute embeddings; use another server for them"
 _NO_STORE = "Relume cannot {} models; it serves those that `relume serve` was given, which /api/tags lists"
 
 
@@ -32,8 +32,8 @@ def _add_routes(routes: Routes) -> None:
     routes.show("/api/tags", partial(list_models, catalog))
     routes.show("/api/ps", partial(list_loaded, catalog))
     routes.compute("/api/show", ShowRequest, partial(show_model, catalog))
-    for name in ("embed", "embeddings"):
-        routes.show(f"/api/{name}", partial(_lack, _NO_EMBEDDINGS), "POST")
+    routes.pool("/api/embed", EmbedRequest, partial(embed, catalog))
+    routes.pool("/api/embeddings", OlderEmbedRequest, partial(embed_one, catalog))
     for verb in ("pull", "push", "create", "copy", "delete"):
         routes.show(f"/api/{verb}", partial(_lack, _NO_STORE.format(verb)), "DELETE" if verb == "delete" else "POST")
 

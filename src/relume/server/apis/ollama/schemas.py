@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, AliasChoices, BeforeValidator, Field, Tag, model_validator
 
 from relume.server import limits
-from relume.server.bodies import OBJECT, STRING, Body, json_type, one_of
+from relume.server.bodies import LIST, OBJECT, STRING, Body, json_type, one_of
 from relume.server.fields import (
     NO_LIMIT,
     FunctionName,
@@ -19,6 +19,7 @@ from relume.server.fields import (
     Stops,
     Temperature,
     Text,
+    TokenCount,
     TokenIds,
     TokenLimit,
     TopK,
@@ -53,6 +54,7 @@ def _lower(value: Any) -> Any:
 
 
 Object = Annotated[dict[str, Any], OBJECT]
+Texts = Annotated[list[str], Field(max_length=limits.POOLED_INPUTS, fail_fast=True), LIST]
 Images = Annotated[list[str], Field(max_length=limits.PICTURES, fail_fast=True)]
 Format = Annotated[Annotated[Literal["", "json"], STRING] | Object, one_of('"json" or a schema')]
 Level = Annotated[Literal["low", "medium", "high", "max"], STRING]
@@ -149,6 +151,28 @@ class ToolDefinition(Body):
 class ChatRequest(AnswerRequest):
     messages: Annotated[list[ChatMessage], Field(max_length=limits.MESSAGES, fail_fast=True)] = []
     tools: Annotated[list[ToolDefinition], Field(max_length=limits.TOOLS, fail_fast=True)] = []
+
+
+class EmbeddingOptions(Body):
+    """Those for Ollama's loader and for sampling are named as ignored."""
+
+
+class EmbedRequest(Body):
+    model: str = ""
+    input: Annotated[Text | Texts, one_of("a string or a list of strings")] = ""
+    truncate: bool | None = None
+    dimensions: TokenCount = 0  # for all of them
+    options: EmbeddingOptions = EmbeddingOptions()
+    keep_alive: KeepAlive | None = None
+
+
+class OlderEmbedRequest(Body):
+    _lacking = {"input": (), "dimensions": (0,)}
+    model: str = ""
+    prompt: str = ""
+    truncate: bool | None = None
+    options: EmbeddingOptions = EmbeddingOptions()
+    keep_alive: KeepAlive | None = None
 
 
 class ShowRequest(Body):

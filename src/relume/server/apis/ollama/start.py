@@ -7,6 +7,7 @@ from relume.answers.tools import Schema
 from relume.server.apis.ollama.models import untagged
 from relume.server.apis.ollama.options import answer_schema, check_thinking, read_sampling
 from relume.server.apis.ollama.schemas import AnswerRequest
+from relume.server.cards import ModelCard, Task
 from relume.server.catalog import Catalog
 from relume.server.preparation import Preparation
 from relume.server.sampling import Sampling
@@ -23,7 +24,7 @@ class Start(NamedTuple):
 
 def start_answer(catalog: Catalog, body: AnswerRequest, preparation: Preparation) -> Start:
     exchange, name, schema = preparation.exchange, untagged(body.model), answer_schema(body)
-    check_thinking(body, catalog.card(name))  # before a slow load begins the stream, after which there is no status
+    check_thinking(body, catalog.card(name, Task.GENERATE))  # before a slow load begins the stream, which has no status
     unheeded = {"keep_alive": body.keep_alive is not None, "truncate": body.truncate, "shift": body.shift}
     exchange.ignored += [field for field in unheeded if unheeded[field]]
     exchange.streaming, asked = body.stream, perf_counter()
@@ -31,12 +32,11 @@ def start_answer(catalog: Catalog, body: AnswerRequest, preparation: Preparation
     return Start(model, read_sampling(body, model, exchange.ignored), schema, exchange.arrived, perf_counter() - asked)
 
 
-def load_or_unload(catalog: Catalog, body: AnswerRequest, preparation: Preparation) -> str:
+def load_or_unload(catalog: Catalog, card: ModelCard, keep_alive: bool | None, preparation: Preparation) -> str:
     """What a request without a prompt asks for. Returns its `done_reason`."""
-    card = catalog.card(untagged(body.model))
-    if body.keep_alive is False:
+    if keep_alive is False:
         catalog.dismiss(card.name)
         return "unload"
-    preparation.exchange.ignored += ["keep_alive"] * (body.keep_alive is not None)
-    preparation.model(card.name)
+    preparation.exchange.ignored += ["keep_alive"] * (keep_alive is not None)
+    preparation.lease(card.name)
     return "load"

@@ -51,6 +51,19 @@ IN_CHATS = (
 )
 IN_MESSAGES = _off_at(([], {}), "audio function_call images") | _off_at((False,), "prefix partial")
 IN_FUNCTIONS = _off_at(({},), "input_schema")
+IN_EMBEDDINGS = (
+    _off_at((), "messages truncate_prompt_tokens task prompt_name instruction output_dimension")
+    | _off_at((True,), "normalize normalized add_special_tokens")
+    | _off_at((False,), "late_chunking")
+    | _off_at(("float",), "embedding_type output_dtype")
+    | {"embd_normalize": (2,), "embed_dtype": ("float32",)}
+)
+IN_RERANK = (
+    _off_at((), "truncate_prompt_tokens instruction")
+    | _off_at((False,), "raw_scores return_embeddings")
+    | {"rank_fields": ([], ["text"]), "max_chunks_per_doc": (1,)}
+)
+IN_DOCUMENTS = _off_at(("",), "image")
 IN_TOKENIZE = (
     _off_at((), "chat_template reasoning_effort add_special")
     | _off_at((False,), "return_token_strs with_pieces")

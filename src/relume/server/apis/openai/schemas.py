@@ -4,7 +4,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import AliasChoices, BeforeValidator, Field, Tag, WrapValidator
+from pydantic import AliasChoices, BeforeValidator, Field, Tag, WrapValidator, model_validator
 
 from relume.server import limits
 from relume.server.apis.openai import lacking
@@ -12,6 +12,7 @@ from relume.server.bodies import LIST, OBJECT, STRING, Body, fail_fast, json_typ
 from relume.server.fields import (
     NO_LIMIT,
     AnswerLimit,
+    Count,
     Effort,
     FunctionName,
     MinP,
@@ -47,6 +48,7 @@ def _prompt_form(value: Any) -> str:
 
 OnePrompt = Annotated[Text | TokenIds, one_of("a string or a list of token ids")]
 Batch = Annotated[list[OnePrompt], Field(max_length=limits.SEQUENCES, fail_fast=True), Tag("<batch>")]
+Inputs = Annotated[list[OnePrompt], Field(max_length=limits.POOLED_INPUTS, fail_fast=True), Tag("<batch>")]
 Biases = dict[Annotated[str, Field(pattern="^[0-9]{1,10}$")], Annotated[float, Field(ge=-100, le=100)]]
 
 
@@ -223,6 +225,46 @@ class ChatRequest(GenerationRequest, ChatEnding):
     modalities: Annotated[list[Literal["text"]], Field(fail_fast=True)] = ["text"]
     reasoning_effort: Effort | None = None
     chat_template_kwargs: dict[str, Any] = {}
+
+
+class EmbeddingRequest(Body):
+    most_values = limits.BODY_VALUES_WITH_TOKENS
+    _harmless = frozenset({"user"})
+    _lacking = lacking.IN_EMBEDDINGS
+    model: str = ""
+    input: Annotated[Text | TokenIds | Inputs, one_of("a string, token ids, or a list of either", _prompt_form)]
+    encoding_format: Literal["float", "base64"] = "float"
+    dimensions: Count | None = None
+    input_type: Literal["query", "document", "passage"] | None = None
+    truncate: bool | None = Field(None, validation_alias=AliasChoices("truncate", "truncation"))
+
+
+class Document(Body):
+    _lacking = lacking.IN_DOCUMENTS
+    text: str
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_text(cls, value: Any) -> Any:
+        return {"text": value} if isinstance(value, str) else value
+
+    def _check_names(self, given: dict[str, Any] | str, place: str, unknown: dict[str, None]) -> None:
+        if isinstance(given, dict):
+            super()._check_names(given, place, unknown)
+
+
+class RerankRequest(Body):
+    """Jina's, and both versions of Cohere's."""
+
+    _harmless = frozenset({"user"})
+    _lacking = lacking.IN_RERANK
+    model: str = ""
+    query: str
+    documents: Annotated[list[Document], Field(max_length=limits.POOLED_INPUTS, fail_fast=True)]
+    top_n: Count | None = Field(None, validation_alias=AliasChoices("top_n", "top_k"))
+    return_documents: bool | None = None
+    max_tokens_per_doc: Count | None = None
+    truncate: bool | None = Field(None, validation_alias=AliasChoices("truncate", "truncation"))
 
 
 class TokenizeRequest(ChatEnding):

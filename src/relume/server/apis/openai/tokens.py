@@ -13,17 +13,17 @@ from relume.server.preparation import Preparation
 
 
 def tokenize(body: TokenizeRequest, preparation: Preparation) -> dict[str, Any]:
-    model = preparation.model(body.model)
-    core, given = model.core, body.model_fields_set - {"model"}
+    given = body.model_fields_set - {"model"}
     if body.prompt is not None and given <= {"prompt", "add_special_tokens"}:
-        check_text_length(len(body.prompt), core.context_length, "prompt")
+        model = preparation.lease(body.model)
+        check_text_length(len(body.prompt), model.card.context_length, "prompt")
         preparation.expect_text(len(body.prompt))
-        tokens = core.tokenizer.encode_ids(body.prompt, body.add_special_tokens)
+        tokens = model.tokenizer.encode_ids(body.prompt, body.add_special_tokens)
     elif body.messages and given <= {"messages", "tools", "chat_template_kwargs", *ChatEnding.model_fields}:
         check_ending(body)
         chat = read_chat(body.messages, body.tools, body.chat_template_kwargs)
         tokens = encode_chat(
-            model,
+            model := preparation.model(body.model),
             chat,
             preparation,
             must_fit=False,
@@ -32,23 +32,23 @@ def tokenize(body: TokenizeRequest, preparation: Preparation) -> dict[str, Any]:
         ).tokens
     else:
         raise ApiError("give prompt (with add_special_tokens), or messages (with tools and chat_template_kwargs)")
-    return {"tokens": tokens, "count": len(tokens), "max_model_len": core.context_length}
+    return {"tokens": tokens, "count": len(tokens), "max_model_len": model.card.context_length}
 
 
 def detokenize(body: DetokenizeRequest, preparation: Preparation) -> dict[str, Any]:
-    tokenizer = preparation.model(body.model).core.tokenizer
+    tokenizer = preparation.lease(body.model).tokenizer
     preparation.expect_text(len(body.tokens))
     return {"prompt": tokenizer.decode(body.tokens, skip_special_tokens=False) if body.tokens else ""}
 
 
 def tokenizer_info(request: Request, preparation: Preparation) -> dict[str, Any]:
     """By the names of tokenizer_config.json. What the model lacks is null: lm-eval would encode an empty token."""
-    core = preparation.model(request.query_params.get("model", "")).core
-    tokenizer = core.tokenizer
+    model = preparation.lease(request.query_params.get("model", ""))
+    tokenizer = model.tokenizer
     return {
         "bos_token": tokenizer.get_bos_token() or None,
         "eos_token": tokenizer.get_eos_token() or None,
         "pad_token": tokenizer.get_pad_token() or None,
         "chat_template": tokenizer.chat_template or None,
-        "model_max_length": core.context_length,
+        "model_max_length": model.card.context_length,
     }

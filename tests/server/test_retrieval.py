@@ -1,0 +1,193 @@
+"""Embedders and rerankers in the server, alone and beside a chat model."""
+
+import shutil
+import threading
+
+import numpy as np
+import ollama
+import openai
+import pytest
+
+from relume.engine.pooling_engine import PoolingEngine
+from relume.runtime.properties import Properties
+from relume.server.app import Service
+from relume.server.listing import find_places, several_models
+from tests.support.ollama_client import client_of
+from tests.support.retrieval_models import MAX_LENGTH, WIDTH, TinyEmbedder, TinyReranker
+from tests.support.server import HELLO, running, serving, until
+
+TEXTS = ["the sky is blue", "a", "grass is green in may"]
+LONG = "abc " * MAX_LENGTH
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("models")
+
+
+@pytest.fixture(scope="module")
+def embedder(folder):
+    return TinyEmbedder(folder / "embedder")
+
+
+@pytest.fixture(scope="module")
+def reranker(folder):
+    return TinyReranker(folder / "reranker")
+
+
+def service_of(*paths, queue_bytes=2**31):
+    return Service(several_models(find_places(list(map(str, paths))), Properties()), "key", 8, queue_bytes, 2**30)
+
+
+@pytest.fixture(scope="module")
+def server(folder, embedder, reranker, tiny_llama):
+    shutil.copytree(tiny_llama, folder / "talker")
+    with running(service_of(folder), "key") as server:
+        yield server
+        server.until_idle()
+
+
+def embed(server, given, **fields):
+    """The client asks for base64, which its own types forbid."""
+    answer = server.lenient.embeddings.create(model="any", input=given, **fields)
+    assert [each.index for each in answer.data] == list(range(len(answer.data)))
+    return [each.embedding for each in answer.data]
+
+
+def rank(server, path="/v1/rerank", **fields):
+    status, answer = server.call(path, {"query": "sky", "documents": TEXTS} | fields)
+    assert status == 200, answer
+    return answer["results"]
+
+
+def test_every_form_of_input_and_output_gives_the_same_bits(server, embedder):
+    answer = server.client.embeddings.create(model="embedder", input=TEXTS, encoding_format="float")
+    vectors, ids = [each.embedding for each in answer.data], embedder.tokenizer(TEXTS).input_ids
+    embedder.assert_embeds(vectors, TEXTS)
+    assert (answer.model, answer.usage.prompt_tokens) == ("embedder", sum(map(len, ids)))
+    assert embed(server, TEXTS) == embed(server, ids) == vectors
+    assert embed(server, TEXTS[2]) == embed(server, ids[2]) == vectors[2:]
+    assert server.call("/tokenize", {"model": "embedder", "prompt": TEXTS[0]})[1]["tokens"] == ids[0]
+    client = client_of(server)
+    answer = client.embed("embedder:latest", TEXTS)
+    assert (answer.embeddings, answer.prompt_eval_count) == (vectors, sum(map(len, ids)))
+    assert client.embed("any", TEXTS[0]).embeddings == [client.embeddings("any", TEXTS[0]).embedding] == vectors[:1]
+
+
+def test_dimensions_and_prompts(server, embedder):
+    embedder.assert_embeds(embed(server, TEXTS, dimensions=8), TEXTS, dimensions=8)
+    embedder.assert_embeds(client_of(server).embed("any", TEXTS, dimensions=8).embeddings, TEXTS, dimensions=8)
+    embedder.assert_embeds(embed(server, "sky", extra_body={"input_type": "query"}), ["q: sky"])
+    embedder.assert_embeds(embed(server, "sky", extra_body={"input_type": "passage"}), ["d: sky"])
+
+
+def test_a_long_text_is_cut_only_on_request(server, embedder):
+    client = client_of(server)
+    with pytest.raises(openai.BadRequestError, match=rf"input\[1\].*maximum is {MAX_LENGTH}") as refusal:
+        embed(server, ["a", LONG])
+    assert refusal.value.code == "context_length_exceeded"
+    for call in (client.embed, client.embeddings):
+        with pytest.raises(ollama.ResponseError, match="--truncate-inputs"):
+            call("any", LONG)
+    embedder.assert_embeds(embed(server, LONG, extra_body={"truncate": True}), [LONG])
+    embedder.assert_embeds(client.embed("any", LONG, truncate=True).embeddings, [LONG])
+
+
+def test_ranking(server, reranker):
+    scores = [reranker.score("sky", text) for text in TEXTS]
+    results = rank(server)
+    assert [each["index"] for each in results] == np.argsort(scores)[::-1].tolist()
+    for each in results:
+        assert each["relevance_score"] == pytest.approx(scores[each["index"]], abs=1e-3)
+        assert each["document"] == {"text": TEXTS[each["index"]]}
+    assert rank(server, "/rerank", documents=[{"text": text} for text in TEXTS], top_n=2) == results[:2]
+    bare = [{key: each[key] for key in ("index", "relevance_score")} for each in results]
+    assert rank(server, "/v2/rerank") == rank(server, return_documents=False) == bare
+    assert rank(server, documents=[]) == []
+    for fields, read in [({"truncate": True}, LONG), ({"max_tokens_per_doc": 5}, "abc ab")]:
+        [result] = rank(server, documents=[LONG], **fields)
+        assert result["relevance_score"] == pytest.approx(reranker.score("sky", read), abs=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "message"),
+    [
+        ("/v1/embeddings", {"input": []}, "input is empty"),
+        ("/v1/embeddings", {"input": [[2, 3], []]}, "input[1]: it is empty"),
+        ("/v1/embeddings", {"input": [2, 9906, 3]}, "outside the vocabulary"),
+        ("/v1/embeddings", {"input": [7, 8]}, "check_embedding_ctx_length"),
+        ("/v1/embeddings", {"input": [2, 3], "input_type": "query"}, "take no prompt"),
+        ("/v1/embeddings", {"input": "a", "dimensions": WIDTH + 1}, f"vectors have {WIDTH}"),
+        ("/v1/embeddings", {"input": "a", "dimension": 8}, "did you mean dimensions"),
+        ("/v1/embeddings", {"input": "a", "normalize": False}, "not supported"),
+        ("/v1/embeddings", {"input": ["a"] * 2049}, "at most 2048"),
+        ("/v1/embeddings", {"input": ["a" * 2**20] * 3, "truncate": True}, "limit is 2,097,152"),
+        ("/v1/embeddings", {"input": "a", "model": "talker"}, "not for embeddings; this server has embedder for"),
+        ("/api/embed", {"input": "a", "model": "reranker"}, "a model for reranking, not for embeddings"),
+        ("/api/embeddings", {"input": "a"}, "input is not supported"),
+        ("/v1/rerank", {"query": "a", "documents": ["a", LONG]}, "documents[1] with the query"),
+        ("/v1/rerank", {"query": "a", "documents": [{"title": "a"}]}, "documents[0].text is missing"),
+        ("/v1/rerank", {"query": "a", "documents": ["a"], "top_n": 0}, "top_n"),
+        ("/v1/rerank", {"query": "a", "documents": ["a"], "model": "embedder"}, "not for reranking"),
+        ("/v1/chat/completions", {"messages": HELLO, "model": "embedder"}, "not for text generation"),
+        ("/api/generate", {"prompt": "a", "system": "b", "model": "embedder"}, "not for text generation"),
+    ],
+)
+def test_refusals(server, path, body, message):
+    status, answer = server.call(path, body)
+    assert status == 400
+    assert message in str(answer)
+    assert server.call(path, body, headers={})[0] == 401
+
+
+def test_the_only_model_for_a_task_needs_no_name(server):
+    assert server.chat(max_tokens=1).model == "talker"
+    listed = {each["id"]: each["capabilities"] for each in server.call("/v1/models")[1]["data"]}
+    assert (listed["embedder"], listed["reranker"]) == (["embedding"], ["rerank"])
+    shown = client_of(server).show("embedder")
+    assert (shown.capabilities, shown.modelinfo["bert.embedding_length"]) == (["embedding"], WIDTH)
+
+
+def test_ollama_loads_and_unloads_without_a_text(server):
+    client = client_of(server)
+    assert client.embed("embedder").embeddings == []
+    assert server.metric("model_loaded", model="embedder") == 1
+    client.embed("embedder", keep_alive=0)
+    until(lambda: not server.metric("model_loaded", model="embedder"))
+
+
+def test_two_embedders_need_a_name_and_vectors_need_memory(embedder, tmp_path):
+    other = shutil.copytree(embedder.path, tmp_path / "other")
+    with running(service_of(embedder.path, other, queue_bytes=2**22), "key") as server:
+        with pytest.raises(openai.NotFoundError, match="this server has embedder, other"):
+            embed(server, "a")
+        with pytest.raises(openai.BadRequestError, match="no model for text generation"):
+            server.chat()
+        status, answer = server.call("/v1/embeddings", {"model": "other", "input": ["a"] * 2048})
+        assert (status, "with its vectors" in str(answer)) == (413, True)
+
+
+def test_a_large_request_lets_a_small_one_pass_and_ends_when_its_client_leaves(server, monkeypatch):
+    steps, step = threading.Semaphore(0), PoolingEngine.step
+    monkeypatch.setattr(PoolingEngine, "step", lambda engine: (steps.acquire(timeout=30), step(engine)))
+    cancelled = server.metric("requests_total", outcome="cancelled")
+    large = server.send("/v1/embeddings", {"input": ["a" * 40] * 200})
+    until(lambda: server.metric("requests_waiting") == 200)
+    small = server.send("/v1/embeddings", {"input": "a"})
+    until(lambda: server.metric("requests_waiting") == 201)
+    steps.release()
+    assert small.getresponse().status == 200
+    small.close()
+    large.close()
+    until(lambda: server.metric("errors_total", status="499"))
+    steps.release(100)
+    server.until_idle()
+    assert server.metric("requests_total", outcome="cancelled") - cancelled > 150
+
+
+def test_a_lone_embedder_whose_operator_cuts_long_texts(embedder):
+    with serving(embedder.path, "--truncate-inputs") as server:
+        embedder.assert_embeds(client_of(server).embed("any", LONG).embeddings, [LONG])
+        assert server.call("/api/embed", {"input": LONG, "truncate": False})[0] == 400
+        with pytest.raises(openai.BadRequestError, match="is a model for embeddings, not for text generation"):
+            server.chat()
