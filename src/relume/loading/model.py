@@ -39,7 +39,7 @@ class LoadedModel:
 
 
 def load_model(
-    model: str | os.PathLike[str] | bytes,
+    model: str | os.PathLike[str] | bytes | Source,
     options: LoadOptions,
     tokenizer: Tokenizer | None = None,
     with_tower: bool = False,

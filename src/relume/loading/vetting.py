@@ -24,7 +24,10 @@ _Plan = TypeVar("_Plan")
 
 
 def find_model(
-    model: str | os.PathLike[str] | bytes, options: LoadOptions, own_tokenizer: bool = True, with_tower: bool = False
+    model: str | os.PathLike[str] | bytes | Source,
+    options: LoadOptions,
+    own_tokenizer: bool = True,
+    with_tower: bool = False,
 ) -> Source:
     """As `resolve`. Without `own_tokenizer`, the model need have none. `with_tower` is `load_model`'s."""
     check = partial(check_model, options=options, own_tokenizer=own_tokenizer, with_tower=with_tower)

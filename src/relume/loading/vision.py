@@ -67,7 +67,7 @@ class TextPart:
 
 
 def load_tower(
-    loader: Loader, backend: Backend, text: TextPart, mmproj: str | os.PathLike[str] | bytes | None
+    loader: Loader, backend: Backend, text: TextPart, mmproj: str | os.PathLike[str] | bytes | Source | None
 ) -> LoadedTower | None:
     """None if no `mmproj` is given and the model has no tower."""
 
@@ -106,7 +106,9 @@ def image_settings(source: Source) -> dict[str, Any]:
     return nested if isinstance(nested, dict) else source.read_json("preprocessor_config.json")
 
 
-def find_tower(mmproj: str | os.PathLike[str] | bytes, options: LoadOptions, check: Check | None = None) -> Source:
+def find_tower(
+    mmproj: str | os.PathLike[str] | bytes | Source, options: LoadOptions, check: Check | None = None
+) -> Source:
     """As `resolve`, but downloads no file that is not a tower which Relume runs."""
     return resolve(mmproj, options.progress, check=check or plan_preview, refresh=options.refresh)
 

@@ -9,7 +9,9 @@ from relume.pipelines.streamers import Streamer, run_with_streamer
 from relume.prompts.inputs import split_inputs
 from relume.runtime.core import Core
 from relume.runtime.generate_call import GenerateCall
+from relume.runtime.in_memory import load_text_model
 from relume.runtime.properties import Model, read_properties
+from relume.sources.memory import is_in_memory
 from relume.text.tokenizer import Chat
 from relume.types.errors import InputError
 from relume.types.generation_config import GenerationConfig
@@ -21,8 +23,12 @@ class LLMPipeline(Pipeline):
     def __init__(self, models_path: Model, *arguments: Any, **properties: Any) -> None:
         """`LLMPipeline(models_path, [tokenizer,] device="CPU", config={}, **properties)`
 
-        The model is a GGUF file or its bytes, a Hugging Face folder or a hub name.
+        The model is a GGUF file or its bytes, a folder or a hub name. For an exported model in memory:
+        `LLMPipeline(xml_text, weights, tokenizer, device="CPU", generation_config=None, **properties)`
         """
+        if is_in_memory(models_path, arguments[0] if arguments else properties.get("weights")):
+            super().__init__(load_text_model(models_path, arguments, properties))
+            return
         super().__init__(Core.load(models_path, read_properties(("device", "config"), arguments, properties)))
 
     @overload

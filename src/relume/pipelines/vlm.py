@@ -1,6 +1,6 @@
 """The pipeline for questions about pictures."""
 
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Mapping, Sequence
 from dataclasses import replace
 from time import perf_counter
 from typing import Any
@@ -12,6 +12,7 @@ from relume.prompts.inputs import split_inputs
 from relume.runtime.arguments import as_list, name_arguments
 from relume.runtime.core import Core
 from relume.runtime.generate_call import GenerateCall
+from relume.runtime.in_memory import load_vision_model
 from relume.runtime.properties import Model, read_properties
 from relume.text.tokenizer import Chat
 from relume.types.errors import InputError
@@ -19,12 +20,18 @@ from relume.types.results import VLMDecodedResults
 
 
 class VLMPipeline(Pipeline):
-    def __init__(self, models_path: Model, *arguments: Any, **properties: Any) -> None:
+    def __init__(self, models_path: Model | Mapping[str, Any], *arguments: Any, **properties: Any) -> None:
         """`VLMPipeline(models_path, [tokenizer,] device="CPU", config={}, **properties)`
 
-        The model is a Hugging Face folder, a hub name, or a GGUF file or its bytes. A GGUF's vision tower is in the
+        The model is a folder, a hub name, or a GGUF file or its bytes. A GGUF's vision tower is in the
         file or bytes given as `mmproj`, or else in the one mmproj file beside it that fits.
+
+        For an exported model in memory:
+        `VLMPipeline(models, tokenizer, config_dir_path, device="CPU", generation_config=None, **properties)`
         """
+        if isinstance(models_path, Mapping):
+            super().__init__(load_vision_model(models_path, arguments, properties))
+            return
         given = read_properties(("device", "config"), arguments, properties)
         super().__init__(Core.load(models_path, replace(given, tower=replace(given.tower, required=True))))
 

@@ -15,6 +15,7 @@ from relume.prompts.prompt import Prompt
 from relume.prompts.prompter import Prompter
 from relume.runtime.properties import Model, Properties, default_scheduler_config
 from relume.runtime.tower_slot import TowerSlot
+from relume.sources.source import Source
 from relume.text.incremental import IncrementalDecoder
 from relume.types.errors import InputError
 from relume.types.generation_config import GenerationConfig
@@ -64,7 +65,7 @@ class Core:
             self.default_config = self.config_for(properties.generation_config)
 
     @classmethod
-    def load(cls, model: Model, properties: Properties, replicas: int = 1) -> "Core":
+    def load(cls, model: Model | Source, properties: Properties, replicas: int = 1) -> "Core":
         loaded = load_model(model, properties.load, properties.tokenizer, properties.tower.required)
         return cls(loaded, properties, replicas)
 

@@ -9,6 +9,7 @@ from relume.backends.devices import is_native
 from relume.engine.cache.disk.options import PromptCacheOptions
 from relume.engine.graph_cache import choose_capacity
 from relume.loading.options import DEFAULT_PROMPT_CACHE_LIMIT, LoadOptions, parse_kv_precision, parse_size
+from relume.sources.source import Source
 from relume.text.tokenizer import Tokenizer
 from relume.types.errors import ConfigError
 from relume.types.generation_config import GenerationConfig
@@ -61,7 +62,7 @@ class TowerOptions:
     """How the vision tower is found, loaded and used."""
 
     load: LoadOptions = field(default_factory=LoadOptions)
-    mmproj: Model | None = field(default=None, repr=False)
+    mmproj: Model | Source | None = field(default=None, repr=False)
     max_image_tokens: int | None = None
     required: bool = False  # whether it loads with the decoder, and not with the first picture
 

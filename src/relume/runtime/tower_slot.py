@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from relume.engine.engine import Engine
@@ -84,6 +85,7 @@ class TowerSlot:
         if most is not None and most < fewest:
             raise ConfigError(f"max_image_tokens is {most}, but this model needs {fewest} for a picture; raise it")
         self._engine.attach_tower(loaded)
+        self._options = replace(options, mmproj=None)  # which may be all of its weights, in memory
         self._report.add(loader.report(f"the vision tower of {self._text_part[0]}"))
         return loaded.tower
 

@@ -90,7 +90,7 @@ def choose_model(folder: Folder, tag: str | None = None, weights: bool = True) -
             return _choose_by_place(folder, tag, weights)
         return gguf_choice(folder, _choose_gguf(folder, tag))
     if not weights and _has_best_tokenizer(folder):
-        return Choice("safetensors", _settings(folder))
+        return Choice("safetensors", settings_in(folder))
     for kind, find in FINDERS.items():
         if names := find(folder, weights):
             if weights:
@@ -147,7 +147,7 @@ def _find_safetensors(folder: Folder, weights: bool) -> Names | None:
     if not _safetensors_models(folder) or "config.json" not in folder.names:
         return None
     _refuse_quantised(folder)
-    return _settings(folder) | _weights(folder, _safetensors_shards(folder) if weights else [])
+    return settings_in(folder) | _weights(folder, _safetensors_shards(folder) if weights else [])
 
 
 def _find_gguf(folder: Folder, weights: bool) -> Names | None:
@@ -163,7 +163,7 @@ def _find_export(folder: Folder, weights: bool) -> Names | None:
     if missing := [name for name in graphs + constants if name not in folder.names]:
         raise ModelError(f"{folder.label} lacks {listed(missing)}; download what is missing into the same folder")
     roles = {f"graph.{index}": name for index, name in enumerate(graphs)}
-    return _settings(folder) | roles | _weights(folder, constants)
+    return settings_in(folder) | roles | _weights(folder, constants)
 
 
 def _graphs(folder: Folder) -> list[str]:
@@ -233,7 +233,7 @@ def _safetensors_shards(folder: Folder) -> list[str]:
     return shard_names(models[0])
 
 
-def _settings(folder: Folder) -> Names:
+def settings_in(folder: Folder) -> Names:
     templates = sorted(name for name in folder.names if name.startswith(NAMED_TEMPLATES) and name.endswith(".jinja"))
     older = () if "tokenizer.json" in folder.names else _OLDER_TOKENIZER_FILES
     modules = sorted(filter(_SENTENCE_FILES.fullmatch, folder.names)) if "modules.json" in folder.names else []

@@ -14,7 +14,7 @@ __all__ = ["Source", "resolve"]
 
 
 def resolve(
-    model: str | os.PathLike[str] | bytes,
+    model: str | os.PathLike[str] | bytes | Source,
     progress: bool = False,
     *,
     weights: bool = True,
@@ -27,10 +27,14 @@ def resolve(
     Without `weights` only the tokenizer is wanted, so no weights are downloaded or need be there.
     The other keywords are those of `Fetching`, and matter only for a hub name.
     """
+    if isinstance(model, Source):
+        return model
     if isinstance(model, bytes | bytearray | memoryview):
         return Source("the model in memory", "gguf", {"weights.0": bytes(model)})
     if not isinstance(model, str | os.PathLike) or not (text := os.fsdecode(model)) or "\0" in text:
         raise ModelError(f"{model!r:.60} does not name a model; give a path, a hub name or the bytes of a GGUF file")
+    if text.lstrip().startswith(("<?xml", "<net ")):  # no message may show it, since it may be secret
+        raise ModelError("only LLMPipeline and Tokenizer take a model's XML text, with its weights; give a path here")
     path = Path(os.path.expanduser(text))  # noqa: PTH111 - Path.expanduser raises on an unknown user
     try:
         if not os.path.lexists(path) and (hub_name := parse_hub_name(text)):

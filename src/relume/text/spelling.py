@@ -7,7 +7,12 @@ _PRINTABLE = {*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)}
 _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
     chr(0x100 + index): byte for index, byte in enumerate(sorted(set(range(0x100)) - _PRINTABLE))
 }
+_CHARACTER_OF = {byte: character for character, byte in _BYTE_OF.items()}
 _BYTE_TOKEN = re.compile("<0x([0-9A-Fa-f]{2})>")  # SentencePiece's way
+
+
+def byte_level_spelling(data: bytes) -> str:
+    return data.decode("latin-1").translate(_CHARACTER_OF)
 
 
 def spelt_bytes(token: str, byte_level: bool) -> bytes:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Self, cast, overload
 
 import numpy as np
 
+from relume.sources.memory import is_in_memory, open_graph
 from relume.sources.resolve import resolve
 from relume.text.batches import OPTIONS, encode_batch, pair_up
 from relume.text.incremental import IncrementalDecoder
@@ -29,11 +30,23 @@ class Tokenizer:
     """The tokenizer and chat template of a GGUF file, a Hugging Face folder or a hub name."""
 
     def __init__(
-        self, tokenizer_path: str | os.PathLike[str] | bytes, properties: Mapping[str, Any] | None = None, **props: Any
+        self, tokenizer_path: str | os.PathLike[str] | bytes, properties: Any = None, *detokenizer: Any, **props: Any
     ) -> None:
-        if unknown := list(without_hints({**(properties or {}), **props})):
+        """`Tokenizer(tokenizer_path, properties={})` or, for an exported one in memory,
+        `Tokenizer(tokenizer_xml, tokenizer_weights, detokenizer_xml, detokenizer_weights)`
+        """
+        in_memory = bool(detokenizer) or is_in_memory(tokenizer_path, properties)
+        if unknown := list(without_hints(props if in_memory else {**(properties or {}), **props})):
             raise ConfigError(f"unknown Tokenizer property {unknown[0]!r}; leave it out")
-        self._adopt(read_tokenizer_spec(resolve(tokenizer_path, weights=False)))
+        if in_memory:
+            from relume.text.from_export import rebuild_tokenizer
+
+            require(len(detokenizer) == 2, "give the XML and weights of the tokenizer, then those of the detokenizer")
+            encoder = open_graph("the tokenizer in memory", tokenizer_path, properties)
+            source = rebuild_tokenizer(encoder, open_graph("the detokenizer in memory", *detokenizer))
+        else:
+            source = resolve(tokenizer_path, weights=False)
+        self._adopt(read_tokenizer_spec(source))
 
     @classmethod
     def from_spec(cls, spec: TokenizerSpec) -> Self:

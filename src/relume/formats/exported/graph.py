@@ -38,6 +38,7 @@ class Graph:
     xml: ModelFile
     constants: ModelFile  # the .bin
     nodes: list[Node]  # each after its inputs
+    notes: dict[str, str]  # what the exporter says about the whole, such as a tokenizer's chat template
 
     def not_understood(self, node: Node, where: str) -> ModelError:
         return ModelError(
@@ -54,7 +55,8 @@ def read_graph(xml: ModelFile, constants: ModelFile) -> Graph:
         raise _over_limit(xml, f"{MAX_XML_BYTES >> 20} MiB")
     if constants.content:  # of a model on the hub, nothing may have been read
         constants.refuse_failed_download()
-    return Graph(xml, constants, _Reader(xml).read())
+    reader = _Reader(xml)
+    return Graph(xml, constants, reader.read(), reader.notes)
 
 
 def _over_limit(xml: ModelFile, limit: str) -> ModelError:
@@ -66,6 +68,7 @@ class _Reader:
 
     def __init__(self, xml: ModelFile) -> None:
         self._xml = xml
+        self.notes: dict[str, str] = {}
         self._nodes: dict[str, Node] = {}  # by id
         self._edges: list[tuple[int, str, str]] = []  # the port that each goes to, and the ids of its two ends
         self._node = Node("", "")  # the latest
@@ -105,6 +108,8 @@ class _Reader:
         elif depth == _LAYER:
             if tag == "edge":
                 self._edges.append((int(attributes["to-port"]), attributes["from-layer"], attributes["to-layer"]))
+            elif "value" in attributes:
+                self.notes[attributes.get("name", tag)] = attributes["value"]
             self._node = self._add_node(attributes) if tag == "layer" else Node("", "")
         elif depth == _NET:
             self._check_root(tag, attributes.get("version"))

@@ -5,10 +5,13 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from relume.formats.checkpoint import Checkpoint
 from relume.formats.exported.constants import read_weight
-from relume.formats.exported.graph import Graph
+from relume.formats.exported.graph import Graph, Node
 from relume.formats.exported.modules import Use, module_of, read_common_use, read_tensors, read_vector
+from relume.formats.exported.values import values_of
 from relume.formats.files import quoted
 from relume.formats.tensors import StoredTensor
 
@@ -45,6 +48,16 @@ def _read_tower_use(graph: Graph, use: Use) -> list[StoredTensor]:
     if module.endswith(".embeddings.") and node.type == "Broadcast":
         return [read_vector(graph, use.weight, module + "class_embedding")]
     if module.endswith(".embeddings.") and node.type == "Add":
-        table = read_weight(graph, use.weight, module + "position_embedding.weight")
+        table = read_weight(graph, _whole_table(graph, use.weight), module + "position_embedding.weight")
         return [replace(table, shape=table.shape[1:]) if table.shape[:1] == (1,) else table]
     return read_common_use(graph, use)
+
+
+def _whole_table(graph: Graph, node: Node) -> Node:
+    if node.type != "Gather" or "::embedding/" not in node.name or len(node.inputs) != 3:
+        return node
+    rows = values_of(graph, node.inputs[1])
+    # The constants of a model that is still on the hub are all zero.
+    if rows is None or (rows.any() and not np.array_equal(rows, np.arange(len(rows)))):
+        raise graph.not_understood(node, "that takes positions out of their order")
+    return node.inputs[0]

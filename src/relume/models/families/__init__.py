@@ -118,10 +118,9 @@ def check_export(config: dict[str, Any]) -> None:
     """As `check_architecture`, for an exported model."""
     check_architecture(config)
     kind = config["model_type"]
-    if kind in EXPORTED_WITH_TOWERS:  # some may have any text model behind the tower
-        if kind.startswith("qwen") or not (kind := Metadata(config).section("text_config").get("model_type")):
-            return
-    if kind not in EXPORTED:
+    if kind in ("idefics3", "llava", "smolvlm"):  # these may have any text model behind the tower
+        kind = Metadata(config).section("text_config").get("model_type", "llama")
+    if kind not in (*EXPORTED, *EXPORTED_WITH_TOWERS):
         raise ModelError(
             f"Relume does not read OpenVINO exports of the {kind!r:.60} architecture; "
             "use the original model or a GGUF of it."
