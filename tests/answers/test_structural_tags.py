@@ -102,6 +102,11 @@ def test_markers_that_are_special_tokens(language):
     assert accepts("<think><1") and accepts("<think>b<a1") and not accepts("b<think><1")
 
 
+def test_a_fixed_text_may_hold_any_character(language):
+    text = "".join(map(chr, range(256))) + "\u2028😀"
+    assert language(Text(text))(text)
+
+
 def test_qwens_parameters(language):
     properties = {"city": {"type": "string"}, "days": {"type": "integer", "maximum": 7}}
     parameters = S.QwenXMLParametersFormat({"properties": properties, "required": ["city"]})

@@ -201,7 +201,7 @@ def allowed_values(alternative: Alternative) -> list[Any] | None:
 
 
 def literal(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")  # Lark takes no bare DEL
 
 
 def _restricts(member: dict[str, Any], keyword: str) -> bool:

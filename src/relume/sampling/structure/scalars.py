@@ -5,8 +5,6 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from llguidance import LLMatcher
-
 from relume.sampling.structure import limits
 from relume.sampling.structure.keywords import BOUNDS, FORMATS, Schema, quote
 
@@ -53,6 +51,8 @@ def scalar_keywords(schema: Schema, lenient: bool) -> Iterator[tuple[str, Any]]:
 
 def can_match(keywords: Schema, kind: str = "string") -> bool:
     """Whether llguidance can compile them."""
+    from llguidance import LLMatcher  # the readers of answers import this module too
+
     return not LLMatcher.validate_grammar(LLMatcher.grammar_from_json_schema(json.dumps({"type": kind} | keywords)))
 
 
