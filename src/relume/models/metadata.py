@@ -124,4 +124,5 @@ class Metadata:
 
 
 def _is_positive(value: Any) -> bool:
-    return type(value) in (int, float) and bool(1 / MAX_NUMBER <= value <= MAX_NUMBER)
+    # BERT's epsilon is the least, and float32 rounds it down.
+    return type(value) in (int, float) and bool(0.999 / MAX_NUMBER <= value <= MAX_NUMBER)

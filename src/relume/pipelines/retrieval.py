@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import fields, replace
+from difflib import get_close_matches
 from typing import Any, Literal, Self, TypeVar
 
 from relume.engine.submission import Submission
@@ -14,7 +15,7 @@ from relume.text.tokenizer import Tokenizer
 from relume.types.errors import InputError, RelumeError
 from relume.types.metrics import PipelineMetrics
 from relume.types.retrieval_config import EmbeddingConfig, LengthConfig, PoolingType, RerankConfig
-from relume.types.settings import brief, require
+from relume.types.settings import brief, require, unknown_name
 
 _Config = TypeVar("_Config", bound=LengthConfig)
 _Role = Literal["query", "document"]
@@ -39,6 +40,9 @@ class _RetrievalPipeline:
         own = config.copy() if isinstance(config, kind) else kind()
         for name in keywords.keys() & kind._defaults.keys():
             setattr(own, name, keywords.pop(name))
+        for name in keywords:
+            if close := get_close_matches(str(name), kind._defaults, n=1, cutoff=0.8):
+                raise unknown_name("property", str(name), close)
         properties = read_properties(["device"], [device], keywords)
         _refuse_unused(properties)
         self._retriever = Retriever.load(model, properties, task)

@@ -1,6 +1,6 @@
 """Encoders that were trained from decoders: EmbeddingGemma, which sees both ways, and Qwen3's, which stay causal."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import cast
 
@@ -54,7 +54,8 @@ def qwen3_from_gguf(keys: Metadata, weights: Weights, classifies: bool) -> Encod
     if not (classifies and take.has("cls.output.weight")):
         return config
     config = with_classifier(config, take, "lasttoken")
-    if config.output_width == 2 and keys.get("classifier.output_labels", ["yes", "no"]) == ["yes", "no"]:
+    labels = keys.get("classifier.output_labels", ["yes", "no"])
+    if config.output_width == 2 and isinstance(labels, Iterable) and list(labels) == ["yes", "no"]:
         take.reorder("head.0.pooled", [(1, 1), (0, 1)])  # a score is that of the second label
     return config
 
