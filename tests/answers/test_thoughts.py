@@ -76,6 +76,12 @@ def test_a_thought_that_has_no_switch_cannot_be_turned_off():
     assert reasoning_variables("[THINK]", "none") == {}
 
 
+@pytest.mark.parametrize(("asked", "given"), [("none", "low"), ("medium", "medium"), ("xhigh", "high")])
+def test_gpt_oss_is_asked_for_a_level_that_it_knows(asked, given):
+    template = "Reasoning: {{ reasoning_effort }}<|start|>assistant<|channel|>analysis<|message|>"
+    assert reasoning_variables(template, asked) == {"reasoning_effort": given}
+
+
 @pytest.mark.parametrize(("text", "ending"), [(f"{{# {ANALYSIS} #}}", FINAL), ("", "")])
 def test_structured_output_of_gpt_oss_begins_in_the_final_channel(tmp_path, text, ending):
     actor = Actor(make_tokenizer(tmp_path, text + CHAT_TEMPLATE, control=HARMONY.markers))

@@ -8,6 +8,7 @@ from typing import Any
 
 from relume.answers.answer_format import AnswerFormat
 from relume.answers.formats import thought_format_of
+from relume.answers.formats.harmony import HARMONY
 from relume.answers.grammars import chat_grammar
 from relume.answers.reader import Reader
 from relume.answers.tools import Schema, Tool, ToolUse
@@ -24,6 +25,8 @@ from relume.text.incremental import IncrementalDecoder
 from relume.types.chat_history import ChatHistory
 from relume.types.errors import InputError
 from relume.types.generation_config import GenerationConfig
+
+_HARMONY_EFFORTS = {"none": "low", "minimal": "low", "xhigh": "high", "max": "high"}
 
 
 @dataclass(frozen=True)
@@ -139,6 +142,8 @@ def reasoning_variables(template: str, effort: str | None) -> dict[str, Any]:
     """The template's variables that ask for this effort: none if it has no way to. "none" turns thinking off."""
     if effort is None:
         return {}
+    if thought_format_of(template) is HARMONY:  # gpt-oss always thinks, and was trained on three levels
+        return {"reasoning_effort": _HARMONY_EFFORTS.get(effort, effort)}
     if "reasoning_effort" in template:
         return {"reasoning_effort": effort}
     if effort == "none" and ("enable_thinking" in template or not thought_format_of(template)):

@@ -21,10 +21,10 @@ SEQUENCES = 256  # `n` times the number of prompts
 TOP_LOGPROBS = 20
 STOP_STRINGS = 64
 STOP_CHARACTERS = 256  # of each
-TOOLS = 128
+TOOLS = 512  # an agent with a few MCP servers has over a hundred
 SCHEMA_CHARACTERS = 2**18  # of the response format, and of all tools together
-PICTURES = 16
 POOLED_INPUTS = 2048  # texts to embed, or documents to rank
+PICTURES = 128  # an agent sends all its screenshots again with each turn
 
 HEAD_SECONDS = 90  # from connecting or the last answer to the end of the next headers; longer than an idle connection
 UPLOAD_SECONDS = 30  # how far a body may fall behind the least rate

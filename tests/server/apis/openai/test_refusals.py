@@ -36,7 +36,7 @@ BAD_CHATS = [
     (said([{"type": "text"}]), "messages[0].content[0]", "must hold text"),
     (said([{"type": "input_audio"}]), "messages[0].content[0].type", "input_audio"),
     (said("Hi", audio={"id": "a"}), "messages[0].audio", "not supported"),
-    (said([picture("data:image/png;base64,AA==")] * 17), "messages", "limit is 16"),
+    (said([picture("data:image/png;base64,AA==")] * 129), "messages", "limit is 128"),
     (said([picture("data:image/png;base64,AA==")], "system"), "messages[0]", "only a user's"),
     (said([picture("data:image/png;base64,AA==")]), None, "no vision tower"),
     (said("half \ud83d"), None, "half of a character"),
