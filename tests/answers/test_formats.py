@@ -9,7 +9,9 @@ from jsonschema import Draft202012Validator
 from relume.answers.parameters import Parameters
 from relume.answers.tools import Tool
 from relume.types.errors import InputError
+from tests.answers.conftest import Model
 from tests.answers.families import FAMILIES, GEMMA, GLM, GRANITE, HARMONY, HERMES, LFM, MINISTRAL, QWEN
+from tests.support.server import make_tokenizer
 from tests.support.work import assert_linear
 
 
@@ -144,6 +146,14 @@ def test_grammars(model_of, family, has_tokens):
     ]:
         for thought in ("", family.thought):
             assert [model.accepts(grammar, thought + each) for each in answers] == expected
+
+
+def test_without_a_format_of_its_own_a_model_may_write_a_list_or_as_hermes_does(tmp_path):
+    model, call = Model(make_tokenizer(tmp_path)), HERMES.says().splitlines()[1]
+    for text in (f"<tool_call>[\n{call},\n{call}\n]</tool_call>", f"{HERMES.says()}\n{HERMES.says()}"):
+        assert model.read(text, WEATHER) == ("", "", [OSLO, OSLO])
+        assert model.accepts(model.grammar(WEATHER, required=True), text)
+        assert not model.accepts(model.grammar(WEATHER, parallel=False), text)
 
 
 def test_a_strict_call_of_qwen_is_checked_also_without_its_opener(model_of):

@@ -1,3 +1,4 @@
+import json
 import re
 
 import pytest
@@ -73,11 +74,12 @@ def test_arguments_come_as_the_template_takes_them(text_of, written, arguments, 
 def test_tools_are_put_in_words_for_a_template_that_has_none(text_of, template, options):
     results = [{"role": "tool", "content": "Rain"}, {"role": "tool", "content": {"degrees": 4}}]
     text = text_of(template, user("Hi"), calling('{"city":"Oslo"}'), *results, tools=[TOOL], **options)
-    assert text.startswith('<|im_start|>user\nYou can call these functions:\n{"name": "weather"}\n')
+    assert text.startswith(f"<|im_start|>system\nYou have access to the following tools:\n<tools>{json.dumps([TOOL])}")
     assert text.endswith(
-        "\n\nHi<|im_end|>\n<|im_start|>assistant\n"
-        '<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo"}}\n</tool_call><|im_end|>\n<|im_start|>user\n'
-        '<tool_response>\nRain\n</tool_response>\n<tool_response>\n{"degrees": 4}\n</tool_response><|im_end|>\n'
+        "<|im_end|>\n<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n"
+        '<tool_call>[{"name": "weather", "arguments": {"city": "Oslo"}}]</tool_call><|im_end|>\n<|im_start|>user\n'
+        'The tool returned:\nRain\n\nThe tool returned:\n{"degrees": 4}\n\n'
+        "Unless another step is needed, now answer me in plain words.<|im_end|>\n"
         "<|im_start|>assistant\n"
     )
 
@@ -139,7 +141,7 @@ def test_a_late_system_message_leaves_the_earlier_prompt_as_it_was(text_of, name
 
 def test_the_guide_to_tools_is_not_put_in_the_assistants_mouth(text_of):
     text = text_of("ChatML", says("assistant", "Hello."), user("Hi"), tools=[TOOL])
-    assert text.startswith("<|im_start|>user\nYou can call")
+    assert text.startswith("<|im_start|>system\nYou have access")
 
 
 def test_a_template_that_reads_one_part_gets_all_in_it(text_of):

@@ -8,6 +8,7 @@ from typing import Any
 from relume.answers.channel_reader import ChannelReader
 from relume.answers.formats import MARKERS, TOOL_FORMATS, thought_format_of
 from relume.answers.formats.base import ThoughtFormat, ToolFormat
+from relume.answers.formats.explained import EXPLAINED
 from relume.answers.formats.harmony import HARMONY, HARMONY_CALLS
 from relume.answers.formats.hermes import HERMES, THINK
 from relume.answers.reader import AnswerReader, Reader
@@ -52,7 +53,7 @@ class AnswerFormat:
 
     @cached_property
     def own_tool_format(self) -> ToolFormat | None:
-        """None if the template has none that can be read. The prompt must then explain Hermes's."""
+        """None if the template has none that can be read. The prompt must then explain one."""
         sample = self._sample_with_tools
         return next(
             (each for each in TOOL_FORMATS if _DESCRIPTION in sample and re.search(each.signature, sample)), None
@@ -60,7 +61,7 @@ class AnswerFormat:
 
     @property
     def tool_format(self) -> ToolFormat:
-        return self.own_tool_format or HERMES
+        return self.own_tool_format or EXPLAINED
 
     def reader(self, prompt: Sequence[int], tools: Iterable[Tool] = (), enforced: bool = False) -> Reader:
         """`enforced` is whether the answer is held to a `chat_grammar`."""

@@ -43,7 +43,7 @@ FAMILIES = {
     "llama": Family('{"name": "NAME", "parameters": ARGUMENTS}', control=("<|python_tag|>",)),
     "mistral": Family('[TOOL_CALLS][{"name": "NAME", "arguments": ARGUMENTS}]', control=("[TOOL_CALLS]",)),
     "mistral, name first": Family("[TOOL_CALLS]NAME[ARGS]ARGUMENTS", added=("[ARGS]",), control=("[TOOL_CALLS]",)),
-    "no tools": Family(HERMES, knows_tools=False),
+    "no tools": Family('<tool_call>[{"name": "NAME", "arguments": ARGUMENTS}]</tool_call>', knows_tools=False),
 }
 
 
