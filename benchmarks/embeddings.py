@@ -5,7 +5,7 @@
 The texts are runs of 3 to 200 words from this project's docs, mostly short. Each engine gets them all in one call,
 with tokenising; the peers sort them by length into batches. The engines take turns, and each one's best round counts.
 Larger models get fewer texts, so that the defaults take about three minutes on two cores.
-It needs `pip install sentence-transformers onnxruntime`.
+It needs the `benchmarks` dependency group.
 """
 
 import argparse

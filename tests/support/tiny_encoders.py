@@ -103,7 +103,7 @@ def run(model, *texts):
 
 
 def save_folder(model, folder, modules=(), **files):
-    """Each of `modules` is a class of sentence-transformers, its config and any tensors. `files` are more JSON files."""
+    """A module is a class of sentence-transformers, its config and any tensors. `files` are more JSON files."""
     model.save_pretrained(folder)
     tokenizer_of(model.config.model_type).save(str(folder / "tokenizer.json"))
     listed = [{"path": "", "type": "sentence_transformers.models.Transformer"}]
@@ -146,6 +146,7 @@ def save_gguf(folder, path, pooling=None, more_tensors=None):
             writer.add_tensor(known, values[0] if values.shape[0] == 1 and values.ndim == 2 else values)
     for name, values in (more_tensors or {}).items():
         writer.add_tensor(name, values)
+        writer.add_dense_features_dims(name.removesuffix(".weight"), *values.shape[::-1])
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

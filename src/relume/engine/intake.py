@@ -38,6 +38,8 @@ class Intake:
 
     def job(self, submission: Submission, drafter: Drafter | None) -> Job:
         prompt, config, pictures, text = submission.tokens, submission.config, submission.pictures, submission.text
+        if submission.pooling:
+            raise InputError("this model generates text; for vectors or scores, load an embedder or a reranker")
         stats = RequestStats(len(prompt))
         tokens = checked_tokens(prompt, self._vocab_size, self._context_length)
         if pictures and pictures.mutual and config.echo:

@@ -2,18 +2,21 @@
 
 from collections.abc import Hashable, Sequence
 from dataclasses import KW_ONLY, dataclass
+from typing import TYPE_CHECKING
 
 from relume.engine.pictures import Pictures
-from relume.models.encoder import PoolingMode
 from relume.text.incremental import IncrementalDecoder
 from relume.types.generation_config import GenerationConfig
+
+if TYPE_CHECKING:
+    from relume.models.encoder import PoolingMode
 
 
 @dataclass(frozen=True, slots=True)
 class Pooling:
     """Asks an encoder for one row: a vector, or a reranker's logits."""
 
-    modes: tuple[PoolingMode, ...] = ()  # none are the model's own
+    modes: tuple["PoolingMode", ...] = ()  # none are the model's own
     skipped: int = 0  # how many of the first tokens are left out of it
     normalize: bool = False
     dimensions: int | None = None  # how many of its first values are kept, before normalising

@@ -12,7 +12,6 @@ from relume.loading.options import LoadOptions
 from relume.loading.placement import is_quantized
 from relume.loading.recipe import Recipe
 from relume.loading.step_bytes import StepBytes, step_bytes
-from relume.loading.tasks import refuse_encoder
 from relume.loading.vetting import context_length, find_model
 from relume.models.config_json import from_json, to_json
 from relume.models.decoder import Decoder, DecoderConfig, NgramLookUp
@@ -61,6 +60,7 @@ def load_decoder(
 ) -> LoadedModel:
 
     def read_recipe(checkpoint: Checkpoint) -> Recipe:
+        from relume.loading.tasks import refuse_encoder
         from relume.models.families import holds_head, plan_model, takes_head
 
         refuse_encoder(source, checkpoint.metadata)

@@ -10,7 +10,7 @@ from relume.sources.resolve import Source
 from relume.types.errors import ModelError
 
 _MODES: dict[str, PoolingMode] = {mode: mode for mode in get_args(PoolingMode)}
-# Before version 5.4 each mode was a flag. They are in the order in which the results are joined.
+# In older files each mode was a flag. They are in the order in which the results are joined.
 _OLDER_FLAGS = ("cls_token", "max_tokens", "mean_tokens", "mean_sqrt_len_tokens", "weightedmean_tokens", "lasttoken")
 _DOCUMENT_PROMPTS = ("document", "passage", "corpus")
 

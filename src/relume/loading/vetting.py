@@ -11,7 +11,6 @@ from relume.formats.checkpoint import Checkpoint
 from relume.loading.generation_defaults import read_generation_defaults
 from relume.loading.options import LoadOptions
 from relume.loading.placement import is_quantized, place
-from relume.loading.tasks import refuse_encoder
 from relume.sources.resolve import Source, resolve
 from relume.text.spec import read_tokenizer_spec
 from relume.types.errors import ConfigError, ModelError
@@ -46,6 +45,7 @@ def check_model(preview: Source, options: LoadOptions, own_tokenizer: bool = Tru
 
 def plan_decoder(source: Source) -> tuple[Checkpoint, "ModelPlan"]:
     """Of a model on disk, or of one that is still on the hub."""
+    from relume.loading.tasks import refuse_encoder
     from relume.models.families import CONFIG_CHECKS, plan_model
 
     refuse_encoder(source, source.read_metadata())

@@ -34,7 +34,7 @@ class _RetrievalPipeline:
     ) -> _Config:
         """The config's fields may also be given among the properties."""
         if isinstance(config, Mapping):
-            config, keywords = None, {**config, **keywords}
+            keywords, config = {**config, **keywords}, None
         is_valid = config is None or isinstance(config, kind)
         require(is_valid, f"config must be a {type(self).__name__}.Config, not {brief(config)}")
         own = config.copy() if isinstance(config, kind) else kind()

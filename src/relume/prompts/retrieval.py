@@ -28,7 +28,7 @@ class RetrievalPrompter:
         self._tokenizer, self._lower_case, self._allow_control_tokens = tokenizer, lower_case, allow_control_tokens
 
     def single(self, prompt: str, text: object, limit: int, cut: bool) -> Text:
-        return Text(self._encode([self._plain(_checked(prompt) + _checked(text), limit)], limit, cut))
+        return self._encode([_checked(prompt) + _checked(text)], limit, cut)
 
     def given(self, tokens: Sequence[int], limit: int, cut: bool) -> Text:
         """A cut spares a special token at the end."""
@@ -37,16 +37,14 @@ class RetrievalPrompter:
             return Text([*tokens[: limit - 1], tokens[-1]])
         return Text(tokens[:limit])
 
-    def prompt_length(self, prompt: str) -> int:
+    def prompt_length(self, prompt: str, limit: int) -> int:
         """With the special tokens before it, but not the one after it."""
-        tokens = self._tokenizer.encode_ids(self._escaped(prompt))
+        tokens = self._encode([prompt], limit, cut=True).tokens
         return len(tokens) - (bool(tokens) and tokens[-1] in self._tokenizer.control_token_ids)
 
     def pair(self, prompt: str, query: str, document: str, limit: int, cut: bool) -> Text:
         """As a cross-encoder takes them. The longer of the two is cut first."""
-        texts = _checked(prompt) + _checked(query), _checked(document)
-        tokens = self._encode([self._plain(text, limit) for text in texts], limit, cut)
-        return Text(tokens, tokens.index(tokens[-1]) + 1 if tokens else 0)  # the same token closes both
+        return self._encode([_checked(prompt) + _checked(query), _checked(document)], limit, cut)
 
     def question(self, instruction: str, query: str, document: str, limit: int, cut: bool) -> Text:
         """For a decoder that answers yes or no. A cut spares the template."""
@@ -54,7 +52,9 @@ class RetrievalPrompter:
         if (framing := len(before) + len(after)) >= limit:
             raise InputError(f"max_length is {limit}, but the reranker's template alone takes {framing}; raise it")
         body = _BETWEEN.format(_checked(instruction) or _INSTRUCTION, _checked(query), _checked(document))
-        tokens = self._tokenizer.encode_ids(self._plain(body, limit), False)
+        body = self._enough(body, limit)
+        body = body if self._allow_control_tokens else self._tokenizer.escape_control_tokens(body)
+        tokens = self._tokenizer.encode_ids(body, False)
         _refuse_overflow(framing + len(tokens), limit, cut)
         return Text(before + tokens[: limit - framing] + after)
 
@@ -67,18 +67,12 @@ class RetrievalPrompter:
             return Text(tokens[: limit - len(after)] + after)
         return Text(tokens[:limit])
 
-    def _encode(self, texts: Sequence[str], limit: int, cut: bool) -> list[int]:
-        options = {"max_length": limit, "truncation": True} if cut else {}
-        tokens: list[int] = self._tokenizer.encode(*texts, **options).input_ids.data[0].tolist()
+    def _encode(self, texts: Sequence[str], limit: int, cut: bool) -> Text:
+        texts = [self._enough(text, limit) for text in texts]
+        texts = [text.lower() for text in texts] if self._lower_case else texts
+        tokens, types = self._tokenizer.encode_with_types(texts, limit if cut else None, self._allow_control_tokens)
         _refuse_overflow(len(tokens), limit, cut)
-        return tokens
-
-    def _plain(self, text: str, limit: int) -> str:
-        return self._escaped(self._enough(text, limit))
-
-    def _escaped(self, text: str) -> str:
-        text = text.lower() if self._lower_case else text
-        return text if self._allow_control_tokens else self._tokenizer.escape_control_tokens(text)
+        return Text(tokens, types.index(1) if len(texts) > 1 and 1 in types else 0)
 
     def _enough(self, text: str, limit: int) -> str:
         """All of the text, or a beginning that is clearly too long by itself. Tokenising takes much memory."""

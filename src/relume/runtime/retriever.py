@@ -78,7 +78,7 @@ class Retriever:
             prompt = self.settings.prompt_for(role) if prompt is None else prompt
             tokens = self._prompter.single(prompt, text, limit, truncate).tokens
             if prompt and not self.settings.pools_prompt:
-                skipped = self._prompter.prompt_length(prompt)
+                skipped = self._prompter.prompt_length(prompt, limit)
         normalize = self.settings.normalize if normalize is None else normalize
         wanted = Pooling((pooling,) if pooling else self._own_pooling(), skipped, normalize, dimensions)
         return Submission(tokens, _NO_TOKENS, pooling=wanted)

@@ -88,12 +88,15 @@ class Tokenizer:
         """The ids of one text. Control tokens written in it are read as such."""
         return self._codec.encode([text], add_special_tokens)
 
-    def encode_with_types(self, texts: Sequence[str], most: int | None = None) -> tuple[list[int], list[int]]:
-        """The ids and token types of one text or a pair, as an encoder takes them. The texts stay plain text.
+    def encode_with_types(
+        self, texts: Sequence[str], most: int | None = None, allow_control_tokens: bool = False
+    ) -> tuple[list[int], list[int]]:
+        """The ids and token types of one text or a pair, as an encoder takes them.
 
-        `most` cuts their ends, the longer one's first.
+        `most` cuts their ends, the longer one's first. They stay plain text, unless `allow_control_tokens`.
         """
-        return self._codec.encode_with_types([self.escape_control_tokens(text) for text in texts], True, most)
+        texts = texts if allow_control_tokens else [self.escape_control_tokens(text) for text in texts]
+        return self._codec.encode_with_types(list(texts), True, most)
 
     def refuse_overflow(self, text: str, context_length: int | None) -> None:
         """Spares encoding all of a text that is far too long. One that passes may still be too long."""
