@@ -12,7 +12,7 @@ from relume.sources.resolve import resolve
 from relume.types.errors import ModelError
 from tests.support.tiny_exported_vlms import export_vlm
 from tests.support.tiny_exports import Compression
-from tests.support.tiny_vlms import picture, tiny_vlm
+from tests.support.tiny_vlms import INNER, picture, tiny_vlm
 from tests.support.vlm_reference import ask, embeddings, load_core, question
 
 INT8 = Compression(8, symmetric=True)
@@ -47,6 +47,21 @@ def test_an_export_is_the_model_that_it_was_made_from(family, tmp_path):
 def test_a_towers_matrices_stay_quantised(export):
     matrices = plan_preview(resolve(export)).matrices
     assert {name for name, parts in matrices.items() if parts[0].type.name != "Q8_0"} == {"patches"}
+
+
+@pytest.mark.parametrize(("family", "stored_as"), [("idefics3", Compression(8)), ("qwen2_5_vl", INT8)])
+def test_so_does_a_feed_forward_whose_width_is_not_whole_blocks(family, stored_as, tmp_path):
+    vlm, inner = tiny_vlm(family), 44
+    for name, values in vlm.tower.items():
+        if ".mlp." in name and "merger" not in name:
+            vlm.tower[name] = values[tuple(slice(inner if size == INNER else None) for size in values.shape)].copy()
+    original = export_vlm(vlm, tmp_path / "export", stored_as).save(tmp_path / "original")
+    assert not plan_preview(resolve(tmp_path / "export")).matrices["layers.0.down"][0].type.is_float
+    ours, expected = (
+        embeddings(ask(load_core(folder, device="TORCH:CPU"), [question("Hm?", picture())], max_new_tokens=1)[0])
+        for folder in (tmp_path / "export", original)
+    )
+    np.testing.assert_allclose(ours, expected, atol=2e-3)
 
 
 def test_a_start_from_the_cache_parses_no_graph(export, tmp_path, monkeypatch):

@@ -12,6 +12,7 @@ from relume.formats.exported.constants import read_weight
 from relume.formats.exported.graph import Graph, Node
 from relume.formats.exported.modules import Use, module_of, read_common_use, read_tensors, read_vector
 from relume.formats.exported.values import values_of
+from relume.formats.exported.widening import widen_feed_forwards
 from relume.formats.files import quoted
 from relume.formats.tensors import StoredTensor
 
@@ -39,7 +40,7 @@ def read_parts(graphs: Mapping[str, Graph], config: dict[str, Any]) -> Checkpoin
             if name in tensors:
                 raise graph.xml.damaged(f"it has a second {quoted(name)}")
             tensors[name] = replace(tensor, name=name)
-    return Checkpoint("openvino", config, tensors)
+    return Checkpoint("openvino", config, widen_feed_forwards(tensors))
 
 
 def _read_tower_use(graph: Graph, use: Use) -> list[StoredTensor]:
