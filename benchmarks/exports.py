@@ -12,7 +12,6 @@ import argparse
 import json
 import os
 import shutil
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -27,17 +26,37 @@ REFERENCE = "openvino_logits.npz"
 TOKENS, TINY_TOKENS = 500, 40
 MOST_DIVERGENCE = 0.02
 MOST_TINY_DISTANCE = 0.03  # a misread tensor gives about 1
-# Groups of 64, since SmolLM2's widths are no multiples of 128.
+# As nncf.compress_weights takes them, which is what optimum-cli calls. SmolLM2's widths are no multiples of 128.
 RECIPES = {
-    "int4": "--weight-format int4 --group-size 64 --ratio 1",
-    "int4-sym": "--weight-format int4 --group-size 64 --ratio 1 --sym",
-    "int4-mixed": "--weight-format int4 --group-size 64 --ratio 0.8",
-    "int4-awq": "--weight-format int4 --group-size 64 --ratio 1 --awq",
-    "int4-sym-awq": "--weight-format int4 --group-size 32 --ratio 1 --sym --awq",
-    "int4-channels": "--weight-format int4 --group-size -1 --ratio 1",
-    "int8": "--weight-format int8",
-    "f16": "--weight-format fp16",
+    "int4": {"mode": "int4_asym", "group_size": 64},
+    "int4-sym-awq": {"mode": "int4_sym", "group_size": 64, "awq": True},
+    "int8": {"mode": "int8_asym"},
+    "f16": None,
+    "int4-awq": {"mode": "int4_asym", "group_size": 64, "awq": True},
+    "int4-sym": {"mode": "int4_sym", "group_size": 32},
+    "int4-rows": {"mode": "int4_asym", "group_size": -1},
 }
+TINY_RECIPE = {"mode": "int4_asym", "group_size": 32, "awq": True}
+
+
+def export_plainly(model: Path, export: Path, **options: bool) -> None:
+    """With the weights in the model's own type."""
+    from optimum.exporters.openvino import main_export
+
+    main_export(str(model), export, task="text-generation-with-past", **options)
+
+
+def compress(plain: Path, export: Path, recipe: dict | None) -> None:
+    import nncf
+    import openvino
+
+    shutil.copytree(plain, export, ignore=shutil.ignore_patterns("openvino_model.*"), dirs_exist_ok=True)
+    graph = openvino.Core().read_model(plain / "openvino_model.xml")
+    if recipe:
+        lenient = nncf.AdvancedCompressionParameters(group_size_fallback_mode=nncf.GroupSizeFallbackMode.IGNORE)
+        settings = recipe | {"mode": nncf.CompressWeightsMode(recipe["mode"]), "advanced_parameters": lenient}
+        graph = nncf.compress_weights(graph, **settings)
+    openvino.save_model(graph, export / "openvino_model.xml", compress_to_fp16=not recipe)
 
 
 def save_reference(export: Path, tokens: list[int]) -> None:
@@ -51,18 +70,15 @@ def make(folder: Path, model: Path, recipes: list[str]) -> None:
 
     text = " ".join((ROOT / "LICENSE").read_text(encoding="utf-8").split())
     tokens = Tokenizer.from_file(str(model / "tokenizer.json")).encode(text).ids[:TOKENS]
+    plain = folder / f"{model.name}-plain"
+    export_plainly(model, plain, convert_tokenizer=True)
     for recipe in recipes:
-        export = folder / f"{model.name}-{recipe}"
-        command = [Path(sys.executable).with_name("optimum-cli"), "export", "openvino", "--model", model]
-        subprocess.run([*command, "--task", "text-generation-with-past", *RECIPES[recipe].split(), export], check=True)
+        compress(plain, export := folder / f"{model.name}-{recipe}", RECIPES[recipe])
         save_reference(export, tokens)
 
 
 def families(folder: Path, model_types: list[str]) -> None:
     """Each in BF16 as the exporter leaves it, and in int4 with AWQ. Some need another version of transformers."""
-    import nncf
-    import openvino
-    from optimum.exporters.openvino import main_export
     from safetensors.torch import load_file, save_file
 
     from relume.models.families import EXPORTED
@@ -79,16 +95,13 @@ def families(folder: Path, model_types: list[str]) -> None:
             halved = {name: each.bfloat16() if each.is_floating_point() else each for name, each in tensors.items()}
             save_file(halved, source / "model.safetensors", {"format": "pt"})
             try:
-                main_export(str(source), plain, task="text-generation-with-past", convert_tokenizer=False)
+                export_plainly(source, plain, convert_tokenizer=False)
             except (ValueError, KeyError) as error:
                 print(f"{model_type} is not exported: {error}")
                 continue
             for file in source.glob("tokenizer*"):
                 shutil.copy(file, plain)
-        shutil.copytree(plain, compressed, dirs_exist_ok=True)
-        graph = openvino.Core().read_model(plain / "openvino_model.xml")
-        graph = nncf.compress_weights(graph, mode=nncf.CompressWeightsMode.INT4_ASYM, group_size=32, awq=True)
-        openvino.save_model(graph, compressed / "openvino_model.xml", compress_to_fp16=False)
+        compress(plain, compressed, TINY_RECIPE)
         for export in (plain, compressed):
             save_reference(export, tokens)
 

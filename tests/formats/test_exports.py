@@ -63,6 +63,39 @@ def test_weights_lose_nothing(stored_as, columns, expected):
         np.testing.assert_array_equal(values_of(rows.read(start, stop), rows.type), values[start:stop])
 
 
+@pytest.mark.parametrize(("bits", "groups"), [(4, 2), (8, 1)])
+def test_gpt2s_weights_are_transposed_without_loss(bits, groups):
+    graph, rng = Graph(), np.random.default_rng(0)
+    codes, zeros = (rng.integers(0, 2**bits, (groups, size, 37)) for size in (64, 1))
+    scales = rng.standard_normal(zeros.shape).astype(np.float16)
+    parts = (graph.convert(graph.constant(each, f"u{bits}"), "f16") for each in (codes, zeros))
+    weight = graph.node("Multiply", None, graph.node("Subtract", None, *parts), graph.constant(scales, "f16"))
+    name = "__module.layer/ov_ext::conv1d/MatMul"
+    graph.node("MatMul", name, graph.node("Parameter", "x"), graph.reshape(weight, groups * 64, 37))
+    rows = rows_of(read(graph.xml(), graph.constants)["layer.weight"])
+    assert rows.type.name == f"Q{bits}_Z64"
+    expected = ((codes - zeros) * scales).reshape(-1, 37).T
+    np.testing.assert_array_equal(values_of(rows.read(5, 36), rows.type), expected[5:36])
+
+
+def test_a_recurrent_layers_own_vectors_are_told_apart():
+    graph, values = Graph(), np.arange(1, 7, dtype=np.float32)
+    x, at = graph.node("Parameter", "x"), "__module.layers.0.mamba/aten::"
+    steps = graph.node(
+        "SoftPlus", at + "softplus/SoftPlus", graph.node("Add", at + "add/Add", x, graph.constant(values))
+    )
+    rates = graph.node("Multiply", None, graph.constant(np.exp(values / 2)), graph.convert(graph.constant(-1, "i32")))
+    graph.node("Multiply", None, rates, steps)
+    graph.node("Multiply", at + "mul/Multiply", x, graph.constant(3 * values[:, None]))
+    taps = graph.node("GroupConvolution", at + "conv/Conv", x, graph.constant(values.reshape(3, 1, 1, 2)))
+    graph.node("Add", at + "conv/Add", taps, graph.constant(4 * values))
+    tensors = read(graph.xml(), graph.constants)
+    factors = {"dt_bias": 1, "A_log": 0.5, "D": 3, "conv1d.weight": 1, "conv1d.bias": 4}
+    assert tensors.keys() == {"layers.0.mamba." + name for name in factors}
+    for name, factor in factors.items():
+        np.testing.assert_allclose(tensors["layers.0.mamba." + name].data.view(np.float32), factor * values, 1e-6)
+
+
 def test_older_exports_have_one_zero_point_for_symmetric_weights():
     graph, codes = Graph(), np.arange(64).reshape(2, 1, 32) % 16
     parts = (graph.convert(graph.constant(each, "u4"), "f16") for each in (codes, [8]))

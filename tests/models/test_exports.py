@@ -30,6 +30,7 @@ CASES = {
     "bf16, in a wrapper": lambda: export_llama(tiny_model("qwen3"), "bf16", wrapper="model."),
     "int8": lambda: export_llama(tiny_model(**WIDE, tie_word_embeddings=True), INT8),
     "int4 and int8": lambda: export_llama(tiny_model(**WIDE), mixed),
+    "int4 experts": lambda: export_llama(tiny_model("qwen3_moe", num_experts_per_tok=6), Compression(4, 32)),
     "symmetric int4 with AWQ": lambda: export_llama(tiny_model(), Compression(4, 32, symmetric=True), awq=True),
 }
 
@@ -89,6 +90,11 @@ def test_a_weight_that_the_family_has_no_use_for_is_refused(tmp_path):
     export.original.config["model_type"] = "llama"
     with pytest.raises(ModelError, match=r"q_norm\.weight.*no use for"):
         relume.LLMPipeline(export.save(tmp_path), "CPU")
+
+
+def test_awq_inside_stacked_experts_is_refused(tmp_path):
+    with pytest.raises(ModelError, match="without --awq"):
+        relume.LLMPipeline(export_llama(tiny_model("qwen3_moe"), awq=True).save(tmp_path), "CPU")
 
 
 def test_from_the_hub_only_what_is_needed_is_downloaded(hub, export):

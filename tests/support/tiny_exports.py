@@ -18,7 +18,7 @@ import numpy as np
 from tests.support.tiny_models import TinyModel, head_size
 from tests.support.tiny_tokenizer import write_hf_tokenizer
 
-_DTYPES = {"f32": "f4", "f16": "f2", "i64": "i8", "u8": "u1", "i8": "i1"}
+_DTYPES = {"f32": "f4", "f16": "f2", "i64": "i8", "i32": "i4", "u8": "u1", "i8": "i1"}
 
 
 class Compression(NamedTuple):
@@ -146,7 +146,7 @@ class Export:
 
     def linear(self, module, x, matrix=None):
         x = self.op(module, "linear", "MatMul", x, matrix or self.matrix(module), transpose_a=False, transpose_b=True)
-        has_bias = module + ".bias" in self.original.tensors
+        has_bias = np.any(self.original.tensors.get(module + ".bias", 0))  # the exporter drops a bias of zeros
         return self.op(module, "linear", "Add", x, self.vector(module + ".bias")) if has_bias else x
 
     def rms_norm(self, module, x):
@@ -159,7 +159,10 @@ class Export:
 
 
 def export_llama(model, stored_as="f32", awq=False, wrapper=""):
-    """Also Qwen2 and Qwen3. With `awq`, each feed-forward has scales after its activation."""
+    """Also Qwen2, and Qwen3 with or without experts, of which a token must use all.
+
+    With `awq`, each feed-forward has scales after its activation.
+    """
     export = Export(TinyModel(model.config, dict(model.tensors)), stored_as, wrapper=wrapper)
     graph, config = export.graph, model.config
     ids, positions = (
@@ -171,7 +174,8 @@ def export_llama(model, stored_as="f32", awq=False, wrapper=""):
         at = f"model.layers.{layer}"
         mixed = _attention(export, at + ".self_attn", export.rms_norm(at + ".input_layernorm", x), turns)
         x = export.op(at, "add", "Add", x, mixed)
-        fed = _feed_forward(export, at + ".mlp", export.rms_norm(at + ".post_attention_layernorm", x), awq)
+        feed = _experts if "num_experts" in config else _feed_forward
+        fed = feed(export, at + ".mlp", export.rms_norm(at + ".post_attention_layernorm", x), awq)
         x = export.op(at, "add", "Add", x, fed)
     x = export.linear("lm_head", export.rms_norm("model.norm", x), table if config["tie_word_embeddings"] else None)
     graph.node("Result", None, x)
@@ -225,3 +229,60 @@ def _feed_forward(export, at, x, awq):
     x = export.linear(at + ".down_proj", export.op(at, "mul", "Multiply", gate, export.linear(at + ".up_proj", x)))
     tensors[down] = tensors[down] * factors
     return x
+
+
+def _experts(export, at, x, awq):
+    """Stacked, in nodes that have no module's name."""
+    graph, tensors, count = export.graph, export.original.tensors, export.original.config["num_experts"]
+
+    def product(x, role):
+        names = [f"{at}.experts.{expert}.{role}_proj.weight" for expert in range(count)]
+        stack, values = graph.weight("FusedMOEWeights", np.stack([tensors[name] for name in names]), export.stored_as)
+        tensors.update(zip(names, values, strict=True))
+        return graph.node("MatMul", None, x, stack, transpose_a=False, transpose_b=True)
+
+    shares = graph.node("Softmax", None, export.linear(at + ".gate", x), axis=2)
+    x = graph.node("Tile", None, x, graph.constant([count, 1, 1], "i64"))
+    gate = graph.node("Swish", None, product(x, "gate"), opset=4)
+    if awq:
+        gate = graph.node("Multiply", "Swish/awq_mul", gate, graph.constant(np.arange(1, count + 1)[:, None, None]))
+    x = product(graph.node("Multiply", None, gate, product(x, "up")), "down")
+    x = graph.node("Multiply", None, x, graph.node("Transpose", None, shares, graph.constant([2, 1, 0], "i64")))
+    return graph.node("ReduceSum", None, x, graph.constant([0], "i64"), keep_dims=True)
+
+
+def export_bert(model, stored_as="f32"):
+    """An embedder or, if it has a classifier, a reranker."""
+    export = Export(TinyModel(model.config, dict(model.tensors)), stored_as)
+    graph, config, classifies = export.graph, model.config, "classifier.weight" in model.tensors
+    root, width, heads = "bert." * classifies, config["hidden_size"], config["num_attention_heads"]
+
+    def normed(module, first, second):
+        x, axes = export.op(module, "add", "Add", first, second), graph.constant([-1], "i64")
+        settings = {"eps": config["layer_norm_eps"], "normalize_variance": True, "eps_mode": "INSIDE_SQRT"}
+        x = export.op(module, "layer_norm", "MVN", x, axes, opset=6, **settings)
+        x = export.op(module, "layer_norm", "Multiply", x, export.vector(module + ".weight"))
+        return export.op(module, "layer_norm", "Add", x, export.vector(module + ".bias"))
+
+    def swap(x):
+        return graph.node("Transpose", None, x, graph.constant([0, 2, 1, 3], "i64"))
+
+    def looked_up(table, ids):
+        module, ids = f"{root}embeddings.{table}", graph.node("Parameter", ids, shape=(1, -1), element_type="i64")
+        return export.embed(module + "_embeddings", export.matrix(module + "_embeddings"), ids)
+
+    x = graph.node("Add", None, looked_up("word", "input_ids"), looked_up("token_type", "token_type_ids"))
+    x = normed(root + "embeddings.LayerNorm", x, looked_up("position", "position_ids"))
+    for at in (f"{root}encoder.layer.{layer}." for layer in range(config["num_hidden_layers"])):
+        parts = [export.linear(f"{at}attention.self.{role}", x) for role in ("query", "key", "value")]
+        parts = [swap(graph.reshape(each, 1, -1, heads, width // heads)) for each in parts]
+        mixed = swap(graph.node("ScaledDotProductAttention", None, *parts, causal=False, opset=13))
+        mixed = export.linear(at + "attention.output.dense", graph.reshape(mixed, 1, -1, width))
+        x = normed(at + "attention.output.LayerNorm", x, mixed)
+        inner = graph.node("Gelu", None, export.linear(at + "intermediate.dense", x), approximation_mode="ERF", opset=7)
+        x = normed(at + "output.LayerNorm", x, export.linear(at + "output.dense", inner))
+    if classifies:
+        first = graph.node("Gather", None, x, graph.constant(0, "i64"), graph.constant(1, "i64"), opset=8)
+        x = export.linear("classifier", graph.node("Tanh", None, export.linear("bert.pooler.dense", first)))
+    graph.node("Result", None, x)
+    return export

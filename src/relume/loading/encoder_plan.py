@@ -18,7 +18,7 @@ from relume.loading.tasks import GGUF_RANK, USES, architecture_of, retrieval_tas
 from relume.models.blocks.projection import Projection
 from relume.models.conventions import GGUF, Taker
 from relume.models.encoder import EncoderConfig, PoolingMode, Task
-from relume.models.encoders import GGUF_ENCODERS, HF_ENCODERS, Family
+from relume.models.encoders import EXPORTED_ENCODERS, GGUF_ENCODERS, HF_ENCODERS, Family
 from relume.models.encoders.decoders import with_token_scores
 from relume.models.metadata import MAX_WIDTH, Metadata
 from relume.models.weights import Weights
@@ -57,6 +57,8 @@ def find_family(source: Source, metadata: dict[str, object], task: Task) -> Fami
             f"{source.name} ({quoted(name)}) is not {kind} that Relume runs; `relume models` lists those. "
             "For a model that generates text, use LLMPipeline."
         )
+    if source.kind == "openvino" and name not in EXPORTED_ENCODERS:
+        raise ModelError(f"Relume does not read OpenVINO exports of the {name!r} architecture; use the original model.")
     return families[name]
 
 

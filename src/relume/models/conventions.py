@@ -68,6 +68,8 @@ HF = Convention(
         "ffn_up.{}": "mlp.experts.{}.up_proj",
         "ffn_down.{}": "mlp.experts.{}.down_proj",
         "ffn_gate_up_exps.weight": "mlp.experts.gate_up_proj",
+        "ffn_gate_exps.weight": "mlp.experts.gate_proj",
+        "ffn_up_exps.weight": "mlp.experts.up_proj",
         "ffn_down_exps.weight": "mlp.experts.down_proj",
     },
 )
@@ -135,8 +137,10 @@ class Taker:
         self.keep_matrix(name, [take(self.spell(each + ".weight"), rows, columns) for each, rows in heights.items()])
         if len(heights) == 1 and self.has(factors := f"{next(iter(heights))}.{INPUT_SCALE}"):
             self.keep_vector(f"{name}.{INPUT_SCALE}", self.values(factors, columns))
-        required = name in convention.biases
-        biased = {each for each in heights if required or (convention.optional_biases and self.has(each + ".bias"))}
+        # The exporter drops a bias of zeros.
+        required = name in convention.biases and not self.weights.exported
+        allowed = convention.optional_biases or name in convention.biases
+        biased = {each for each in heights if required or (allowed and self.has(each + ".bias"))}
         if biased:
             biases = [
                 self.values(each + ".bias", rows) if each in biased else np.zeros(rows, np.float32)

@@ -6,6 +6,7 @@ from typing import Any
 from relume.formats.checkpoint import Checkpoint
 from relume.formats.exported.graph import Graph
 from relume.formats.exported.modules import is_same, read_tensors
+from relume.formats.quantized import without_quantization
 from relume.formats.tensors import StoredTensor
 
 _OUTPUT = "lm_head.weight"
@@ -17,7 +18,7 @@ def read_export(graph: Graph, config: dict[str, Any]) -> Checkpoint:
     if output and any(is_same(output, each) for each in tensors.values() if each is not output):
         del tensors[_OUTPUT]
         config = config | {"tie_word_embeddings": True}
-    return Checkpoint("openvino", config, tensors)
+    return Checkpoint("openvino", without_quantization(config), tensors)
 
 
 def _unwrapped(tensors: dict[str, StoredTensor]) -> dict[str, StoredTensor]:

@@ -103,6 +103,29 @@ class IntegerRows(SourceRows):
         return [codes.data[start * self.columns * codes.bits // 8 : stop * self.columns * codes.bits // 8]]
 
 
+@dataclass(frozen=True, slots=True)
+class TransposedIntegerRows(SourceRows):
+    groups: Groups  # whose codes, scales and zeros are all stored transposed
+
+    def _read(self, start: int, stop: int) -> Bytes:
+        groups, count = self.groups, len(self.groups.scales)
+
+        def turned(integers: Integers, length: int) -> Integers:
+            values = integers.unsigned(0, length).reshape(-1, self.rows)[:, start:stop].T.ravel()
+            if integers.bits == 4:
+                values = np.pad(values, (0, len(values) % 2))
+                values = (values[0::2] | values[1::2] << 4).view(np.uint8)
+            return Integers(values, integers.bits, signed=False)
+
+        zeros = groups.zeros if isinstance(groups.zeros, int) else turned(groups.zeros, count)
+        scales = groups.scales.reshape(-1, self.rows)[:, start:stop].T.ravel()
+        own = Groups(turned(groups.codes, self.rows * self.columns), groups.size, scales, zeros)
+        return IntegerRows(self.type, stop - start, self.columns, own).read()
+
+    def spent(self, start: int, stop: int) -> list[Bytes]:
+        return [self.groups.codes.data, self.groups.scales.view(np.uint8)] if stop == self.rows else []
+
+
 def _halves_together(pairs: Bytes) -> Bytes:
     """From bytes that hold neighbouring columns, to GGUF's, which hold columns i and i + 16 of 32."""
     words = pairs.view("<u8")

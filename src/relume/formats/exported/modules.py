@@ -11,10 +11,14 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
-from relume.formats.exported.constants import read_weight, shape_of
+import numpy as np
+
+from relume.formats.exported.constants import read_transposed, read_weight, shape_of
 from relume.formats.exported.graph import Graph, Node
+from relume.formats.exported.own_weights import LOG_RATES, name_stack, name_vector
 from relume.formats.files import quoted
-from relume.formats.tensors import INPUT_SCALE, StoredTensor
+from relume.formats.tensors import INPUT_SCALE, StoredTensor, TensorType, to_float32
+from relume.types.errors import ModelError
 
 _SCOPE = re.compile(r"(?:__module\.([\w.]+)/)?\w+::(\w+)/")
 _INDEX_TYPES = ("i64", "i32", "u64", "u32", "boolean")  # of shapes, positions and masks
@@ -65,15 +69,22 @@ def is_same(first: StoredTensor, second: StoredTensor) -> bool:
 
 
 def read_common_use(graph: Graph, use: Use) -> list[StoredTensor]:
-    """Linear layers, embeddings, convolutions, norms and AWQ's scales."""
+    """Linear layers, embeddings, convolutions, norms, AWQ's scales and `own_weights`."""
     node, module = use.node, module_of(use.node)
     if node.type == "Multiply" and node.name.endswith("/awq_mul"):
         return [_input_scale(graph, node, use.weight)]
     if module and ("rotary" in module or (module.endswith(".pos_emb.") and node.type == "MatMul" and not use.port)):
         return []  # config.json gives a rope's frequencies
+    if name := name_vector(node, module):
+        vector = read_vector(graph, use.weight, name)
+        return [_log_rates(vector) if name.endswith(LOG_RATES) else vector]
     match node.type, use.port:
+        case "MatMul" | "GroupedMatMul", 1 if _is_by_rows(node) and (name := name_stack(node, module)):
+            return [read_weight(graph, use.weight, name)]
         case "MatMul", 1 if module is not None and node.flag("transpose_b"):
             return [read_weight(graph, use.weight, module + "weight")]
+        case "MatMul", 1 if module is not None and "::conv1d/" in node.name:  # GPT-2's, which are (inputs, outputs)
+            return [read_transposed(graph, use.weight, module + "weight")]
         case "Gather", 0 if module is not None and "::embedding/" in node.name:
             return [read_weight(graph, use.weight, module + "weight")]
         case "Convolution" | "GroupConvolution", 1 if module is not None:
@@ -90,12 +101,28 @@ def read_vector(graph: Graph, node: Node, name: str) -> StoredTensor:
     return replace(tensor, shape=tuple(size for size in tensor.shape if size != 1) or (1,), data=data, built=None)
 
 
+def _is_by_rows(product: Node) -> bool:
+    """Whether its weights are (outputs, inputs)."""
+    return product.type == "GroupedMatMul" or product.flag("transpose_b")
+
+
+def _log_rates(rates: StoredTensor) -> StoredTensor:
+    with np.errstate(all="ignore"):  # a model on the hub is first read as zeros
+        logs = np.log(-to_float32(rates.data, rates.type))
+    return replace(rates, type=TensorType.F32, data=logs.view(np.uint8))
+
+
 def _input_scale(graph: Graph, node: Node, weight: Node) -> StoredTensor:
     """AWQ puts it after an activation. Products of columns commute, so it counts as the next matrix's."""
     user = node
     while user.type == "Multiply" and len(user.users) == 1:
         user = user.users[0]
     module = module_of(user)
+    if user.type in ("MatMul", "GroupedMatMul") and name_stack(user, module):
+        raise ModelError(
+            f"{graph.xml.name} has AWQ's scales inside its stacked experts ({node!r}), where Relume cannot apply them; "
+            "export the model without --awq"
+        )
     if user.type != "MatMul" or module is None or user.flag("transpose_a"):
         raise graph.not_understood(node, "whose result goes to more than the input of one matrix")
     return read_vector(graph, weight, module + INPUT_SCALE)

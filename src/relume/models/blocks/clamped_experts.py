@@ -42,7 +42,7 @@ class ClampedExperts(Experts):
     def _stack(self, take: "Taker", source: str, rows: int, columns: int) -> "SourceRows":
         """transformers stores floats as (inputs, outputs), and MXFP4 the usual way round."""
         name, weights = take.spell(source + ".weight"), take.weights
-        read = weights.take_transposed if weights.type_of(name).is_float else weights.take_rows
+        read = weights.take_transposed if weights.type_of(name).is_float and not weights.exported else weights.take_rows
         return read(name, self.count, rows, columns)
 
     def gate(self, scope: Scope, gate: Rows, up: Rows) -> Rows:

@@ -21,6 +21,8 @@ HF_ENCODERS: dict[str, Family] = {  # by config.json's model_type
     "roberta": bert.roberta_from_hf,
     "xlm-roberta": bert.roberta_from_hf,
 }
+# Those whose OpenVINO exports have been compared with OpenVINO's own results.
+EXPORTED_ENCODERS = ("bert", "gemma3_text", "mpnet", "qwen3", "roberta", "xlm-roberta")
 GGUF_ENCODERS: dict[str, Family] = {  # by general.architecture
     "bert": bert.from_gguf,
     "gemma-embedding": decoders.gemma_from_gguf,

@@ -33,7 +33,8 @@ HEAD_FAMILIES: dict[str, HeadFamily] = _gather("HEADS")  # by either
 # The model types whose exports have been compared with OpenVINO's own results. The exporter rewrites models as it
 # likes, so no other is trusted.
 EXPORTED = (
-    *("gemma2", "gemma3_text", "gpt2", "granite", "llama", "mistral", "mixtral", "phi3", "qwen2", "qwen3", "smollm3"),
+    *("gemma2", "gemma3_text", "gpt2", "gpt_oss", "granite", "granitemoehybrid", "lfm2", "llama", "ministral3"),
+    *("mistral", "mixtral", "phi3", "qwen2", "qwen3", "qwen3_5_moe_text", "qwen3_5_text", "qwen3_moe", "smollm3"),
 )
 EXPORTED_WITH_TOWERS = ("gemma3", "idefics3", "llava", "qwen2_5_vl", "qwen2_vl", "qwen3_vl", "smolvlm")
 
