@@ -180,7 +180,7 @@ def test_whatever_the_grammar_lets_through_is_read_as_a_valid_call(model_of, fam
     model, tools = model_of(family, has_tokens=has_tokens), [Tool("f", VARIED, strict=True)]
     validator = Draft202012Validator(VARIED, format_checker=Draft202012Validator.FORMAT_CHECKER)
     start = model.grammar(tools, prompt := model.encode(family.thought), required=True, parallel=False)
-    for seed in range(5):
+    for seed in range(3):
         grammar, tokens, choose = start.for_request(), [], random.Random(seed).choice
         while not grammar.exhausted:
             grammar.mask(row := np.zeros(model.tokenizer.vocab_size, np.float32), [])

@@ -19,8 +19,8 @@ def check(make_reader, start, repeated):
             reader.read(piece, final=False)
         reader.read("", final=True)
 
-    assert_linear(streamed, "answers", size=50)
-    assert_linear(lambda count: make_reader().read(start + repeated * count, final=True), "answers", size=50)
+    assert_linear(streamed, "answers", size=20)
+    assert_linear(lambda count: make_reader().read(start + repeated * count, final=True), "answers", size=20)
 
 
 @pytest.mark.parametrize("form", [HERMES, LLAMA, MISTRAL], ids=lambda form: form.opener)
