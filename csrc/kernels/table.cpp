@@ -2,6 +2,7 @@
 #include "attention.h"
 #include "causal_conv.h"
 #include "delta_rule.h"
+#include "low_rank.h"
 #include "routing.h"
 #include "rowwise.h"
 #include "state_space.h"
@@ -35,6 +36,7 @@ constexpr relume::Kernel kKernels[] = {
     kernel<Route>("route"),
     kernel<AddExpertBiases>("add_expert_biases"),
     kernel<Mix>("mix"),
+    kernel<AddLowRank>("add_low_rank"),
     kernel<StoreKV<HalfSheet>>("store_kv f16"),
     kernel<StoreKV<ByteSheet>>("store_kv u8"),
     kernel<Attention<HalfSheet>>("attention f16"),

@@ -24,6 +24,8 @@ _MODULES = {
     "runtime.properties": ["draft_model"],
     "pipelines.streamers": ["StreamerBase", "TextStreamer"],
     "pipelines.vlm": ["VLMPipeline"],
+    "sources.adapter": ["Adapter"],
+    "types.adapters": ["AdapterConfig"],
     "text.tokenizer": ["Tokenizer"],
     "types.chat_history": ["ChatHistory"],
     "types.errors": ["ConfigError", "InputError", "ModelError", "RelumeError"],
@@ -46,6 +48,8 @@ _MODULES = {
 _MODULE_OF = {name: module for module, names in _MODULES.items() for name in names}
 
 __all__ = [
+    "Adapter",
+    "AdapterConfig",
     "ChatHistory",
     "ConfigError",
     "ContinuousBatchingPipeline",
@@ -131,7 +135,9 @@ if TYPE_CHECKING:
     from relume.pipelines.streamers import StreamerBase, TextStreamer
     from relume.pipelines.vlm import VLMPipeline
     from relume.runtime.properties import draft_model
+    from relume.sources.adapter import Adapter
     from relume.text.tokenizer import Tokenizer
+    from relume.types.adapters import AdapterConfig
     from relume.types.chat_history import ChatHistory
     from relume.types.errors import ConfigError, InputError, ModelError, RelumeError
     from relume.types.generation_config import GenerationConfig

@@ -4,7 +4,6 @@ from opcode import opmap
 from types import FrameType
 
 _NAMES = {
-    "LoRA adapters": "Adapter AdapterConfig",
     "cache eviction": "AdaptiveRKVConfig AggregationMode CacheEvictionConfig KVCrushAnchorPointMode KVCrushConfig",
     "sparse attention": "SparseAttentionConfig SparseAttentionMode",
     "video input": "VideoMetadata",

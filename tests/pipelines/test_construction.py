@@ -62,7 +62,7 @@ def test_the_cache_folder_has_two_names(tiny_llama, tmp_path):
         ({"cache_dir": "x", "CACHE_DIR": "y"}, "given twice"),
         ({"ATTENTION_BACKEND": "FLASH"}, "must be PA or SDPA"),
         ({"enable_save_ov_model": True}, "enable_save_ov_model"),
-        ({"adapters": []}, "adapters is not supported"),
+        ({"adapters": []}, "adapters must be an AdapterConfig"),
         ({"draft_model": "small.gguf"}, r"draft_model\(...\)"),
         ({"draft_model": relume.draft_model("small.gguf"), "prompt_lookup": True}, "not both"),
         ({"prompt_lookup": "no"}, "True or False"),

@@ -193,7 +193,7 @@ def test_an_adapter_is_never_passed_over_in_silence(tmp_path, caplog):
     (tmp_path / "tokenizer.json").write_text("{}")
     (tmp_path / "adapter_config.json").write_text("{}")
     save_file(TENSORS, tmp_path / "adapter_model.safetensors")
-    with pytest.raises(ModelError, match=r"PEFT adapter beside the weights.*merge_and_unload"):
+    with pytest.raises(ModelError, match=r"PEFT adapter beside the weights.*--lora"):
         resolve(tmp_path)
     assert "tokenizer.json" in resolve(tmp_path, weights=False).files
     for file in tmp_path.glob("model*"):

@@ -52,6 +52,9 @@ class FakeModel:
         self.caches.append(np.full((blocks, 1 if isinstance(group, StateGroup) else block_size, 2), UNWRITTEN))
         return self.caches[-1]
 
+    def adapter_slots(self):
+        return None
+
     def copy_block(self, cache, source, target):
         cache[target] = cache[source]
 

@@ -51,7 +51,7 @@ BEAMS, SAMPLE = {"num_beams": 4}, {"do_sample": True}
         ({"max_ngram_size": 2}, "needs num_assistant_tokens"),
         ({"structured_output_config": StructuredOutputConfig()}, "exactly one"),
         ({"structured_output_config": {"regex": "a"}}, "must be a StructuredOutputConfig"),
-        ({"adapters": object()}, "adapters is not supported"),
+        ({"adapters": object()}, "adapters must be an AdapterConfig"),
         ({"parsers": [object()]}, "parsers must hold instances of Parser"),
         ({"tree_depth": 2}, "tree_depth is not supported"),
         ({"pruning_ratio": 30}, "pruning_ratio is not supported"),

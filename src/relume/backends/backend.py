@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple, Protocol, TypeAlias, TypeVar, runti
 import numpy as np
 from numpy.typing import NDArray
 
+from relume.backends.adapters import AdapterSlots, PackedAdapter, Updates
 from relume.backends.caches import CacheGroup
 from relume.backends.ops import Cache, Matrix, Rows, Vector
 from relume.formats.tensors import TensorType
@@ -69,6 +70,12 @@ class Backend(Executor[NDArray[np.float32]], Protocol):
 
     def vector(self, values: NDArray[np.float32]) -> Vector:
         """Weights for a norm, a bias or a rope."""
+
+    def adapter(self, updates: Updates) -> PackedAdapter:
+        """A LoRA adapter's weights. Threads may call this at once."""
+
+    def adapter_slots(self) -> AdapterSlots:
+        """Empty ones, for the passes of one runner."""
 
     def block_bytes(self, group: CacheGroup, block_size: int) -> int:
         """The memory of one block, over all the group's layers."""

@@ -1,7 +1,7 @@
 """The operations that models are written in.
 
 A model never reads a value or a row count, so one recording of its calls serves every batch.
-No operation changes its arguments, but for a cache.
+No operation changes its arguments, but for a cache and the product that `adapt` is given.
 
 In a recurrent layer, the rows of a sequence are consecutive, and a row continues the one before it exactly when it
 reads the slot that that one writes. A row that reads one slot and writes another leaves the first as it was. In one
@@ -11,6 +11,8 @@ pass, a slot that one sequence writes must be touched by no other.
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
+
+from relume.backends.adapters import AdapterSlots
 
 # Each back end has its own classes for these; a model only passes them on.
 Rows: TypeAlias = Any  # two-dimensional, a row a token: activations, or int32 inputs
@@ -28,7 +30,7 @@ BIAS_MARGIN = 16
 
 
 class Batch(NamedTuple):
-    """One flat batch of prompt chunks and decoding tokens. All but `pictures` and `ngrams` is int32."""
+    """One flat batch of prompt chunks and decoding tokens. Its arrays are int32, up to `picture_rows`."""
 
     tokens: Rows
     positions: Rows  # three rope positions a token; text has the same number three times
@@ -43,10 +45,13 @@ class Batch(NamedTuple):
     picture_rows: Rows | None = None  # the rows whose embeddings are replaced...
     pictures: Rows | None = None  # ...by these
     ngrams: Rows | None = None  # for a model with tables of them, the rows that each token looks up
+    strengths: Rows | None = None  # if any token has adapters: for each slot, how much of its adapter a token gets
+    adapters: AdapterSlots | None = None  # no input of a graph, but what it finds those adapters through
 
     def present(self) -> tuple[str, ...]:
         """The names of the fields that hold one array each. Batches that differ in these need different graphs."""
-        return tuple(name for name in self._fields if name != "tables" and getattr(self, name) is not None)
+        arrays = (name for name in self._fields if name not in ("tables", "adapters"))
+        return tuple(name for name in arrays if getattr(self, name) is not None)
 
     def flatten(self) -> list[Rows]:
         """As a graph's inputs: the fields that are present, and then the tables."""
@@ -55,6 +60,13 @@ class Batch(NamedTuple):
     @classmethod
     def unflatten(cls, present: Sequence[str], inputs: Sequence[Rows]) -> "Batch":
         return cls(**dict(zip(present, inputs, strict=False)), tables=inputs[len(present) :])
+
+
+class Adapting(NamedTuple):
+    """The adapters of some rows, as in a `Batch`."""
+
+    slots: AdapterSlots
+    strengths: Rows
 
 
 class LayerCache(NamedTuple):
@@ -127,6 +139,9 @@ class Ops(Protocol):
 
     def linear(self, x: Rows, weights: Matrix, bias: Vector | None = None) -> Rows:
         """`x @ weights.T + bias`."""
+
+    def adapt(self, product: Rows, x: Rows, name: str, adapting: Adapting) -> Rows:
+        """Add to the `product` of `x` and the matrix of this name what each row's adapters do, in place."""
 
     def split(self, x: Rows, widths: Sequence[int]) -> Sequence[Rows]:
         """Consecutive columns of `x`."""

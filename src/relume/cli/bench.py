@@ -10,6 +10,7 @@ from typer import Option
 
 from relume.cli.options import ModelArgument, ModelOptions, with_option_groups
 from relume.cli.terminal import show_answer
+from relume.types.adapters import AdapterConfig
 from relume.types.settings import require
 
 if TYPE_CHECKING:
@@ -54,7 +55,8 @@ def bench(
 
     speculates = options.draft_model or options.prompt_lookup or options.mtp
     require(not speculates, "random tokens cannot show what speculation gains")
-    loaded = load_model(model, read_properties([], [], options.properties()).load)
+    properties = read_properties([], [], options.properties())
+    loaded, adapters = load_model(model, properties.load), properties.adapters
     options.report(loaded.report)
     processor: Processor | None = getattr(loaded.backend, "processor", None)
     require(processor is not None or not profile, "--profile shows the native kernels; leave it out on this device")
@@ -65,7 +67,8 @@ def bench(
     )
 
     def measure(count: int, length: int, steps: int) -> _Timing:
-        timings = [_run(engine, loaded, processor if profile else None, count, length, steps) for _ in range(rounds)]
+        profiled = processor if profile else None
+        timings = [_run(engine, loaded, adapters, profiled, count, length, steps) for _ in range(rounds)]
         return sorted(timings, key=lambda timing: timing.rate)[rounds // 2]
 
     def show(label: str, timing: _Timing, remark: str) -> None:
@@ -78,7 +81,7 @@ def bench(
     show_answer(f"{loaded.name} on {loaded.backend.describe()}\n")
     if processor:
         show_answer(f"{'tuned' if processor.tuned else 'default':8}{processor.tuning.describe()}\n")
-    _run(engine, loaded, None, 1, SHORT_PROMPT, 1)  # captures the graph and brings the weights in
+    _run(engine, loaded, adapters, None, 1, SHORT_PROMPT, 1)  # captures the graph and brings the weights in
     prompt, remark = measure(1, prompt_tokens, 0), f"{prompt_tokens} tokens"
     if processor:
         done = prompt.rate * _multiply_adds_a_token(loaded)
@@ -95,7 +98,13 @@ def bench(
 
 
 def _run(
-    engine: "Engine", model: "LoadedModel", profiled: "Processor | None", count: int, length: int, steps: int
+    engine: "Engine",
+    model: "LoadedModel",
+    adapters: AdapterConfig | None,
+    profiled: "Processor | None",
+    count: int,
+    length: int,
+    steps: int,
 ) -> _Timing:
     """Time `count` prompts or, with `steps`, the decoding once they are all computed."""
     import numpy as np
@@ -104,7 +113,7 @@ def _run(
     from relume.types.generation_config import GenerationConfig
 
     prompts = np.random.default_rng(0).integers(model.decoder.config.vocab_size, size=(count, length)).tolist()
-    config = GenerationConfig(max_new_tokens=steps + 1, ignore_eos=True)
+    config = GenerationConfig(max_new_tokens=steps + 1, ignore_eos=True, adapters=adapters)
     requests = [engine.submit(Submission(prompt, config, text=False)) for prompt in prompts]
     while steps and not all(request.stats.generated_tokens or request.done for request in requests):
         engine.step()

@@ -11,6 +11,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from relume.cli.terminal import is_terminal, note, show_log
+from relume.types.adapters import AdapterConfig
 from relume.types.chat_history import ChatHistory, Message
 from relume.types.errors import ConfigError
 from relume.types.metrics import LoadReport
@@ -129,6 +130,10 @@ class ModelOptions:
         ),
     ] = False
     no_prompt_lookup: Annotated[bool, _option(_MODEL, "Do not speculate from the text.", "--no-prompt-lookup")] = False
+    lora: Annotated[
+        list[str] | None,
+        _option(_MODEL, "Apply a LoRA adapter, with a weight as in ADAPTER:0.5. May be repeated.", metavar="ADAPTER"),
+    ] = None
     mmproj: Annotated[str | None, _option(_PICTURES, "A GGUF's vision tower. Default: the one beside it.")] = None
     max_image_tokens: Annotated[int | None, _option(_PICTURES, "Scale pictures down to this many tokens.", min=1)] = (
         None
@@ -161,11 +166,19 @@ class ModelOptions:
             "draft_model": None if self.draft_model is None else draft_model(self.draft_model),
             "prompt_lookup": self.prompt_lookup or (interactive and suits_drafts and not self.no_prompt_lookup),
             "mtp": self.mtp if self.mtp is not None else "auto" if suits_drafts else False,
+            "adapters": self._adapters(),
             "mmproj": self.mmproj,
             "max_image_tokens": self.max_image_tokens,
             "vision_encoder_properties": {} if self.vision_device is None else {"device": self.vision_device},
             "progress": is_terminal("stderr"),
         }
+
+    def _adapters(self) -> AdapterConfig | None:
+        if not self.lora:
+            return None
+        from relume.cli.lora import read_adapters
+
+        return read_adapters(self.lora)
 
     def _suits_drafts(self) -> bool:
         """On other devices, drafts may change an answer, and each padded size of a step is another graph to capture."""

@@ -4,7 +4,6 @@ from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
 from importlib.util import find_spec
-from operator import attrgetter
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
@@ -17,12 +16,15 @@ from relume.cli.options import (
     with_option_groups,
 )
 from relume.cli.terminal import note
+from relume.types.adapters import NamedAdapters
+from relume.types.metrics import LoadReport
 from relume.types.scheduler_config import SchedulerConfig
 from relume.types.settings import require
 
 if TYPE_CHECKING:
     from relume.runtime.properties import Properties
     from relume.server.catalog import Listed
+    from relume.server.cluster.launch import Replicas
     from relume.server.listing import Place
 
 _ENGINE = "Engine"  # a panel of --help
@@ -74,6 +76,12 @@ def serve(
         bool, Option("--truncate-inputs", help="Cut texts too long to embed or rank, unless a request says no.")
     ] = False,
     chat_template: ChatTemplate = None,
+    lora_model: Annotated[
+        list[str] | None,
+        Option(
+            metavar="NAME=ADAPTER", help="Also serve the model with this adapter, under this name. May be repeated."
+        ),
+    ] = None,
     engine: EngineOptions,
     options: ModelOptions,
     ray: RayOptions,
@@ -89,10 +97,13 @@ def serve(
         "--chat-template": chat_template,
         "--draft-model": options.draft_model,
         "--mmproj": options.mmproj,
+        "--lora": options.lora or None,
+        "--lora-model": lora_model or None,
     }
     lone_flag = next((flag for flag, value in of_one_model.items() if value is not None), None)
     require(len(models) == 1 or not lone_flag, f"{lone_flag} goes with one model, not with {len(models)}")
 
+    from relume.cli.lora import read_named_adapters
     from relume.runtime.properties import read_properties
     from relume.server import process
     from relume.server.app import Service
@@ -103,22 +114,23 @@ def serve(
     scheduler = engine.scheduler_config(options.kv_cache_size)
     keywords = options.properties(interactive=True) | template_property(chat_template)
     properties = read_properties((), (), keywords | {"scheduler_config": scheduler})
+    named = read_named_adapters(lora_model or (), properties.adapters)
     queue_bytes = queue_memory * 2**20
     with process.listen(host, port) as listener, ExitStack() as stack:
         if ray.replicas:
             from relume.server.cluster.launch import on_ray
 
             cluster = on_ray(ray.ray_address, ray.replicas, models[0], properties, options.verbose)
-            replicas = replace(stack.enter_context(cluster), truncates=truncate_inputs)
+            replicas = replace(stack.enter_context(cluster), truncates=truncate_inputs, named_adapters=named)
             from relume.server.cluster.proxy import deployed
 
-            name, report = replicas.run_once(lambda: attrgetter("name", "load_report")(replicas.load_for_own_task()))
+            name, report = replicas.run_once(partial(_try_out, replicas))
             options.report(report)
             proxy = stack.enter_context(deployed(replicas, api_key, max_queue, queue_bytes, options.verbose))
             app: Any = proxy
             cancel_all = proxy.cancel_all
         else:
-            listed = _list([Place(models[0])] if lone_flag else find_places(models), properties, options)
+            listed = _list([Place(models[0])] if lone_flag else find_places(models), properties, named, options)
             listed = [replace(each, truncates=truncate_inputs) for each in listed]
             model_bytes = default_model_memory(properties) if model_memory is None else model_memory * 2**30
             service = Service(listed, api_key, max_queue, queue_bytes, model_bytes)
@@ -131,7 +143,16 @@ def serve(
         process.run(app, listener, grace, cancel_all, lambda: note(ready, dim=False), options.verbose)
 
 
-def _list(places: "list[Place]", properties: "Properties", options: ModelOptions) -> "list[Listed]":
+def _try_out(replicas: "Replicas") -> tuple[str, LoadReport]:
+    from relume.server.listing import check_named_adapters
+
+    check_named_adapters(core := replicas.load_for_own_task(), replicas.named_adapters or {})
+    return core.name, core.load_report
+
+
+def _list(
+    places: "list[Place]", properties: "Properties", named: NamedAdapters, options: ModelOptions
+) -> "list[Listed]":
     from relume.server.listing import lone_model, several_models
     from relume.server.loading import load_for_own_task
 
@@ -139,7 +160,7 @@ def _list(places: "list[Place]", properties: "Properties", options: ModelOptions
         load = partial(load_for_own_task, places[0].model, properties)
         core = load()
         options.report(core.load_report)
-        return [lone_model(core, places[0].model, properties, load)]
+        return [lone_model(core, places[0].model, properties, load, named)]
     listed = several_models(places, properties)
     for each in listed:
         note(each.card.name + ", which also answers to any other name" * each.is_default)

@@ -39,7 +39,7 @@ class DeviceSteps:
 
     def run(self, batch: Batch, draws: Sequence[Draw | None]) -> Sequence[Logits | Drawn]:
         """`draws` has an entry for each row of logits."""
-        if self._graphs.capacity and self._is_decoding(batch):
+        if self._graphs.capacity and batch.strengths is None and self._is_decoding(batch):
             logits = self._decode(batch)
         else:
             logits = self._device.steps.run(partial(self._forward, batch.present()), batch.flatten())

@@ -81,6 +81,7 @@ class Engine:
         self._jobs: dict[Request, Job] = {}  # the unfinished ones, in order of arrival
         self._mail: deque[Request] = deque()  # requests that are new or have ended: how other threads reach a step
         self._intake = Intake(model, config.enable_prefix_caching, cache.planner, self._mail.append, suppressed_tokens)
+        self.adapters = self._intake.adapters
         self._graphs, self._load_report = graphs, model.report
         self._usages: deque[float] = deque(maxlen=1000)
         self._max_usage = 0.0
@@ -164,12 +165,14 @@ class Engine:
             if self._prompt_cache:
                 self._prompt_cache.finish_writing()
             self._graphs.clear()
+            self.adapters.clear()
             self._cache.close()
             self._allowance.close()
 
     def after_fork(self) -> None:
         """If another thread was in a step, that step is half done here, so the requests under way are cancelled."""
         torn, self._lock = self._lock.locked(), TurnLock()
+        self.adapters.after_fork()
         if self._prompt_cache:
             self._prompt_cache.after_fork()
         for request in self._jobs:

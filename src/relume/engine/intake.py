@@ -5,8 +5,8 @@ from collections.abc import Callable, Collection
 from operator import index
 from time import perf_counter
 
+from relume.engine.adapters import AdapterShelf
 from relume.engine.cache.checkpoints import CheckpointPlanner, Checkpoints
-from relume.engine.cache.index import first_digest
 from relume.engine.drafters import Drafter
 from relume.engine.jobs.beams import BeamJob
 from relume.engine.jobs.job import Job
@@ -34,6 +34,7 @@ class Intake:
         self._vocab_size, self._context_length = model.decoder.config.vocab_size, model.decoder.context_length
         self._tokenizer, self._grammars = model.tokenizer, GrammarCompiler(model.tokenizer)
         self._prefix_caching, self._planner, self._on_end = prefix_caching, planner, on_end
+        self.adapters = AdapterShelf(model)
         self._suppressed = [token for token in suppressed_tokens if token < self._vocab_size]
 
     def job(self, submission: Submission, drafter: Drafter | None) -> Job:
@@ -66,9 +67,11 @@ class Intake:
         return job
 
     def _sequence(self, tokens: list[int], submission: Submission, single: bool) -> Sequence:
-        sequence = Sequence(tokens[:], [], pictures=submission.pictures)
+        sequence = Sequence(
+            tokens[:], [], pictures=submission.pictures, blend=self.adapters.blend(submission.config.adapters)
+        )
         if self._prefix_caching:
-            sequence.digests = [first_digest(submission.cache_salt)]
+            sequence.digests = [sequence.root(submission.cache_salt)]
             sequence.checkpoints = self._checkpoints(tokens, submission.boundaries)
         elif not single:  # the sequences of one request still find each other's blocks after a preemption
             sequence.digests = [os.urandom(16)]

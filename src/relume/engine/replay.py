@@ -10,8 +10,10 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
+from relume.backends.adapters import ADAPTER_SLOTS
 from relume.backends.caches import CacheGroup, StateGroup
 from relume.backends.ops import LONGEST_NGRAM, Batch, Rows
+from relume.engine.adapters import Blend, FittedAdapter
 from relume.engine.pictures import Pictures
 from relume.models.decoder import NgramLookUp
 
@@ -28,6 +30,7 @@ class Chunk:
     logit_rows: int  # how many of the last tokens need logits
     pictures: Pictures | None = None  # the tiles among these tokens must have their rows
     before: Sequence[int] = ()  # the tokens that an n-gram may reach back to, in order
+    blend: Blend = ()
 
 
 class Replay:
@@ -53,6 +56,8 @@ class Replay:
         self._illustrated: list[tuple[Pictures, int, int, int]] = []
         self._look_up_ngrams = look_up_ngrams
         self._latest_tokens: list[NDArray[np.int64]] = []
+        self.adapters: list[FittedAdapter] = []  # by slot; sorted, so that no neighbour reorders a sum
+        self._blends: list[tuple[slice, Blend]] = []  # with their rows
 
     def take(self, chunk: Chunk, done: int) -> int:
         """Add what fits of `chunk` after its first `done` tokens, and return how far that gets."""
@@ -61,6 +66,9 @@ class Replay:
         if end > done:
             if chunk.pictures:
                 self._illustrated.append((chunk.pictures, len(self.tokens), chunk.start + done, chunk.start + end))
+            if chunk.blend:
+                self.adapters = self._adapters_with(chunk.blend)
+                self._blends.append((slice(len(self.tokens), len(self.tokens) + end - done), chunk.blend))
             shift = len(self.tokens) - done
             self.logit_rows += range(first_wanted + shift, end + shift)
             self.tokens += chunk.tokens[done:end]
@@ -89,9 +97,22 @@ class Replay:
             picture_rows=picture_rows,
             pictures=pictures,
             ngrams=self._look_up_ngrams(np.concatenate(self._latest_tokens)) if self._look_up_ngrams else None,
+            strengths=self._strengths() if self.adapters else None,
         )
 
+    def _adapters_with(self, blend: Blend) -> list[FittedAdapter]:
+        return sorted({*self.adapters, *(adapter for adapter, _ in blend)}, key=lambda adapter: adapter.digest)
+
+    def _strengths(self) -> NDArray[np.float32]:
+        strengths = np.zeros((len(self.tokens), ADAPTER_SLOTS), np.float32)
+        for rows, blend in self._blends:
+            for adapter, strength in blend:
+                strengths[rows, self.adapters.index(adapter)] = strength
+        return strengths
+
     def _reach(self, chunk: Chunk, done: int, first_wanted: int) -> int:
+        if chunk.blend and len(self._adapters_with(chunk.blend)) > ADAPTER_SLOTS:
+            return done
         for number, written in self._written.items():
             # The sequences of a pass run side by side, so a snapshot that one of them makes must wait for the next.
             if chunk.tables[number].get(chunk.start + done) in written:

@@ -9,6 +9,7 @@ from typing import TypeAlias, cast, overload
 import numpy as np
 from numpy.typing import NDArray
 
+from relume.backends.adapters import ADAPTER_SLOTS, AdapterSlots
 from relume.backends.backend import Accelerator, Backend, Draw, Drawn, Exact, Inputs
 from relume.backends.caches import KVGroup, StateGroup
 from relume.backends.ops import Batch, Cache, Ops, Rows
@@ -27,8 +28,11 @@ REPLAY_LOGIT_ROWS = 64
 _Pass: TypeAlias = Callable[[Ops, Batch, Sequence[Cache]], Rows]
 
 
-def _forward(model: _Pass, caches: Sequence[Cache], present: Sequence[str], ops: Ops, *inputs: Rows) -> Rows:
-    return model(ops, Batch.unflatten(present, inputs), caches)
+def _forward(
+    model: _Pass, caches: Sequence[Cache], slots: AdapterSlots, present: Sequence[str], ops: Ops, *inputs: Rows
+) -> Rows:
+    batch = Batch.unflatten(present, inputs)
+    return model(ops, batch if batch.strengths is None else batch._replace(adapters=slots), caches)
 
 
 class GroupStorage:
@@ -73,6 +77,7 @@ class Runner:
         )
         limits = (STEP_TOKENS, PADDED_SIZES[-1]) if device else (REPLAY_TOKENS, REPLAY_LOGIT_ROWS)
         self._new_replay = partial(Replay, self.groups, block_size, *limits, decoder.look_up_ngrams)
+        self._slots = backend.adapter_slots()
         self.can_draw = device is not None
         self._use(decoder.forward, sees_own_token=True)
 
@@ -83,7 +88,7 @@ class Runner:
         return runner
 
     def _use(self, model: _Pass, sees_own_token: bool) -> None:
-        self._forward = partial(_forward, model, [storage.cache for storage in self.storages])
+        self._forward = partial(_forward, model, [storage.cache for storage in self.storages], self._slots)
         self._device = self._new_steps(self._forward) if self._new_steps else None
         self._sees_own_token = sees_own_token
 
@@ -108,6 +113,8 @@ class Runner:
 
     def _replay(self, replay: Replay, draws: Iterator[Draw | None]) -> Iterable[Logits | Drawn]:
         batch = replay.batch()
+        if replay.adapters:
+            self._slots.fill([adapter.packed for adapter in replay.adapters])
         if not self._sees_own_token:
             batch = batch._replace(last_visible=batch.cache_indices - 1)
         if self._device:
@@ -135,4 +142,6 @@ class Runner:
             largest = largest._replace(picture_rows=column, pictures=pictures)
         if like.ngrams is not None:
             largest = largest._replace(ngrams=np.empty((rows, like.ngrams.shape[1]), np.float32))
+        if like.strengths is not None:
+            largest = largest._replace(strengths=np.empty((rows, ADAPTER_SLOTS), np.float32))
         return largest.flatten()

@@ -190,7 +190,7 @@ class Scheduler:
                     continue
                 logit_rows = max(0, end - max(start, job.first_logits(sequence)))
                 tokens, before = sequence.tokens[start:end], sequence.tokens[max(0, start - LONGEST_NGRAM) : start]
-                chunk = Chunk(tokens, start, sequence.tables, logit_rows, sequence.pictures, before)
+                chunk = Chunk(tokens, start, sequence.tables, logit_rows, sequence.pictures, before, sequence.blend)
                 plan.works.append(Work(job, sequence, chunk))
                 plan.spend(caller, end - start)
                 self.cache.promise(sequence, end)

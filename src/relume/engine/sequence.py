@@ -3,8 +3,9 @@
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from relume.engine.adapters import Blend
 from relume.engine.cache.checkpoints import Checkpoints
-from relume.engine.cache.index import Content, chain
+from relume.engine.cache.index import Content, chain, first_digest
 from relume.engine.pictures import Pictures
 
 
@@ -20,6 +21,7 @@ class Sequence:
     tables: list[Any] = field(default_factory=list)  # one for each cache group, once the sequence has a place
     computed: int = 0
     published: int = 0  # how many of its tokens the prefix cache has been told of
+    blend: Blend = ()
 
     @property
     def debt(self) -> int:
@@ -31,6 +33,10 @@ class Sequence:
             start = (len(self.digests) - 1) * block_size
             self.digests.append(chain(self.digests[-1], self._content(start, start + block_size)))
         return self.digests[place], self._content(place * block_size, min(end, (place + 1) * block_size))
+
+    def root(self, salt: str) -> bytes:
+        """Its first digest under this salt. Adapters count by their content, so it holds in another process too."""
+        return first_digest(salt, [(adapter.digest, strength) for adapter, strength in self.blend])
 
     def copy(self) -> "Sequence":
         tables = [table.copy() for table in self.tables]

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from relume.backends.caches import KVPrecision
-from relume.backends.ops import Batch, Cache, Matrix, Ops, Rows, Vector
+from relume.backends.ops import Adapting, Batch, Cache, Matrix, Ops, Rows, Vector
 from relume.models.blocks.block import Scope
 from relume.models.blocks.norm import Norm
 from relume.models.stack import Stack
@@ -104,9 +104,10 @@ class Decoder:
         every_row: bool = False,
     ) -> Rows:
         """The normed rows from which logits are made."""
-        scope = Scope(ops, self.weights)
+        plain = Scope(ops, self.weights)
+        scope = plain._replace(adapting=Adapting(batch.adapters, batch.strengths)) if batch.adapters else plain
         x = self._stack.decode(scope, x, batch, caches, self._own_inputs(scope, x, batch), additions, every_row)
-        return self.config.output_norm.forward(scope, x, "output_norm")
+        return self.config.output_norm.forward(plain, x, "output_norm")
 
     def _own_inputs(self, scope: Scope, x: Rows, batch: Batch) -> Sequence[Rows | None]:
         """Each layer's, if any has one."""

@@ -47,6 +47,7 @@ class Layer:
     def forward(self, scope: Scope, x: Rows, context: Context) -> Rows:
         mixed = self.mixer.mix(scope, self.norm.forward(scope, x, "mixer_norm") if self.norms_mixer else x, context)
         x, mixed = context.going_on(scope.ops, x), context.going_on(scope.ops, mixed)
+        scope = context.scope_going_on(scope)
         x = self._join(scope, x, self.mixer.project(scope, mixed), "post_mixer_norm")
         if self.feed_forward:
             fed = self.norm.forward(scope, x, "feed_forward_norm") if self.norms_feed_forward else x

@@ -95,7 +95,7 @@ class Stack:
                 x = ops.put_rows(x, batch.picture_rows, pictures)
             if context.last and index + 1 < len(self.layers):
                 inputs = [None if each is None else context.going_on(ops, each) for each in inputs]
-                batch = _logit_rows_alone(ops, batch)
+                batch, scope = _logit_rows_alone(ops, batch), context.scope_going_on(scope)
                 tables = self.rope_tables(scope, batch.positions)
         return x
 

@@ -35,6 +35,7 @@ class StreamLayer(Layer):
         read, shares = streams.read(scope, x, "mixer_streams")
         mixed = self.mixer.mix(scope, read, context)
         x, mixed, shares = (context.going_on(scope.ops, rows) for rows in (x, mixed, shares))
+        scope = context.scope_going_on(scope)
         x = streams.write(scope, x, self.mixer.project(scope, mixed), shares)
         read, shares = streams.read(scope, x, "feed_forward_streams")
         return streams.write(scope, x, self.feed_forward.forward(scope, read), shares)

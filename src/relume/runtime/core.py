@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Hashable, Mapping
+from copy import copy
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -59,6 +60,9 @@ class Core:
             self.context_length,
         )
         self.default_config = GenerationConfig.from_model_defaults(model.generation_defaults)
+        self.default_config.adapters = copy(properties.adapters)
+        for adapter in properties.adapters.get_adapters() if properties.adapters else ():
+            self.engine.adapters.fit(adapter)  # so that one of another model is refused now
         if properties.prompt_lookup:
             self.default_config.assistant_confidence_threshold = 0.0  # a model's own is for when it has a draft model
         if properties.generation_config:
@@ -70,7 +74,10 @@ class Core:
         return cls(loaded, properties, replicas)
 
     def config_for(self, config: GenerationConfig | None, fields: Mapping[str, Any] | None = None) -> GenerationConfig:
-        """A validated copy of `config`, or else of the default, with `fields` on top and the default's stop tokens."""
+        """A validated copy of `config`, or else of the default, with `fields` on top.
+
+        Stop tokens and adapters that it does not set are the default's.
+        """
         require(
             isinstance(config, GenerationConfig | None),
             f"generation_config must be a GenerationConfig, not a {type(config).__name__}",
@@ -82,6 +89,8 @@ class Core:
         default = self.default_config
         config = (config or default).copy()
         config.update_generation_config(**fields or {})
+        if config.adapters is None:
+            config.adapters = copy(default.adapters)
         config.stop_token_ids = config.stop_token_ids or default.stop_token_ids
         config.set_eos_token_id(default.eos_token_id if config.eos_token_id == -1 else config.eos_token_id)
         config.validate()

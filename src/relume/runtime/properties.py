@@ -11,6 +11,7 @@ from relume.engine.graph_cache import choose_capacity
 from relume.loading.options import DEFAULT_PROMPT_CACHE_LIMIT, LoadOptions, parse_kv_precision, parse_size
 from relume.sources.source import Source
 from relume.text.tokenizer import Tokenizer
+from relume.types.adapters import AdapterConfig
 from relume.types.errors import ConfigError
 from relume.types.generation_config import GenerationConfig
 from relume.types.hints import HINTS, without_hints
@@ -28,7 +29,7 @@ _OPENVINO_NAMES = {
 }
 # OpenVINO's properties that are accepted with the one value that describes Relume.
 _FIXED: dict[str, Any] = {"enable_save_ov_model": False}
-_UNSUPPORTED = {"adapters": "LoRA adapters", "extensions": "OpenVINO extensions"}
+_UNSUPPORTED = {"extensions": "OpenVINO extensions"}
 _PROPERTY_DICTS = ("config", "properties")
 _OTHER_DICTS = ("tokenizer_properties", "vision_encoder_properties", "DEVICE_PROPERTIES")
 _TOWER_OPTIONS = ("mmproj", "max_image_tokens")
@@ -80,6 +81,7 @@ class Properties:
     chat_template: str | None = None  # in place of the tokenizer's own
     generation_config: GenerationConfig | None = None
     scheduler_config: SchedulerConfig | None = None
+    adapters: AdapterConfig | None = None  # for requests that choose none of their own
     graph_cache_capacity: int | None = None
     draft_model: DraftModel | None = None
     prompt_lookup: bool = False
@@ -94,6 +96,7 @@ class Properties:
             ("chat_template", str, "the text of a template"),
             ("generation_config", GenerationConfig, "a GenerationConfig"),
             ("scheduler_config", SchedulerConfig, "a SchedulerConfig"),
+            ("adapters", AdapterConfig, "an AdapterConfig"),
             ("draft_model", DraftModel, "what draft_model(...) returns"),
         ):
             value = getattr(self, name)

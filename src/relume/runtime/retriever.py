@@ -48,6 +48,7 @@ class Retriever:
     @classmethod
     def load(cls, model: Model, properties: Properties, task: Task | None = None) -> "Retriever":
         """Without `task`, it is the model's own. What `properties` says about generating is not read."""
+        require(not properties.adapters, "LoRA adapters are for models that generate text; merge this one instead")
         return cls(load_encoder(model, properties.load, task), properties)
 
     def length_limit(self, asked: int | None, option: str = "max_length") -> int:

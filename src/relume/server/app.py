@@ -51,7 +51,8 @@ class Service:
 
     def metrics(self) -> bytes:
         loaded = self.catalog.loaded
-        engines = {card.name: loaded[card.name].engine if card.name in loaded else None for card in self.catalog.cards}
+        names = [card.name for card in self.catalog.cards if not card.parent]
+        engines = {name: loaded[name].engine if name in loaded else None for name in names}
         return self.exchanges.metrics.render(engines)
 
     def close(self) -> None:

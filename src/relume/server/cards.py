@@ -49,6 +49,7 @@ class ModelCard:
     on_accelerator: bool = False
     task: Task = Task.GENERATE
     dimensions: int = 0  # of an embedder's vectors
+    parent: str = ""  # of a named adapter: the model that it adapts
 
     @property
     def capabilities(self) -> list[str]:

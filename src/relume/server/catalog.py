@@ -5,7 +5,7 @@ import logging
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from time import monotonic
 
@@ -16,6 +16,7 @@ from relume.server.engine_loop import StepListener
 from relume.server.errors import ApiError
 from relume.server.exchange import Exchange
 from relume.server.served import Served, ServedModel, ServedRetriever
+from relume.types.adapters import NamedAdapters
 from relume.types.errors import RelumeError
 from relume.types.settings import brief
 
@@ -32,6 +33,11 @@ class Listed:
     memory: int = 0  # the bytes that it counts for while it is loaded
     is_default: bool = False  # whether it answers to names that are not listed
     truncates: bool = False  # whether an embedder or a reranker cuts long inputs, where a request does not say
+    named_adapters: NamedAdapters = field(default_factory=dict)  # each is listed as a model, and shares this one
+
+    @property
+    def cards(self) -> list[ModelCard]:
+        return [self.card, *(replace(self.card, name=name, parent=self.card.name) for name in self.named_adapters)]
 
     def serve(self, listener: StepListener) -> Served:
         if isinstance(core := self.load(), Retriever):
@@ -58,6 +64,7 @@ class Catalog:
 
     def __init__(self, listed: Sequence[Listed], memory_limit: float, listener: StepListener) -> None:
         self._entries = {each.card.name: _Entry(each) for each in listed}
+        self._cards = {card.name: card for each in listed for card in each.cards}
         self._memory_limit, self._listener = memory_limit, listener
         self._changed = threading.Condition()
         self._wanted: deque[_Entry] = deque()
@@ -69,7 +76,7 @@ class Catalog:
 
     @property
     def cards(self) -> list[ModelCard]:
-        return [entry.listed.card for entry in self._entries.values()]
+        return list(self._cards.values())
 
     @property
     def loaded(self) -> dict[str, Served]:
@@ -77,7 +84,7 @@ class Catalog:
 
     def card(self, name: str, task: Task | None = None, exact: bool = False) -> ModelCard:
         """Refuses a model that is not for `task`. With `exact`, a model answers only to its own name."""
-        card = self._find(name, task, exact).listed.card
+        card = self._find_card(name, task, exact)
         if task and card.task is not task:
             others = self._names(task)
             advice = f"this server has {others} for that" if others else "this server has no model for that"
@@ -87,7 +94,7 @@ class Catalog:
 
     def lease(self, name: str, exchange: Exchange) -> Served:
         """Waits until the model is loaded. It stays so until the exchange's `leases` are closed."""
-        entry = self._find(name)
+        card, entry = self.card(name), self._find(name)
         exchange.leases.callback(partial(self._leave, entry, exchange))
         with self._changed:
             entry.dismissed = False
@@ -103,7 +110,7 @@ class Catalog:
             if not (entry.model and exchange in entry.users):
                 message = f"{entry.listed.card.name} could not be loaded; the server's log has the cause"
                 raise ApiError(message, 500, "model", "model_not_loaded")
-            return entry.model
+            return entry.model.adapted(card, entry.listed.named_adapters[card.name]) if card.parent else entry.model
 
     def dismiss(self, name: str) -> None:
         """Unload a model as soon as it is idle."""
@@ -125,11 +132,15 @@ class Catalog:
         for model in self.loaded.values():
             model.close()
 
-    def _find(self, name: str, task: Task | None = None, exact: bool = False) -> _Entry:
+    def _find(self, name: str) -> _Entry:
+        card = self.card(name)
+        return self._entries[card.parent or card.name]
+
+    def _find_card(self, name: str, task: Task | None, exact: bool) -> ModelCard:
         """A name is only ever compared with the listed ones, never opened."""
-        if name in self._entries:
-            return self._entries[name]
-        alike = [entry for own, entry in self._entries.items() if _plain(own) == _plain(name)]
+        if name in self._cards:
+            return self._cards[name]
+        alike = [card for own, card in self._cards.items() if plain_name(own) == plain_name(name)]
         if len(found := alike or ([] if exact else self._stand_ins(task or Task.GENERATE))) == 1:
             return found[0]
         if not (names := self._names(task)):
@@ -140,11 +151,11 @@ class Catalog:
         message = f"the model {brief(name):.200} is not found; this server has {names}"
         raise ApiError(message, 404, "model", "model_not_found")
 
-    def _stand_ins(self, task: Task) -> list[_Entry]:
-        """Those that an unlisted name could mean."""
+    def _stand_ins(self, task: Task) -> list[ModelCard]:
+        """Those that an unlisted name could mean. With adapters they are several, so a slip in a name is an error."""
         able = [entry for entry in self._entries.values() if entry.listed.card.task is task]
         defaults = [entry for entry in able or self._entries.values() if entry.listed.is_default]
-        return defaults or able
+        return [card for entry in defaults or able for card in entry.listed.cards]
 
     def _names(self, task: Task | None) -> str:
         names = [card.name for card in self.cards if task in (None, card.task)]
@@ -221,6 +232,6 @@ def _unload(model: Served) -> None:
     gc.collect()
 
 
-def _plain(name: str) -> str:
+def plain_name(name: str) -> str:
     """Ollama's clients add a tag to a name that has none."""
     return name.lower().removesuffix(":latest").removesuffix(".gguf")

@@ -14,11 +14,13 @@ from relume.runtime.core import Core
 from relume.runtime.properties import Model, Properties
 from relume.runtime.retriever import Retriever
 from relume.server.cards import ModelCard, Task, read_card
-from relume.server.catalog import Listed
+from relume.server.catalog import Listed, plain_name
 from relume.sources import gguf_names
 from relume.sources.folder import EXPORTED_GRAPHS
 from relume.sources.resolve import resolve
+from relume.types.adapters import NamedAdapters
 from relume.types.errors import ConfigError, ModelError
+from relume.types.settings import require
 
 logger = logging.getLogger("relume")
 
@@ -52,14 +54,34 @@ def find_places(given: Sequence[str]) -> list[Place]:
 
 
 def lone_model(
-    core: Core | Retriever, model: Model, properties: Properties, reload: Callable[[], Core | Retriever]
+    core: Core | Retriever,
+    model: Model,
+    properties: Properties,
+    reload: Callable[[], Core | Retriever],
+    named: NamedAdapters | None = None,
 ) -> Listed:
     """One that is loaded already, and answers to any name. `reload` serves after a client has had it unloaded."""
     card = read_card(resolve(model, download=False), properties, core.tokenizer)
     if isinstance(core, Retriever):
         card = replace(card, context_length=core.max_length)  # --max-context may have raised it
+    check_named_adapters(core, named or {})
     unused = [core]
-    return Listed(replace(card, name=core.name), lambda: unused.pop() if unused else reload(), is_default=True)
+    return Listed(
+        replace(card, name=core.name),
+        lambda: unused.pop() if unused else reload(),
+        is_default=True,
+        named_adapters=named or {},
+    )
+
+
+def check_named_adapters(core: Core | Retriever, named: NamedAdapters) -> None:
+    """So that a mistake shows at the start."""
+    names = [plain_name(name) for name in (core.name, *named)]
+    for name, config in named.items():
+        if not isinstance(core, Core):
+            raise ConfigError(f"--lora-model is for a model that generates text, and {core.name} does not")
+        require(names.count(plain_name(name)) == 1, f"two models are called {name}; give the adapter another name")
+        core.engine.adapters.blend(config)
 
 
 def several_models(places: Sequence[Place], properties: Properties) -> list[Listed]:

@@ -1,6 +1,8 @@
 """A model that is loaded, and takes requests."""
 
+from copy import copy
 from dataclasses import replace
+from typing import Self
 
 from relume.answers.answer_format import AnswerFormat
 from relume.engine.submission import Submission
@@ -10,6 +12,7 @@ from relume.runtime.retriever import Retriever
 from relume.server.cards import ModelCard
 from relume.server.engine_loop import EngineLoop, StepListener
 from relume.server.exchange import Exchange
+from relume.types.adapters import AdapterConfig
 from relume.types.errors import ConfigError
 from relume.types.generation_config import GenerationConfig
 from relume.types.structured_output import StructuredOutputConfig
@@ -20,9 +23,19 @@ class Served:
         self.card, self.engine, self.tokenizer = card, core.engine, core.tokenizer
         core.tokenizer.warm_up()
         self.engine_loop = EngineLoop(core.engine, listener)
+        self._adapters: AdapterConfig | None = None
+
+    def adapted(self, card: ModelCard, adapters: AdapterConfig) -> Self:
+        """The same engine under another name, whose requests use these adapters."""
+        twin = copy(self)
+        twin.card, twin._adapters = card, adapters
+        return twin
 
     def submit(self, exchange: Exchange, submission: Submission) -> None:
         """For any thread."""
+        if self._adapters:
+            submission = replace(submission, config=submission.config.copy())
+            submission.config.adapters = self._adapters
         exchange.requests.append(request := self.engine.submit(replace(submission, caller=exchange)))
         if exchange.failure:
             request.cancel()

@@ -259,9 +259,9 @@ def _mind_adapter(folder: Folder, kind: Kind) -> None:
         return
     if kind == "safetensors":
         raise ModelError(
-            f"{folder.label} holds a PEFT adapter beside the weights, and Relume does not apply adapters; merge it "
-            "with PEFT's merge_and_unload() and save to a new folder or, to run the weights without it, move the "
-            f"adapter_* files away (on the hub, name the weights: owner/name:{_safetensors_shards(folder)[0]})"
+            f"{folder.label} holds a PEFT adapter beside the weights, and may mean them with it or without; move "
+            "the adapter_* files to a folder of their own, and give that as an adapter (--lora) if it is wanted "
+            f"(on the hub, name the weights: owner/name:{_safetensors_shards(folder)[0]})"
         )
     log.warning("%s also holds a PEFT adapter, which is not applied: its GGUF runs as it is.", folder.label)
 
@@ -283,7 +283,7 @@ def _no_model(folder: Folder, weights: bool) -> ModelError:
     elif not weights:
         fault = "has no tokenizer.json or GGUF file; give a folder that has one"
     elif _has_adapter(folder):
-        fault = "is an adapter, not a whole model; merge it into its base model with PEFT's merge_and_unload()"
+        fault = "is an adapter, not a whole model; run its base model, with this as an adapter (--lora)"
     elif _safetensors_models(folder):
         fault = "has safetensors weights but no config.json; download that file into the same folder"
     elif any(re.fullmatch(r"pytorch_model.*\.bin|.*\.(pt|pth|ckpt)", name) for name in folder.names):

@@ -59,6 +59,11 @@ def _may_lack_modules(source: Source) -> bool:
     return False
 
 
+def resolve_hub_files(name: HubName, choose: Callable[[Folder], Choice]) -> Source:
+    """Files that are no model, such as an adapter's."""
+    return _resolve(_Wanted(name, choose), Fetching())
+
+
 def resolve_hub_tower(model: Origin, fetching: Fetching) -> Source:
     """The mmproj file that is published with a GGUF."""
     name = replace(model.name, tag="mmproj")

@@ -45,7 +45,7 @@ def resolve(
             return Source(path.resolve().name, kind, folder.fetch_all(names))
         if path.is_file():
             return _resolve_file(path)
-        raise _not_found(path, text)
+        raise not_found(path, text, "a GGUF file, a model's folder or a hub name such as owner/name")
     except OSError as error:
         raise ModelError(f"cannot read {text}: {error.strerror}; check the path and its permissions") from error
 
@@ -67,7 +67,7 @@ def _shards_beside(shard: Path) -> set[str]:
     return {name for name in shard_names(shard.name) if shard.with_name(name).is_file()}
 
 
-def _not_found(path: Path, text: str) -> ModelError:
+def not_found(path: Path, text: str, wanted: str) -> ModelError:
     if path.exists():
         return ModelError(f"{text} is not a regular file or a folder; save the model to a file first")
     if path.is_symlink():
@@ -82,4 +82,4 @@ def _not_found(path: Path, text: str) -> ModelError:
     neighbours = [file.name for file in path.parent.iterdir()] if path.parent.is_dir() else []
     if close := get_close_matches(path.name, neighbours, n=1, cutoff=0.8):
         return ModelError(f"{text} does not exist; did you mean {path.with_name(close[0])}?")
-    return ModelError(f"{text} does not exist; give a GGUF file, a model's folder or a hub name such as owner/name")
+    return ModelError(f"{text} does not exist; give {wanted}")

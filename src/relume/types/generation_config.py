@@ -3,10 +3,12 @@
 import json
 import math
 from collections.abc import Iterable, Mapping, Sequence
+from copy import copy
 from os import PathLike
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
+from relume.types.adapters import AdapterConfig
 from relume.types.errors import ConfigError
 from relume.types.parser import Parser, parsers_of
 from relume.types.settings import MAX, Check, Settings, brief, count, integer, number, require
@@ -62,6 +64,11 @@ def _structure(name: str, value: Any) -> Any:
     return value
 
 
+def _adapters(name: str, value: Any) -> Any:
+    require(isinstance(value, AdapterConfig | None), f"{name} must be an AdapterConfig, not {brief(value)}")
+    return value
+
+
 class GenerationConfig(Settings):
     """A field's name and type are checked when it is set; ranges and combinations by `validate`."""
 
@@ -104,8 +111,8 @@ class GenerationConfig(Settings):
 
     structured_output_config: StructuredOutputConfig | None = None
     parsers: Sequence[Parser] = ()
+    adapters: AdapterConfig | None = None  # None is the pipeline's own, and an empty one is none
 
-    adapters: None = None
     pruning_ratio: int = 0
     relevance_weight: float = 0.5
     branching_factor: int = 1
@@ -120,9 +127,9 @@ class GenerationConfig(Settings):
         "stop_criteria": _criteria,
         "structured_output_config": _structure,
         "parsers": lambda _, value: parsers_of(Parser, value),
+        "adapters": _adapters,
     }
     _unsupported: ClassVar[Mapping[str, str]] = {
-        "adapters": "LoRA adapters",
         "return_omni_outputs": "speech output",
         **dict.fromkeys(("pruning_ratio", "relevance_weight"), "image token pruning"),
         **dict.fromkeys(("branching_factor", "tree_depth"), "tree drafts"),
@@ -176,6 +183,13 @@ class GenerationConfig(Settings):
             min_new_tokens=15,
             max_new_tokens=30,
         )
+
+    def copy(self) -> Self:
+        twin = super().copy()
+        twin.adapters = copy(self.adapters)
+        return twin
+
+    __copy__ = copy
 
     def update_generation_config(self, **fields: Any) -> None:
         self._update(fields)

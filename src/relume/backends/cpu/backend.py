@@ -6,6 +6,7 @@ from numpy.typing import NDArray
 from relume.backends.backend import Forward, Inputs, Precision
 from relume.backends.caches import CacheGroup, KVGroup
 from relume.backends.cpu import _native, machine, operands, packing, storage
+from relume.backends.cpu.adapters import CpuAdapter, CpuAdapterSlots
 from relume.backends.cpu.operands import CpuRows
 from relume.backends.cpu.ops import CpuOps
 from relume.backends.cpu.processor import Processor
@@ -44,6 +45,8 @@ class CpuBackend:
     block_bytes = staticmethod(storage.block_bytes)
     matrix = staticmethod(operands.CpuMatrix)
     vector = staticmethod(operands.CpuVector)
+    adapter = staticmethod(CpuAdapter)
+    adapter_slots = staticmethod(CpuAdapterSlots)
 
     def __init__(self, threads: int | None = None, precision: Precision | None = None) -> None:
         self.processor = Processor(machine.choose_instruction_set(precision), machine.choose_threads(threads))

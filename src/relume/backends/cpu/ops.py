@@ -6,12 +6,14 @@ from itertools import accumulate
 
 import numpy as np
 
+from relume.backends.adapters import ADAPTER_SLOTS
+from relume.backends.cpu.adapters import CpuAdapterSlots
 from relume.backends.cpu.attention_ops import AttentionOps
 from relume.backends.cpu.calls import NO_ROWS, require
 from relume.backends.cpu.operands import VALUE_BYTES, CpuChoices, CpuMatrix, CpuRows, CpuVector
 from relume.backends.cpu.packing import PANEL_ROWS
 from relume.backends.cpu.storage import CpuStateCache
-from relume.backends.ops import SOFTMAX, Activation, DeltaRule, LayerCache, Scoring, StateSpace
+from relume.backends.ops import SOFTMAX, Activation, Adapting, DeltaRule, LayerCache, Scoring, StateSpace
 
 _MOST_TAPS = 16  # as in csrc/kernels/causal_conv.h
 
@@ -33,6 +35,14 @@ class CpuOps(AttentionOps):
             own, tuning = out.columns(run.first_row, run.rows), self._recording.processor.tuning
             self._call(f"linear {run.type.name}", own, x, *run.words, run_bias, *tuning)
         return out
+
+    def adapt(self, product: CpuRows, x: CpuRows, name: str, adapting: Adapting) -> CpuRows:
+        slots, strengths = adapting
+        assert isinstance(slots, CpuAdapterSlots)
+        require(strengths.width == ADAPTER_SLOTS and self._same_rows(product, x, strengths), "an adapter")
+        self._recording.keep(slots)
+        self._call("add_low_rank", product, x, strengths, slots.address(name, product.width, x.width))
+        return product
 
     def split(self, x: CpuRows, widths: Sequence[int]) -> Sequence[CpuRows]:
         require(sum(widths) == x.width and min(widths) > 0, "split")

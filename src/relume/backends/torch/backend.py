@@ -11,9 +11,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from relume.backends.adapters import Updates
 from relume.backends.backend import Draw, Drawn, Forward, Graph, Inputs, PackedRows
 from relume.backends.caches import CacheGroup, KVGroup
 from relume.backends.torch import sampling, storage
+from relume.backends.torch.adapters import TorchAdapter, TorchAdapterSlots, to_device
 from relume.backends.torch.blocks import WIDENED
 from relume.backends.torch.device import describe, free_memory, release_unused, require_triton, using
 from relume.backends.torch.graphs import StaticInputs, Step, recorder_for
@@ -122,6 +124,13 @@ class TorchBackend:
     def vector(self, values: NDArray[np.float32]) -> Tensor:
         with _loading(self._device):
             return torch.tensor(values.ravel(), dtype=torch.float32, device=self._device)
+
+    def adapter(self, updates: Updates) -> TorchAdapter:
+        with using(self._device, "an adapter", "set a smaller cache_size"):
+            return to_device(updates, self._device)
+
+    def adapter_slots(self) -> TorchAdapterSlots:
+        return TorchAdapterSlots()
 
     def block_bytes(self, group: CacheGroup, block_size: int) -> int:
         return storage.block_bytes(group, block_size)

@@ -11,6 +11,7 @@ from torch.nn import functional
 from relume.backends.ops import (
     SOFTMAX,
     Activation,
+    Adapting,
     Attention,
     Batch,
     DeltaRule,
@@ -20,6 +21,7 @@ from relume.backends.ops import (
     StateSpace,
 )
 from relume.backends.torch import recurrent
+from relume.backends.torch.adapters import TorchAdapterSlots
 from relume.backends.torch.attention import attend, attend_by_row, attend_by_sequence, to_stored, within_window
 
 _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
@@ -62,6 +64,10 @@ class TorchOps:
     def linear(self, x: Tensor, weights: Sequence[Any], bias: Tensor | None = None) -> Tensor:
         (rows,) = weights
         return multiply(x, rows) if bias is None else multiply(x, rows).add_(bias)
+
+    def adapt(self, product: Tensor, x: Tensor, name: str, adapting: Adapting) -> Tensor:
+        assert isinstance(adapting.slots, TorchAdapterSlots)
+        return adapting.slots.add_to(product, x, name, adapting.strengths)
 
     def split(self, x: Tensor, widths: Sequence[int]) -> Sequence[Tensor]:
         return torch.split(x, list(widths), dim=1)

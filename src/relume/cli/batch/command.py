@@ -74,6 +74,10 @@ def batch(
     settings["chat_template"] = properties.chat_template
     if properties.load.kv_cache_type != "f16":  # files from before there was a choice must keep their hash
         settings["kv_cache_type"] = properties.load.kv_cache_type
+    if properties.adapters:
+        settings["adapters"] = [
+            (one.digest.hex(), alpha) for one, alpha in properties.adapters.get_adapters_and_alphas()
+        ]
     files = [find_model(model, properties.load, with_tower=properties.tower.required).files]
     if options.mmproj is not None:
         from relume.loading.vision import find_tower

@@ -1,15 +1,16 @@
 """Finds the block that already holds a run of tokens after a given prefix."""
 
 from bisect import bisect_left, insort
+from collections.abc import Sequence
 from hashlib import blake2b
 from typing import TypeAlias
 
 Content: TypeAlias = tuple[int, ...]  # the tokens of one block, which need not be full
 
 
-def first_digest(salt: str) -> bytes:
+def first_digest(salt: str, adapters: Sequence[tuple[bytes, float]] = ()) -> bytes:
     """The digest of the empty prefix."""
-    return blake2b(ascii(salt).encode(), digest_size=32).digest()
+    return blake2b(ascii((salt, *adapters) if adapters else salt).encode(), digest_size=32).digest()
 
 
 def chain(prefix: bytes, content: Content) -> bytes:

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, NamedTuple, Protocol, Self, TypeAlias
 
 from relume.backends.caches import CacheGroup
-from relume.backends.ops import Batch, LayerCache, Matrix, Ops, Rows, Vector
+from relume.backends.ops import Adapting, Batch, LayerCache, Matrix, Ops, Rows, Vector
 from relume.formats.tensors import INPUT_SCALE
 
 if TYPE_CHECKING:
@@ -25,9 +25,10 @@ class Scope(NamedTuple):
     ops: Ops
     weights: Mapping[str, Matrix | Vector]
     prefix: str = ""
+    adapting: Adapting | None = None  # of the rows that it is used for
 
     def under(self, prefix: str) -> "Scope":
-        return Scope(self.ops, self.weights, self.prefix + prefix)
+        return self._replace(prefix=self.prefix + prefix)
 
     def weight(self, name: str) -> Matrix | Vector:
         return self.weights[self.prefix + name]
@@ -36,10 +37,11 @@ class Scope(NamedTuple):
         return self.weights.get(self.prefix + name)
 
     def linear(self, x: Rows, name: str) -> Rows:
-        """With the matrix's bias, and AWQ's factors on its inputs, if it has them."""
-        if (factors := self.optional(f"{name}.{INPUT_SCALE}")) is not None:
-            x = self.ops.scale_columns(x, factors)
-        return self.ops.linear(x, self.weight(name), self.optional(name + ".bias"))
+        """With the matrix's bias, AWQ's factors on its inputs and the rows' adapters, where there are any."""
+        factors = self.optional(f"{name}.{INPUT_SCALE}")
+        scaled = x if factors is None else self.ops.scale_columns(x, factors)
+        product = self.ops.linear(scaled, self.weight(name), self.optional(name + ".bias"))
+        return self.ops.adapt(product, x, self.prefix + name, self.adapting) if self.adapting else product
 
 
 class Context(NamedTuple):
@@ -58,6 +60,13 @@ class Context(NamedTuple):
         if self.wanted is not None:
             return ops.take_rows(x, self.wanted)
         return ops.take_rows(x, self.batch.logit_rows) if self.batch and self.last else x
+
+    def scope_going_on(self, scope: Scope) -> Scope:
+        """For those rows."""
+        if not scope.adapting:
+            return scope
+        slots, strengths = scope.adapting
+        return scope._replace(adapting=Adapting(slots, self.going_on(scope.ops, strengths)))
 
 
 class Mixer(Protocol):

@@ -153,7 +153,7 @@ def plan_gguf(settings: Metadata, weights: Weights) -> DecoderConfig:
     if architecture == "clip":
         raise ModelError("This is an mmproj file, the vision part of a model; give the text model's GGUF as the model.")
     if settings.get("general.type") == "adapter":
-        raise ModelError("This is a LoRA adapter, not a model; merge it into its base model and give that.")
+        raise ModelError("This is a LoRA adapter, not a model; run its base model, with this as an adapter (--lora).")
     if "prism.hadamard.version" in settings:
         raise ModelError("The model's weights need a Hadamard rotation, which Relume lacks; use a file without one.")
     return _find(GGUF_FAMILIES, settings, "general.architecture")(settings.under(f"{architecture}."), weights)

@@ -17,6 +17,7 @@ from relume.runtime.core import Core
 from relume.runtime.properties import Model, Properties
 from relume.runtime.retriever import Retriever
 from relume.server.loading import load_for_own_task
+from relume.types.adapters import NamedAdapters
 from relume.types.errors import ConfigError, RelumeError
 from relume.types.settings import require
 
@@ -40,6 +41,7 @@ class Replicas:
     properties: Properties
     resources: dict[str, Any]  # as Ray's options name them
     truncates: bool = False  # as a `Listed` model
+    named_adapters: NamedAdapters | None = None
 
     def load(self) -> Core:
         return Core.load(self.model, self.properties, self.on_one_host)

@@ -30,7 +30,7 @@ class Forwarded:
 class Replica:
     def __init__(self, replicas: Replicas, max_queue: int, queue_bytes: int) -> None:
         load = replicas.load_for_own_task
-        model = lone_model(load(), replicas.model, replicas.properties, load)
+        model = lone_model(load(), replicas.model, replicas.properties, load, replicas.named_adapters)
         self._service = Service([replace(model, truncates=replicas.truncates)], None, max_queue, queue_bytes)
         share_the_gil()
         _stay_on_loopback()

@@ -27,7 +27,7 @@ _PICTURE_CODE = ("prompts/picture*.py",)
 
 
 def models_key(models: list[LoadedModel], block_size: int) -> bytes | None:
-    """None if the bits could differ in another process. Anything new that changes them, like an adapter, goes here."""
+    """None if the bits could differ in another process. Adapters are in each sequence's first digest."""
     facts: list[object] = [_code_digest(_MODEL_CODE), np.__version__, block_size]
     for model in models:
         if not (model.weights_key and isinstance(model.backend, Exact)):

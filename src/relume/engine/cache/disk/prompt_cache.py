@@ -9,7 +9,6 @@ from relume.engine.cache.disk.pieces import Pieces
 from relume.engine.cache.disk.reading import Reading
 from relume.engine.cache.disk.selection import Selection
 from relume.engine.cache.disk.writer import Writer
-from relume.engine.cache.index import first_digest
 from relume.engine.cache.manager import CacheManager
 from relume.engine.jobs.job import Job
 from relume.loading.model import LoadedModel
@@ -23,7 +22,6 @@ logger = logging.getLogger("relume")
 SHORTEST_PROMPT = 256
 _LEAST_READING_SECONDS = 0.025
 _MOST_UNSTARTED = 2
-_UNSALTED = first_digest("")  # a salt keeps a request to itself, so no salted one is written or looked up
 
 
 class _Followed(NamedTuple):
@@ -59,7 +57,8 @@ class PromptCache:
         """Whether a job must wait for the disk. If so, `read` returns it later."""
         sequence, size = job.sequences[0], self._cache.block_size
         is_new = job not in self._followed and not job.stats.computed_tokens
-        if is_new and len(sequence.tokens) >= SHORTEST_PROMPT and sequence.digests[:1] == [_UNSALTED]:
+        # A salt keeps a request to itself, so no salted one is written or looked up.
+        if is_new and len(sequence.tokens) >= SHORTEST_PROMPT and sequence.digests[:1] == [sequence.root("")]:
             longest = sequence.pictures.tiles[0].start if sequence.pictures and not self._tower_key else self._longest
             pieces = Pieces(sequence, self._cache.groups, size, (self._key, self._tower_key or b""))
             self._followed[job] = _Followed(pieces, Selection(pieces, min(longest, self._longest)), time_ns())

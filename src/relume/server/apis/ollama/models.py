@@ -77,7 +77,7 @@ def _loaded_entry(card: ModelCard) -> dict[str, Any]:
 def _details(card: ModelCard) -> dict[str, Any]:
     size = f"{card.parameters / 1e9:.1f}B" if card.parameters >= 1e9 else f"{card.parameters / 1e6:.2f}M"
     return {
-        "parent_model": "",
+        "parent_model": card.parent,
         "format": card.file_format,
         "family": card.architecture,
         "families": [card.architecture],

@@ -25,7 +25,8 @@ def _model(catalog: Catalog, card: ModelCard) -> dict[str, Any]:
         "owned_by": "relume",
         "max_model_len": card.context_length,
         "capabilities": card.capabilities,
-        "loaded": card.name in catalog.loaded,
+        "loaded": (card.parent or card.name) in catalog.loaded,
+        "parent": card.parent or None,
         # Anthropic's clients ask at the same path.
         "type": "model",
         "display_name": card.name,
