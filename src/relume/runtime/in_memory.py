@@ -13,6 +13,7 @@ from relume.types.settings import require
 logger = logging.getLogger("relume")
 
 DEFAULT_CONTEXT = 32768  # a graph does not say what its model was trained for
+_NO_PROMPT_CACHE = "a model in memory has no prompt cache, since that is not encrypted; leave out prompt_cache"
 
 
 def load_text_model(xml: object, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Core:
@@ -43,8 +44,9 @@ def _named(first: Sequence[str], arguments: Sequence[Any], keywords: Mapping[str
 
 def _read_properties(given: dict[str, Any]) -> Properties:
     given.pop("CACHE_ENCRYPTION_CALLBACKS", None)  # there will be nothing to encrypt
-    require(given.get("prompt_cache") is not True, "a model in memory has no prompt cache, which is not encrypted")
+    require(given.get("prompt_cache") is not True, _NO_PROMPT_CACHE)  # or the error would ask for a cache_dir
     properties = read_properties((), (), given)
+    require(properties.prompt_cache is not True, _NO_PROMPT_CACHE)  # it may be in a dict of properties
     require(properties.tokenizer is not None, "a model in memory has no tokenizer of its own; give a Tokenizer")
     load, tower = properties.load, properties.tower
     if load.cache_dir or tower.load.cache_dir:
