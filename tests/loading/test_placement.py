@@ -26,6 +26,7 @@ ENTRIES = {
     3: "f5b6fb95c56d6d48",
     4: "b0df4f45a02c2886",
     5: "334addc85732c5d1",
+    6: "e6193780c88c1b69",
 }
 TOKENIZERS = {1: "711d66bf848841ff", 2: "67212aead481f80d"}
 PACKINGS = {"cpu-1": "fa873dfbde31ea70", "cpu-2": "78d296831b24ce74"}

@@ -1,5 +1,7 @@
 """Exported text models. benchmarks/exports.py checks real exports of each family."""
 
+from contextlib import nullcontext
+
 import numpy as np
 import pytest
 
@@ -8,6 +10,7 @@ from relume.loading.vetting import plan_decoder
 from relume.server.listing import find_places
 from relume.sources.resolve import resolve
 from relume.types.errors import ModelError
+from tests.support.adapters import random_modules, save_peft
 from tests.support.logits import distance, load_transformers, relume_logits, transformers_logits
 from tests.support.logits_of_openvino import openvino_logits
 from tests.support.tiny_exports import INT8, Compression, export_llama
@@ -90,6 +93,25 @@ def test_a_weight_that_the_family_has_no_use_for_is_refused(tmp_path):
     export.original.config["model_type"] = "llama"
     with pytest.raises(ModelError, match=r"q_norm\.weight.*no use for"):
         relume.LLMPipeline(export.save(tmp_path), "CPU")
+
+
+def test_groups_that_fit_no_type_become_floats_with_a_warning(tmp_path, caplog):
+    relume.LLMPipeline(export_llama(tiny_model(), Compression(4, 16)).save(tmp_path / "odd"), "CPU")
+    assert "10 matrices of odd become F32" in caplog.text
+
+
+@pytest.mark.parametrize("awq", [False, True])
+def test_adapters_of_what_awq_has_rescaled_are_refused(tmp_path, awq):
+    model = tiny_model()
+    folder = export_llama(model, awq=awq).save(tmp_path / "export")
+
+    def generate(module):
+        adapter = relume.Adapter(save_peft(tmp_path / module, random_modules(model, ending=module + "_proj.weight")))
+        relume.LLMPipeline(folder, "CPU", adapters=relume.AdapterConfig(adapter)).generate("Hi", max_new_tokens=1)
+
+    generate("q")
+    with pytest.raises(ModelError, match=r"up_proj.*AWQ has rescaled") if awq else nullcontext():
+        generate("up")
 
 
 def test_awq_inside_stacked_experts_is_refused(tmp_path):

@@ -179,6 +179,10 @@ def export_llama(model, stored_as="f32", awq=False, wrapper=""):
         x = export.op(at, "add", "Add", x, fed)
     x = export.linear("lm_head", export.rms_norm("model.norm", x), table if config["tie_word_embeddings"] else None)
     graph.node("Result", None, x)
+    notes = graph.root
+    for tag in ("rt_info", "nncf", "weight_compression"):
+        notes = ElementTree.SubElement(notes, tag)
+    ElementTree.SubElement(notes, "awq", value=str(awq))
     return export
 
 

@@ -27,6 +27,7 @@ class Checkpoint:
     other_tensors: dict[str, str] = field(default_factory=dict)
     mappings: list[mmap.mmap] = field(default_factory=list, repr=False)
     integers: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    rescaled: bool = False  # whether AWQ may have moved factors between a feed-forward's matrices
 
     def release(self, data: NDArray[np.uint8]) -> None:
         """Drop the mapped pages behind `data` from resident memory. Reading it again brings them back."""

@@ -24,6 +24,11 @@ class SourceRows(ABC):
     rows: int
     columns: int
 
+    @property
+    def expanded(self) -> bool:
+        """Whether they are floats only for lack of a type that holds their codes."""
+        return False
+
     def read(self, start: int = 0, stop: int | None = None) -> Bytes:
         """As (rows, bytes a row), which may be a view of the file. Several threads may read at once."""
         return self._read(start, self.rows if stop is None else stop)

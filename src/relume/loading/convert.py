@@ -1,6 +1,7 @@
 """Turns a model's files into a stream of converted bytes: source, plan, pieces, and on to whoever writes them."""
 
 import json
+import logging
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -27,6 +28,8 @@ from relume.loading.store.digests import Identity
 from relume.loading.store.entry import Contents
 from relume.sources.resolve import Source
 from relume.types.errors import ModelError
+
+log = logging.getLogger("relume")
 
 Bytes = NDArray[np.uint8]
 
@@ -55,6 +58,7 @@ class Conversion:
             self._identities = _identities(source)
             self._checkpoint = source.open()
             recipe = read_recipe(self._checkpoint)
+            _warn_of_expanded(source.name, recipe.plan.matrices)
             self._plan = recipe.plan
             self._quantize = None if recipe.keep_types else options.quantize
             if backend.prefers_bf16 and not self._quantize:
@@ -107,6 +111,11 @@ class Conversion:
     def _vectors(self) -> Iterator[tuple[int, Bytes]]:
         for name, values in self._plan.vectors.items():
             yield self._placement.vectors[name][0], values.ravel().view(np.uint8)
+
+
+def _warn_of_expanded(model: str, matrices: Mapping[str, Sequence[SourceRows]]) -> None:
+    if count := sum(any(part.expanded for part in parts) for parts in matrices.values()):
+        log.warning("%d matrices of %s become F32, as no quantised type fits their groups of weights.", count, model)
 
 
 @contextmanager

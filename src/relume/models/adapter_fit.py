@@ -39,6 +39,11 @@ def fit_adapter(adapter: AdapterWeights, config: DecoderConfig) -> dict[str, lis
             raise _no_place(name)
         if place is not None and place >= len(layers):
             raise ModelError(f"{_OTHER_MODEL}: it adapts {quoted(name)}, and the model has {len(layers)} layers")
+        if config.rescaled and sources[0].startswith(("ffn_up", "ffn_gate_up", "ffn_down")):
+            raise ModelError(
+                f"it adapts {quoted(name)}, which AWQ has rescaled in this export; "
+                "export the model without --awq, or merge the adapter first"
+            )
         mixer = None if place is None else config.stack.layers[layers[place]].mixer
         if mixer and mixer.cache_source is not None and sources[0] in ("attn_k", "attn_v"):
             continue  # the layer reads another's keys and values, in training too

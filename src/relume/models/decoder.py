@@ -36,6 +36,7 @@ class DecoderConfig:
     logit_scale: float = 1.0
     logit_softcap: float = 0.0
     deep_pictures: int = 0  # a picture's rows come with this many more, which are added after the first layers
+    rescaled: bool = False  # as in `Checkpoint`
 
     def take(self, take: "Taker") -> None:
         take.weights.discard("rotary_emb.inv_freq")  # older transformers saved this buffer; the config gives it

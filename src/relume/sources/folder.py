@@ -263,7 +263,7 @@ def _mind_adapter(folder: Folder, kind: Kind) -> None:
             "the adapter_* files to a folder of their own, and give that as an adapter (--lora) if it is wanted "
             f"(on the hub, name the weights: owner/name:{_safetensors_shards(folder)[0]})"
         )
-    log.warning("%s also holds a PEFT adapter, which is not applied: its GGUF runs as it is.", folder.label)
+    log.warning("%s also holds a PEFT adapter, which is not applied: the model runs as it is.", folder.label)
 
 
 def _refuse_quantised(folder: Folder) -> None:

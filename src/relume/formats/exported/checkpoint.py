@@ -18,7 +18,7 @@ def read_export(graph: Graph, config: dict[str, Any]) -> Checkpoint:
     if output and any(is_same(output, each) for each in tensors.values() if each is not output):
         del tensors[_OUTPUT]
         config = config | {"tie_word_embeddings": True}
-    return Checkpoint("openvino", without_quantization(config), tensors)
+    return Checkpoint("openvino", without_quantization(config), tensors, rescaled=graph.has_awq)
 
 
 def _unwrapped(tensors: dict[str, StoredTensor]) -> dict[str, StoredTensor]:

@@ -40,6 +40,10 @@ class Graph:
     nodes: list[Node]  # each after its inputs
     notes: dict[str, str]  # what the exporter says about the whole, such as a tokenizer's chat template
 
+    @property
+    def has_awq(self) -> bool:
+        return self.notes.get("awq") == "True"
+
     def not_understood(self, node: Node, where: str) -> ModelError:
         return ModelError(
             f"{self.xml.name} has a {node!r} {where}, which Relume does not understand; export the model with only "
@@ -111,6 +115,8 @@ class _Reader:
             elif "value" in attributes:
                 self.notes[attributes.get("name", tag)] = attributes["value"]
             self._node = self._add_node(attributes) if tag == "layer" else Node("", "")
+        elif tag == "awq":  # among the notes on compression, which lie deeper than the others
+            self.notes[tag] = attributes.get("value", "")
         elif depth == _NET:
             self._check_root(tag, attributes.get("version"))
         elif depth > MAX_DEPTH:

@@ -69,6 +69,10 @@ class IntegerRows(SourceRows):
         stored_as = TensorType.F32 if floats else groups.best_type(shape[-1])
         return cls(stored_as, math.prod(shape[:-1]), shape[-1], groups)
 
+    @property
+    def expanded(self) -> bool:
+        return self.type.is_float
+
     def _read(self, start: int, stop: int) -> Bytes:
         first, end, groups = start * self.columns, stop * self.columns, self.groups
         first_group, end_group = first // groups.size, -(-end // groups.size)

@@ -40,7 +40,8 @@ def read_parts(graphs: Mapping[str, Graph], config: dict[str, Any]) -> Checkpoin
             if name in tensors:
                 raise graph.xml.damaged(f"it has a second {quoted(name)}")
             tensors[name] = replace(tensor, name=name)
-    return Checkpoint("openvino", config, widen_feed_forwards(tensors))
+    rescaled = any(graph.has_awq for graph in graphs.values())
+    return Checkpoint("openvino", config, widen_feed_forwards(tensors), rescaled=rescaled)
 
 
 def _read_tower_use(graph: Graph, use: Use) -> list[StoredTensor]:

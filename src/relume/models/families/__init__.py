@@ -3,6 +3,7 @@
 import pkgutil
 import reprlib
 from collections.abc import Callable
+from dataclasses import replace
 from importlib import import_module
 from typing import Any, TypeAlias
 
@@ -92,7 +93,8 @@ def _from_hugging_face(checkpoint: Checkpoint) -> tuple[DecoderConfig, Weights]:
 
 def _from_export(checkpoint: Checkpoint) -> tuple[DecoderConfig, Weights]:
     check_export(checkpoint.metadata)
-    return _from_hugging_face(checkpoint)
+    config, weights = _from_hugging_face(checkpoint)
+    return replace(config, rescaled=checkpoint.rescaled), weights
 
 
 def _from_gguf(checkpoint: Checkpoint) -> tuple[DecoderConfig, Weights]:
