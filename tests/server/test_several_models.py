@@ -69,6 +69,14 @@ def say(server, model):
     return body["choices"][0]["text"] if status == 200 else (status, body["error"]["message"])
 
 
+def test_no_get_loads_a_model_since_any_page_can_cause_one_without_naming_its_origin(tokenizer):
+    with troupe_server(tokenizer, room=1) as (server, troupe):
+        paths = [route.path.replace("{name:path}", "a") for route in server.service.routes if route.method == "GET"]
+        statuses = {path: server.call(path + "?model=a")[0] for path in paths if "{" not in path}
+        assert set(statuses.values()) == {200} and {"/tokenizer_info", "/v1/models/"} < set(statuses)
+        assert not troupe.loads
+
+
 def loaded(server):
     return [model.id for model in server.client.models.list() if model.loaded]
 

@@ -9,7 +9,7 @@ import tempfile
 import threading
 import time
 import warnings
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from http.client import HTTPConnection
 from pathlib import Path
 
@@ -78,6 +78,12 @@ class Server:
             return response.status, json.loads(text) if "json" in response.headers["content-type"] else text
         finally:
             connection.close()
+
+    def exchange(self, path, body):
+        """The status and the text, whatever its type."""
+        with closing(self.send(path, body)) as connection:
+            response = connection.getresponse()
+            return response.status, response.read().decode()
 
     def samples(self, name, **labels):
         families = text_string_to_metric_families(self.call("/metrics")[1])

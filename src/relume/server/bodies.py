@@ -100,6 +100,12 @@ def json_type(value: Any) -> str:
     return f"<{type(value).__name__}>"
 
 
+def type_of(value: Any) -> str:
+    """Its `type`, as a union's tag. Pydantic asks about JSON when it reads, and about a `Body` when it writes."""
+    kind = value.get("type") if isinstance(value, dict) else getattr(value, "type", None)
+    return f"<{kind:.64}>" if isinstance(kind, str) else "<untyped>"
+
+
 def one_of(forms: str, choose: Callable[[Any], str] = json_type) -> Discriminator:
     """Only the member that a value looks like is tried, so an error is about what the client meant."""
     return Discriminator(choose, custom_error_type="form", custom_error_message=f"Input should be {forms}")

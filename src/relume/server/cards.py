@@ -50,6 +50,9 @@ class ModelCard:
     task: Task = Task.GENERATE
     dimensions: int = 0  # of an embedder's vectors
     parent: str = ""  # of a named adapter: the model that it adapts
+    bos_token: str = ""
+    eos_token: str = ""
+    pad_token: str = ""
 
     @property
     def capabilities(self) -> list[str]:
@@ -65,15 +68,14 @@ def read_card(source: Source, properties: Properties, tokenizer: Tokenizer | Non
     """Raises if the model cannot be run. Giving its `tokenizer` saves reading that again."""
     if task := retrieval_task(source):
         checkpoint, encoder = plan_from_headers(source, lambda checkpoint: plan_encoder(source, checkpoint, task))
-        if not tokenizer:
-            read_tokenizer_spec(source, checkpoint)
-        card = _weights_card(source, encoder, encoder.settings.max_length, properties)
+        tokenizer = tokenizer or Tokenizer.from_spec(read_tokenizer_spec(source, checkpoint))
+        card = _with_tokens(_weights_card(source, encoder, encoder.settings.max_length, properties), tokenizer)
         if task == "rerank":
             return replace(card, task=Task.RERANK)
         return replace(card, task=Task.EMBED, dimensions=encoder.config.output_width)
     checkpoint, plan = plan_decoder(source)
     tokenizer = tokenizer or Tokenizer.from_spec(read_tokenizer_spec(source, checkpoint))
-    card = _weights_card(source, plan, plan.config.context_length, properties)
+    card = _with_tokens(_weights_card(source, plan, plan.config.context_length, properties), tokenizer)
     tower_bytes = _tower_bytes(source, plan.config.width, properties)
     return replace(
         card,
@@ -103,6 +105,11 @@ def _weights_card(source: Source, plan: ModelPlan | EncoderPlan, own_context: in
         modified=weights.stat().st_mtime if isinstance(weights, Path) else time.time(),
         on_accelerator=not is_native(properties.load.device),
     )
+
+
+def _with_tokens(card: ModelCard, tokenizer: Tokenizer) -> ModelCard:
+    bos, eos, pad = tokenizer.get_bos_token(), tokenizer.get_eos_token(), tokenizer.get_pad_token()
+    return replace(card, bos_token=bos, eos_token=eos, pad_token=pad)
 
 
 def _tower_bytes(source: Source, width: int, properties: Properties) -> int:

@@ -10,7 +10,7 @@ from relume.answers.answer_format import AnswerFormat
 from relume.answers.formats import thought_format_of
 from relume.answers.formats.harmony import HARMONY
 from relume.answers.grammars import chat_grammar
-from relume.answers.reader import Reader
+from relume.answers.reader import Parts, Reader
 from relume.answers.tools import Schema, Tool, ToolUse
 from relume.prompts.prompt import Prompt
 from relume.prompts.template_probes import thinks_only_if_asked
@@ -25,6 +25,8 @@ from relume.text.incremental import IncrementalDecoder
 from relume.types.chat_history import ChatHistory
 from relume.types.errors import InputError
 from relume.types.generation_config import GenerationConfig
+from relume.types.results import GenerationOutput
+from relume.types.statuses import GenerationFinishReason
 
 _HARMONY_EFFORTS = {"none": "low", "minimal": "low", "xhigh": "high", "max": "high"}
 
@@ -93,6 +95,10 @@ def choose_tools(tools: Sequence[Tool], mode: str, named: str | None = None, par
     if mode == "required" and not tools:
         raise ApiError("a tool_choice that requires a call needs tools", param="tool_choice")
     return ToolUse([] if mode == "none" else tools, mode == "required", parallel)
+
+
+def read_output(reader: Reader, output: GenerationOutput) -> Parts:
+    return reader.read(output.text, bool(output.finish_reason), output.finish_reason == GenerationFinishReason.STOP)
 
 
 def new_call_id() -> str:

@@ -29,7 +29,9 @@ _SEQUENCE_BYTES = 4096
 _BIAS_BYTES = 192
 _MATCHER_BYTES = 2**17  # a sequence's place in a grammar
 _GRAMMAR_CHARACTER_BYTES = 128
+
 _INLINE_LOG_PROBS = 1024  # more than this many tokens or log-probabilities are not written on the event loop
+_LEAST_LOG_PROB = -9999.0
 
 
 class Usage(NamedTuple):
@@ -158,6 +160,11 @@ class GenerationResponse(ExchangeResponse):
             prompt_seconds=first - min((each.arrived for each in stepped), default=0.0),
             answer_seconds=max((each.steps[-1].ended for each in stepped), default=0.0) - first,
         )
+
+
+def finite(log_prob: float) -> float:
+    """JSON has no infinity."""
+    return max(log_prob, _LEAST_LOG_PROB)
 
 
 def _grammar_length(config: GenerationConfig) -> int:

@@ -58,6 +58,10 @@ def check_schema_size(value: Any, param: str) -> int:
     if (size := json_length(value, SCHEMA_CHARACTERS)) > SCHEMA_CHARACTERS:
         message = f"{param} takes {size:,} characters or more, but the limit is {SCHEMA_CHARACTERS:,}; shorten it"
         raise ApiError(message, param=param)
+    try:
+        json.dumps(value, allow_nan=False)  # 1e999 is valid JSON, but could not be written again
+    except ValueError:
+        raise ApiError(f"{param} has a number that is too large for a float; make it smaller", param=param) from None
     return size
 
 

@@ -63,7 +63,7 @@ class Routes:
         self.all.append(Route("POST", path, endpoint, body))
 
     def look_up(self, path: str, work: Callable[[Request, Preparation], Any]) -> None:
-        """A GET that may need a model loaded. `work` runs in a worker thread."""
+        """A GET whose `work` runs in a worker thread. It must load no model: any web page can cause a GET."""
 
         async def endpoint(request: Request) -> Response:
             return WorkerResponse(self._exchanges, self.catalog, self._dialect, lambda stage: work(request, stage))

@@ -74,6 +74,12 @@ class Sampling:
         return fields
 
 
+def asked_top_logprobs(logprobs: bool, top_logprobs: int) -> int | None:
+    if top_logprobs and not logprobs:
+        raise ApiError("top_logprobs needs logprobs set to true", param="top_logprobs")
+    return top_logprobs if logprobs else None
+
+
 def choose_seed(given: int | None) -> int:
     """-1 is how llama.cpp's clients ask for a random one."""
     return secrets.randbits(64) if given is None or given == -1 else given % 2**64

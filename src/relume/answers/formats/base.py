@@ -87,4 +87,5 @@ def make_call(name: str, arguments: Any) -> ToolCall:
         text = json.dumps(arguments, ensure_ascii=False, allow_nan=False)
     except ValueError:
         raise NoCallError from None
-    return ToolCall(name, json.dumps(arguments) if _SURROGATE.search(text) else text)  # UTF-8 has no half characters
+    # Half a character could not come back in the next turn's prompt.
+    return ToolCall(name, _SURROGATE.sub("\ufffd", text))

@@ -112,7 +112,7 @@ def test_a_custom_tool_gets_its_text_under_another_name_too(agent):
 def test_arguments_that_hold_no_text_go_to_a_custom_tool_as_they_are(agent):
     assert Codex(agent).take_turn(call("apply_patch", a=1, b=2))[0]["input"] == '{"a": 1, "b": 2}'
     [half] = Codex(agent).take_turn(call("apply_patch", input="\ud83d"), store=True)
-    assert half["input"] == r'{"input": "\ud83d"}'
+    assert half["input"] == "\ufffd"
 
 
 def test_a_session_under_a_template_without_system_or_tools(tmp_path):

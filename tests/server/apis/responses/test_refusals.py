@@ -35,7 +35,7 @@ def saying(*parts, role="user"):
         ({"tools": [{"type": "function", "function": WEATHER}]}, "tools[0].name", "missing"),
         ({"tools": [WEATHER | {"type": "fucntion"}]}, "tools", "did you mean function"),
         ({"tools": [HOME, WEATHER | {"name": "home__weather"}]}, "tools", "same name"),
-        ({"tools": [HOME | {"tools": [WEATHER] * 100}] * 2}, "tools", "200 tools"),
+        ({"tools": [HOME | {"tools": [WEATHER] * 300}] * 2}, "tools", "600 tools"),
         ({"tools": [SEARCH], "tool_choice": "required"}, "tool_choice", "'web_search'"),
         ({"tools": [SEARCH, WEATHER], "tool_choice": SEARCH}, "tool_choice", "'web_search'"),
         ({"tools": [WEATHER], "tool_choice": {"type": "function", "name": "time"}}, "tool_choice", "'time'"),

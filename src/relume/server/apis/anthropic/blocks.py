@@ -4,14 +4,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, Tag
 
-from relume.server.bodies import LIST, Body, one_of
+from relume.server.bodies import LIST, Body, one_of, type_of
 from relume.server.fields import Text
-
-
-def type_of(value: Any) -> str:
-    """The tag of a union's member. The brackets keep it apart from the names of fields."""
-    kind = value.get("type") if isinstance(value, dict) else None
-    return f"<{kind:.64}>" if isinstance(kind, str) else "<untyped>"
 
 
 class Block(Body):

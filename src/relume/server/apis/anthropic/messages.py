@@ -10,11 +10,13 @@ from relume.server.apis.anthropic.writer import MessageWriter
 from relume.server.chat import ChatTask, encode_chat, prepare_chat
 from relume.server.errors import ApiError
 from relume.server.generation import Generation
-from relume.server.limits import check_schema_size
+from relume.server.limits import check_schema_size, json_length
 from relume.server.preparation import Preparation
 from relume.server.sampling import Sampling
 from relume.server.served import ServedModel
 from relume.types.chat_history import ChatHistory
+
+_ALWAYS_COUNTED_CHARACTERS = 2**18
 
 
 def message_generation(body: MessagesRequest, preparation: Preparation) -> Generation:
@@ -25,7 +27,7 @@ def message_generation(body: MessagesRequest, preparation: Preparation) -> Gener
     try:
         prepared = prepare_chat(model, task, preparation)
     except ApiError as error:
-        if error.code != OVERFLOW:
+        if error.code != OVERFLOW or _is_far_too_long(task, model):
             raise
         # The core stops counting early, but Claude Code reads from these words how much it has to drop.
         message = f"{_count(model, task, preparation)} tokens > {model.core.context_length} maximum"
@@ -40,6 +42,12 @@ def count_tokens(body: CountRequest, preparation: Preparation) -> dict[str, int]
 def _count(model: ServedModel, task: ChatTask, preparation: Preparation) -> int:
     continues = task.continue_final_message
     return len(encode_chat(model, task.chat, preparation, must_fit=False, continue_final_message=continues).tokens)
+
+
+def _is_far_too_long(task: ChatTask, model: ServedModel) -> bool:
+    """Whether counting its tokens would cost much more than a prompt that fits."""
+    most = max(_ALWAYS_COUNTED_CHARACTERS, 8 * model.core.context_length)
+    return json_length([task.chat.get_messages(), task.chat.get_tools()], most) > most
 
 
 def _read_task(body: CountRequest, sampling: Sampling, preparation: Preparation) -> tuple[ServedModel, ChatTask]:

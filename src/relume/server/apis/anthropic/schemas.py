@@ -7,8 +7,8 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, Tag
 
 from relume.server import limits
-from relume.server.apis.anthropic.blocks import STRING_OR_BLOCKS, AssistantBlock, TextBlocks, UserBlock, type_of
-from relume.server.bodies import LIST, Body, one_of
+from relume.server.apis.anthropic.blocks import STRING_OR_BLOCKS, AssistantBlock, TextBlocks, UserBlock
+from relume.server.bodies import LIST, Body, one_of, type_of
 from relume.server.fields import Effort, FunctionName, Stops, Temperature, Text, TokenCount, TopK, TopP
 
 SystemContent = Annotated[Text | Annotated[TextBlocks, LIST], STRING_OR_BLOCKS]

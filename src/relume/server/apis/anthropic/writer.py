@@ -1,7 +1,6 @@
 """An answer as Anthropic's message, whole or in events."""
 
 import json
-import math
 import secrets
 from typing import Any
 
@@ -10,7 +9,7 @@ from relume.answers.tools import ToolCall
 from relume.server.apis.anthropic.events import Block, BlockStream, event
 from relume.server.apis.anthropic.schemas import MessagesRequest
 from relume.server.apis.anthropic.thinking import signature_of
-from relume.server.chat import new_call_id
+from relume.server.chat import new_call_id, read_output
 from relume.server.generation import Outputs, ResponseWriter, Usage
 from relume.types.results import GenerationOutput
 from relume.types.statuses import GenerationFinishReason as Reason
@@ -48,7 +47,7 @@ class MessageWriter(ResponseWriter):
     def _read(self, outputs: Outputs) -> list[Block]:
         """A client that has not asked for thoughts takes the first block for the text."""
         self._last = output = outputs[0] if self._max_tokens else GenerationOutput(finish_reason=Reason.LENGTH)
-        parts = self._reader.read(output.text, bool(output.finish_reason), output.finish_reason == Reason.STOP)
+        parts = read_output(self._reader, output)
         self._called |= bool(parts.calls)
         blocks = [{"type": "thinking", "thinking": parts.reasoning}] if parts.reasoning and self._wants_thoughts else []
         blocks += [{"type": "text", "text": parts.content}] if parts.content else []
@@ -76,10 +75,4 @@ class MessageWriter(ResponseWriter):
 
 
 def _tool_use(call: ToolCall) -> Block:
-    arguments = json.loads(call.arguments, parse_float=_number, parse_constant=str)
-    return {"type": "tool_use", "id": new_call_id(), "name": call.name, "input": arguments}
-
-
-def _number(text: str) -> float | str:
-    """One that no float holds stays as the model spelt it, since JSON has no infinity."""
-    return value if math.isfinite(value := float(text)) else text
+    return {"type": "tool_use", "id": new_call_id(), "name": call.name, "input": json.loads(call.arguments)}

@@ -2,8 +2,6 @@
 
 from relume.answers.grammars import schema_grammar
 from relume.answers.reader import Parts
-from relume.prompts.infill import encode_infill
-from relume.server import limits
 from relume.server.apis.ollama.context import prepare_after
 from relume.server.apis.ollama.messages import read_content
 from relume.server.apis.ollama.models import tagged, untagged
@@ -17,8 +15,7 @@ from relume.server.chat import ChatTask, prepare_chat
 from relume.server.errors import ApiError
 from relume.server.generation import Generation
 from relume.server.preparation import Preparation
-from relume.server.sampling import control_tokens_among
-from relume.text.incremental import IncrementalDecoder
+from relume.server.raw_prompts import encode_raw, raw_decoder
 from relume.types.chat_history import ChatHistory, Message
 
 
@@ -60,17 +57,9 @@ def _turn(body: GenerateRequest, start: Start, preparation: Preparation) -> Gene
 
 
 def _continuation(body: GenerateRequest, start: Start, preparation: Preparation) -> Generation:
-    core, characters = start.model.core, len(body.prompt) + len(body.suffix)
+    core = start.model.core
     preparation.exchange.ignored += ["think"] * (body.think is not None)
-    limits.check_text_length(characters, core.context_length, "prompt")
-    preparation.expect_text(characters, core.context_length)
-    with limits.reporting_overflow("prompt"):
-        if body.suffix:
-            prompt = encode_infill(core.tokenizer, body.prompt, body.suffix, context_length=core.context_length)
-        else:
-            prompt = core.encode(body.prompt, templated=False)
-    limits.check_prompt(prompt.tokens, core.context_length, core.tokenizer.vocab_size, "prompt")
+    [prompt] = encode_raw(core, [body.prompt], preparation, body.suffix or None)
     config = start.sampling.config(core, None if start.schema is None else schema_grammar(start.schema))
-    shown = control_tokens_among(config.stop_strings, core.tokenizer)
-    decoder = IncrementalDecoder(core.tokenizer, shown=shown, mid_text=True)
+    decoder = raw_decoder(core.tokenizer, config)
     return Generation(start.model, [prompt], config, start.sampling, decoder, ReplyWriter(start, as_response, None))

@@ -1,5 +1,6 @@
 """From Ollama's messages and tools to a chat."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -11,7 +12,7 @@ from relume.types.chat_history import Message
 
 def read_messages(messages: Sequence[ChatMessage]) -> Iterator[Message]:
     """Templates link a result to its call by an id, which most of Ollama's clients leave out."""
-    unanswered: dict[str, str] = {}  # the names of the last calls, by id
+    unanswered = _Unanswered({})
     for index, message in enumerate(messages):
         param = f"messages[{index}]"
         if message.role != "assistant" and (message.tool_calls or message.thinking):
@@ -25,9 +26,9 @@ def read_messages(messages: Sequence[ChatMessage]) -> Iterator[Message]:
                 {"id": call.id or f"c{index:04}{at:04}", "type": "function", "function": call.function.model_dump()}
                 for at, call in enumerate(message.tool_calls)
             ]
-            unanswered = {call["id"]: call["function"]["name"] for call in plain["tool_calls"]}
+            unanswered = _Unanswered({call["id"]: call["function"]["name"] for call in plain["tool_calls"]})
         if message.role == "tool":
-            plain |= _link(message, unanswered)
+            plain |= unanswered.link(message)
         elif message.tool_name:
             plain["name"] = message.tool_name
         yield plain
@@ -49,9 +50,22 @@ def read_tool(tool: ToolDefinition) -> dict[str, Any]:
     return {"type": "function", "function": function}
 
 
-def _link(result: ChatMessage, unanswered: dict[str, str]) -> Message:
-    """Takes its call out of `unanswered`: by id, or else the first that has its name, if it gives one."""
-    alike = (call for call, name in unanswered.items() if result.tool_name in ("", name))
-    call = result.tool_call_id if result.tool_call_id in unanswered else next(alike, result.tool_call_id)
-    link = {"tool_call_id": call, "name": unanswered.pop(call, result.tool_name)}
-    return {key: value for key, value in link.items() if value}
+class _Unanswered:
+    """The last message's calls that have no result yet."""
+
+    def __init__(self, names: dict[str, str]) -> None:
+        self._names = names  # by id
+        self._ids = defaultdict[str, list[str]](list)  # by name, and all under the empty one; the first is last
+        for call, name in reversed(names.items()):
+            self._ids[name].append(call)
+            self._ids[""].append(call)
+
+    def link(self, result: ChatMessage) -> Message:
+        """Takes out its call: by id, or else the first that has its name, if it gives one."""
+        call, alike = result.tool_call_id, self._ids[result.tool_name]
+        while alike and alike[-1] not in self._names:
+            alike.pop()
+        if alike and call not in self._names:
+            call = alike[-1]
+        link = {"tool_call_id": call, "name": self._names.pop(call, result.tool_name)}
+        return {key: value for key, value in link.items() if value}

@@ -8,7 +8,7 @@ from relume.server.cards import ModelCard
 from relume.server.chat import reasoning_variables
 from relume.server.errors import ApiError
 from relume.server.limits import check_schema_size
-from relume.server.sampling import Sampling
+from relume.server.sampling import Sampling, asked_top_logprobs
 from relume.server.served import ServedModel
 from relume.types.generation_config import GenerationConfig
 
@@ -17,8 +17,6 @@ _OLLAMAS_SAMPLER = {"temperature": 0.8, "top_k": 40, "top_p": 0.9}
 
 def read_sampling(body: AnswerRequest, model: ServedModel, ignored: list[str]) -> Sampling:
     options = body.options
-    if body.top_logprobs and not body.logprobs:
-        raise ApiError("top_logprobs needs logprobs set to true", param="top_logprobs")
     if options.num_ctx not in (None, model.core.context_length):
         ignored.append("options.num_ctx")
     given = options.model_dump(include={*_OLLAMAS_SAMPLER, "min_p", "seed", "stop"}, exclude_none=True)
@@ -29,7 +27,7 @@ def read_sampling(body: AnswerRequest, model: ServedModel, ignored: list[str]) -
         presence_penalty=options.presence_penalty,
         frequency_penalty=options.frequency_penalty,
         max_tokens=options.num_predict,
-        top_logprobs=body.top_logprobs if body.logprobs else None,
+        top_logprobs=asked_top_logprobs(body.logprobs, body.top_logprobs),
     )
 
 
@@ -57,7 +55,7 @@ def thinking_variables(body: AnswerRequest, model: ServedModel, ignored: list[st
     if body.think is True:
         return {"enable_thinking": True}
     effort = reasoning_variables(template, "high" if body.think == "max" else body.think)
-    ignored += ["think"] * (not effort)
+    ignored += ["think"] * ("reasoning_effort" not in effort)
     return effort | {"enable_thinking": True}
 
 

@@ -9,16 +9,14 @@ from typing import Any
 from relume.answers.reader import Parts, Reader
 from relume.server.apis.ollama.models import tagged, timestamp
 from relume.server.apis.ollama.start import Start
-from relume.server.chat import new_call_id
-from relume.server.generation import Outputs, ResponseWriter, Usage
+from relume.server.chat import new_call_id, read_output
+from relume.server.generation import Outputs, ResponseWriter, Usage, finite
 from relume.server.transport import json_line
 from relume.types.results import GenerationOutput
 from relume.types.statuses import GenerationFinishReason as Reason
 
 Json = dict[str, Any]
 Shape = Callable[[Parts, int], Json]  # a route's fields for a piece of the answer, after so many calls
-
-_LEAST_LOG_PROB = -9999.0  # JSON has no infinity
 
 
 def _without_empty(**fields: Any) -> Json:
@@ -74,8 +72,7 @@ class ReplyWriter(ResponseWriter):
             self._done_reason = "length"
         if self._context:
             self._context += output.generated_ids
-        final, stopped = bool(output.finish_reason), output.finish_reason == Reason.STOP
-        parts = self._reader.read(output.text, final, stopped) if self._reader else Parts(content=output.text)
+        parts = read_output(self._reader, output) if self._reader else Parts(content=output.text)
         return parts, self._logprobs(output)
 
     def _fields(self, parts: Parts, logprobs: list[Json]) -> Json:
@@ -109,7 +106,7 @@ class ReplyWriter(ResponseWriter):
 
     def _token(self, token: int, log_prob: float) -> Json:
         data = self._start.model.core.tokenizer.token_bytes(token)
-        return {"token": data.decode(errors="replace"), "logprob": max(log_prob, _LEAST_LOG_PROB), "bytes": list(data)}
+        return {"token": data.decode(errors="replace"), "logprob": finite(log_prob), "bytes": list(data)}
 
 
 def _nanoseconds(seconds: float) -> int:

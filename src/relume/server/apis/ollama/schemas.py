@@ -128,7 +128,7 @@ class PastCall(Body):
 
 
 class ChatMessage(Body):
-    role: Annotated[Literal["system", "user", "assistant", "tool"], BeforeValidator(_lower)]
+    role: Annotated[Literal["system", "developer", "user", "assistant", "tool"], BeforeValidator(_lower)]
     content: str = ""
     thinking: str = ""
     images: Images = []

@@ -5,14 +5,15 @@ from typing import Any
 
 from relume.answers.reader import Reader
 from relume.answers.tools import Tool, ToolCall, ToolUse
-from relume.server.apis.openai.choices import ChoicesWriter, ObjectNames, finite, token_text
+from relume.server.apis.openai.choices import ChoicesWriter, ObjectNames, token_text
 from relume.server.apis.openai.messages import check_ending, read_chat, unheeded_details
 from relume.server.apis.openai.options import answer_schema, begin, read_sampling
 from relume.server.apis.openai.schemas import ChatRequest, NamedChoice
-from relume.server.chat import ChatTask, choose_tools, new_call_id, prepare_chat, reasoning_variables
+from relume.server.chat import ChatTask, choose_tools, new_call_id, prepare_chat, read_output, reasoning_variables
 from relume.server.errors import ApiError
-from relume.server.generation import Generation
+from relume.server.generation import Generation, finite
 from relume.server.preparation import Preparation
+from relume.server.sampling import asked_top_logprobs
 from relume.text.tokenizer import Tokenizer
 from relume.types.results import GenerationOutput
 from relume.types.statuses import GenerationFinishReason as Reason
@@ -22,7 +23,7 @@ _NAMES = ObjectNames(id_prefix="chatcmpl", whole="chat.completion", chunk="chat.
 
 def chat_generation(body: ChatRequest, preparation: Preparation) -> Generation:
     sampling, use, schema = (
-        read_sampling(body, _max_tokens(body), _top_logprobs(body)),
+        read_sampling(body, _max_tokens(body), asked_top_logprobs(body.logprobs, body.top_logprobs)),
         _tool_use(body),
         answer_schema(body),
     )
@@ -42,12 +43,6 @@ def chat_generation(body: ChatRequest, preparation: Preparation) -> Generation:
     stop_ids = set() if body.ignore_eos else prepared.config.stop_token_ids
     choices = [ChatChoice(tokenizer, prepared.reader(), sampling.top_logprobs, stop_ids) for _ in range(body.n)]
     return prepared.generation(ChoicesWriter(model.card.name, body, _NAMES, choices))
-
-
-def _top_logprobs(body: ChatRequest) -> int | None:
-    if body.top_logprobs and not body.logprobs:
-        raise ApiError("top_logprobs needs logprobs set to true", param="top_logprobs")
-    return body.top_logprobs if body.logprobs else None
 
 
 def _max_tokens(body: ChatRequest) -> int | None:
@@ -87,7 +82,7 @@ class ChatChoice:
         return {"delta": delta, "logprobs": self._logprobs(output), "finish_reason": self._finish_reason(output)}
 
     def _read(self, output: GenerationOutput) -> dict[str, Any]:
-        parts = self._reader.read(output.text, bool(output.finish_reason), output.finish_reason == Reason.STOP)
+        parts = read_output(self._reader, output)
         self._calls += len(parts.calls)
         calls = [_tool_call(call) for call in parts.calls]
         fields = {"reasoning_content": parts.reasoning, "content": parts.content, "tool_calls": calls}

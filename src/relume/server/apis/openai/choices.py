@@ -11,8 +11,6 @@ from relume.server.generation import Outputs, ResponseWriter, Usage
 from relume.server.transport import server_sent_event
 from relume.types.results import GenerationOutput
 
-_LEAST_LOG_PROB = -9999.0  # JSON has no infinity
-
 
 class Choice(Protocol):
     """One sequence. Both methods give items of `choices`, without the index."""
@@ -72,7 +70,3 @@ def token_text(data: bytes) -> str:
         return data.decode()
     except UnicodeDecodeError:
         return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
-
-
-def finite(log_prob: float) -> float:
-    return max(log_prob, _LEAST_LOG_PROB)

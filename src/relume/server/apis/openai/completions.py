@@ -4,17 +4,15 @@ from copy import copy
 from itertools import accumulate, islice
 from typing import Any
 
-from relume.prompts.infill import encode_infill
 from relume.prompts.prompt import Prompt
-from relume.runtime.core import Core
 from relume.server import limits
-from relume.server.apis.openai.choices import ChoicesWriter, ObjectNames, finite, token_text
+from relume.server.apis.openai.choices import ChoicesWriter, ObjectNames, token_text
 from relume.server.apis.openai.options import begin, raw_grammar, read_sampling
 from relume.server.apis.openai.schemas import CompletionRequest
 from relume.server.errors import ApiError
-from relume.server.generation import Generation
+from relume.server.generation import Generation, finite
 from relume.server.preparation import Preparation
-from relume.server.sampling import control_tokens_among
+from relume.server.raw_prompts import encode_raw, raw_decoder
 from relume.text.incremental import IncrementalDecoder
 from relume.text.tokenizer import Tokenizer
 from relume.types.results import GenerationOutput
@@ -36,14 +34,11 @@ def completion_generation(body: CompletionRequest, preparation: Preparation) -> 
         raise ApiError(message, param="prompt")
     if body.suffix and (body.echo or not all(isinstance(each, str) for each in inputs)):
         raise ApiError("suffix goes with a prompt that is text, and without echo", param="suffix")
-    characters = sum(len(each) + len(body.suffix) for each in inputs if isinstance(each, str))
-    limits.check_text_length(characters, core.context_length, "prompt")
-    preparation.expect_text(characters, core.context_length * len(inputs))
-    prompts = [_encode(core, each, body.suffix, preparation) for each in inputs]
+    prompts = encode_raw(core, inputs, preparation, body.suffix or None)
     sampling = read_sampling(body, body.max_tokens, body.logprobs)
     config = sampling.config(core, raw_grammar(body), body.echo)
 
-    decoder = IncrementalDecoder(tokenizer, shown=control_tokens_among(config.stop_strings, tokenizer), mid_text=True)
+    decoder = raw_decoder(tokenizer, config)
     choices = []
     for each, prompt in zip(inputs, prompts, strict=True):
         # Whether a first BOS token would be the tokenizer's addition.
@@ -53,17 +48,6 @@ def completion_generation(body: CompletionRequest, preparation: Preparation) -> 
         choices += [first.copy() for _ in range(body.n)]
     writer = ChoicesWriter(model.card.name, body, _NAMES, choices)
     return Generation(model, prompts, config, sampling, decoder, writer)
-
-
-def _encode(core: Core, given: str | list[int], suffix: str, preparation: Preparation) -> Prompt:
-    preparation.go_on()
-    with limits.reporting_overflow("prompt"):
-        if suffix and isinstance(given, str):
-            prompt = encode_infill(core.tokenizer, given, suffix, context_length=core.context_length)
-        else:
-            prompt = core.encode(given, templated=False)
-    limits.check_prompt(prompt.tokens, core.context_length, core.tokenizer.vocab_size, "prompt")
-    return prompt
 
 
 class CompletionChoice:

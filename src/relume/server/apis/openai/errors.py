@@ -1,26 +1,12 @@
-"""OpenAI's error object, and the event that ends its streams."""
-
-from typing import Any
-
-from starlette.responses import Response
+"""The events that end OpenAI's streams."""
 
 from relume.server.errors import ApiError
-from relume.server.transport import json_response, server_sent_event
+from relume.server.openai_errors import error_object
+from relume.server.transport import server_sent_event
 
 END_OF_STREAM = b"data: [DONE]\n\n"
-
-_TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error", 503: "server_error"}
-
-
-def error_response(error: ApiError) -> Response:
-    return json_response(_body(error), error.status, error.headers)
 
 
 def error_events(error: ApiError) -> bytes:
     """For a stream that has begun."""
-    return server_sent_event(_body(error)) + END_OF_STREAM
-
-
-def _body(error: ApiError) -> dict[str, Any]:
-    kind = _TYPES.get(error.status, "invalid_request_error")
-    return {"error": {"message": str(error), "type": kind, "param": error.param, "code": error.code}}
+    return server_sent_event({"error": error_object(error)}) + END_OF_STREAM

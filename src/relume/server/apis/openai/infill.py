@@ -2,13 +2,13 @@
 
 from typing import Any
 
-from relume.prompts.infill import Snippet, encode_infill
-from relume.server import limits
+from relume.prompts.infill import Snippet
 from relume.server.apis.openai.line_limits import LIMIT_MARK, LimitedDecoder, LineLimits
 from relume.server.apis.openai.options import begin, raw_grammar, read_sampling
 from relume.server.apis.openai.schemas import InfillRequest
 from relume.server.generation import Generation, Outputs, ResponseWriter, Usage
 from relume.server.preparation import Preparation
+from relume.server.raw_prompts import encode_raw
 from relume.server.sampling import control_tokens_among
 from relume.server.transport import server_sent_event
 from relume.types.results import GenerationOutput
@@ -20,12 +20,7 @@ def infill_generation(body: InfillRequest, preparation: Preparation) -> Generati
     core, tokenizer = model.core, model.core.tokenizer
     preparation.exchange.ignored += ["samplers"] * bool(body.samplers)
     prefix, snippets = body.input_prefix + body.prompt, [Snippet(each.filename, each.text) for each in body.input_extra]
-    characters = len(prefix) + len(body.input_suffix) + sum(len(name) + len(text) for name, text in snippets)
-    limits.check_text_length(characters, core.context_length, "input_prefix")
-    preparation.expect_text(characters, core.context_length)
-    with limits.reporting_overflow("input_prefix"):
-        prompt = encode_infill(tokenizer, prefix, body.input_suffix, snippets, core.context_length)
-    limits.check_prompt(prompt.tokens, core.context_length, tokenizer.vocab_size, "input_prefix")
+    [prompt] = encode_raw(core, [prefix], preparation, body.input_suffix, snippets, "input_prefix")
 
     # With n_predict 0, editors have the snippets read ahead of time. The one token that this takes is not sent.
     sampling = read_sampling(body, body.n_predict or 1, None)

@@ -5,7 +5,7 @@ from functools import partial
 from relume.server.apis.openai.chat import chat_generation
 from relume.server.apis.openai.completions import completion_generation
 from relume.server.apis.openai.embeddings import embeddings
-from relume.server.apis.openai.errors import error_events, error_response
+from relume.server.apis.openai.errors import error_events
 from relume.server.apis.openai.infill import infill_generation
 from relume.server.apis.openai.models import list_models, show_model
 from relume.server.apis.openai.rerank import rerank
@@ -19,6 +19,7 @@ from relume.server.apis.openai.schemas import (
     TokenizeRequest,
 )
 from relume.server.apis.openai.tokens import detokenize, tokenize, tokenizer_info
+from relume.server.openai_errors import error_response
 from relume.server.responses import Dialect
 from relume.server.routing import Api, Routes
 from relume.server.transport import KEEP_ALIVE_COMMENT
@@ -32,11 +33,12 @@ def _add_routes(routes: Routes) -> None:
     routes.pool("/v1/rerank", RerankRequest, rerank)
     routes.pool("/rerank", RerankRequest, rerank)
     routes.pool("/v2/rerank", RerankRequest, partial(rerank, returns_documents=False))
-    routes.show("/v1/models", partial(list_models, routes.catalog))
+    for path in ("/v1/models", "/v1/models/"):
+        routes.show(path, partial(list_models, routes.catalog))
     routes.show("/v1/models/{name:path}", partial(show_model, routes.catalog))
     routes.compute("/tokenize", TokenizeRequest, tokenize)
     routes.compute("/detokenize", DetokenizeRequest, detokenize)
-    routes.look_up("/tokenizer_info", tokenizer_info)
+    routes.show("/tokenizer_info", partial(tokenizer_info, routes.catalog))
 
 
 OPENAI = Api((), Dialect(error_response, error_events, "text/event-stream", KEEP_ALIVE_COMMENT), _add_routes)

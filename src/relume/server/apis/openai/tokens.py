@@ -6,6 +6,7 @@ from starlette.requests import Request
 
 from relume.server.apis.openai.messages import check_ending, read_chat
 from relume.server.apis.openai.schemas import ChatEnding, DetokenizeRequest, TokenizeRequest
+from relume.server.catalog import Catalog
 from relume.server.chat import encode_chat
 from relume.server.errors import ApiError
 from relume.server.limits import check_text_length
@@ -41,14 +42,13 @@ def detokenize(body: DetokenizeRequest, preparation: Preparation) -> dict[str, A
     return {"prompt": tokenizer.decode(body.tokens, skip_special_tokens=False) if body.tokens else ""}
 
 
-def tokenizer_info(request: Request, preparation: Preparation) -> dict[str, Any]:
+def tokenizer_info(catalog: Catalog, request: Request) -> dict[str, Any]:
     """By the names of tokenizer_config.json. What the model lacks is null: lm-eval would encode an empty token."""
-    model = preparation.lease(request.query_params.get("model", ""))
-    tokenizer = model.tokenizer
+    card = catalog.card(request.query_params.get("model", ""))
     return {
-        "bos_token": tokenizer.get_bos_token() or None,
-        "eos_token": tokenizer.get_eos_token() or None,
-        "pad_token": tokenizer.get_pad_token() or None,
-        "chat_template": tokenizer.chat_template or None,
-        "model_max_length": model.card.context_length,
+        "bos_token": card.bos_token or None,
+        "eos_token": card.eos_token or None,
+        "pad_token": card.pad_token or None,
+        "chat_template": card.chat_template or None,
+        "model_max_length": card.context_length,
     }

@@ -1,22 +1,15 @@
-"""A failure as a response, and as the events that end a stream."""
+"""A failure as the events that end a stream."""
 
 from typing import Any
 
-from starlette.responses import Response
-
 from relume.server.errors import ApiError
-from relume.server.transport import json_response, server_sent_event
-
-_TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error", 503: "server_error"}
-
-
-def error_response(error: ApiError) -> Response:
-    return json_response({"error": _described(error)}, error.status, error.headers)
+from relume.server.openai_errors import error_object
+from relume.server.transport import server_sent_event
 
 
 def failure_events(error: ApiError, response: dict[str, Any]) -> list[dict[str, Any]]:
     """The `openai` client raises at the first, if it has the key `error`. Codex reads only the second."""
-    described = _described(error)
+    described = error_object(error)
     failed = response | {"status": "failed", "error": {"code": _failure_code(error), "message": str(error)}}
     return [described | {"type": "error", "error": described}, {"type": "response.failed", "response": failed}]
 
@@ -29,11 +22,6 @@ def error_events(error: ApiError) -> bytes:
 
 def numbered(event: dict[str, Any], number: int) -> bytes:
     return server_sent_event(event | {"sequence_number": number}, event["type"])
-
-
-def _described(error: ApiError) -> dict[str, Any]:
-    kind = _TYPES.get(error.status, "invalid_request_error")
-    return {"message": str(error), "type": kind, "param": error.param, "code": error.code}
 
 
 def _failure_code(error: ApiError) -> str:

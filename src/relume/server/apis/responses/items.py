@@ -7,16 +7,10 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, Tag
 
 from relume.server import limits
-from relume.server.bodies import LIST, Body, one_of
+from relume.server.bodies import LIST, Body, one_of, type_of
 from relume.server.fields import Text
 
 Id = Annotated[str, Field(max_length=256)]
-
-
-def type_of(value: Any) -> str:
-    """As the tag of a union's member. Pydantic asks about JSON when it reads, and about a `Body` when it writes."""
-    kind = value.get("type") if isinstance(value, dict) else getattr(value, "type", None)
-    return f"<{kind}>" if isinstance(kind, str) else ""
 
 
 class TextPart(Body):

@@ -6,11 +6,12 @@ from pydantic_core import from_json
 from starlette.requests import Request
 
 from relume.server.apis.responses.create import response_generation
-from relume.server.apis.responses.errors import error_events, error_response
+from relume.server.apis.responses.errors import error_events
 from relume.server.apis.responses.output import Json
 from relume.server.apis.responses.schemas import ResponseRequest
 from relume.server.apis.responses.store import ResponseStore
 from relume.server.errors import ApiError
+from relume.server.openai_errors import error_response
 from relume.server.preparation import Preparation
 from relume.server.responses import Dialect
 from relume.server.routing import Api, Routes

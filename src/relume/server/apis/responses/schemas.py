@@ -7,8 +7,8 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, Tag, WrapValidator
 
 from relume.server import limits
-from relume.server.apis.responses.items import Id, Items, type_of
-from relume.server.bodies import OBJECT, STRING, Body, fail_fast, one_of
+from relume.server.apis.responses.items import Id, Items
+from relume.server.bodies import OBJECT, STRING, Body, fail_fast, one_of, type_of
 from relume.server.fields import (
     AnswerLimit,
     Effort,

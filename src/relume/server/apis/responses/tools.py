@@ -2,10 +2,7 @@
 
 import json
 from collections.abc import Iterator
-from contextlib import suppress
 from typing import Any, NamedTuple
-
-from pydantic_core import from_json
 
 from relume.answers.tools import Tool, ToolCall, ToolUse
 from relume.server import limits
@@ -151,8 +148,7 @@ def _not_runnable(kind: str) -> ApiError:
 
 def _free_text(arguments: str) -> str:
     """A model may misname the one argument. Anything else goes to the tool as it was written, for it to refuse."""
-    with suppress(ValueError):  # the escape of half a character
-        match list(from_json(arguments).values()):
-            case [str(text)]:
-                return text
+    match list(json.loads(arguments).values()):
+        case [str(text)]:
+            return text
     return arguments

@@ -7,7 +7,7 @@ from itertools import count
 from relume.server.apis.responses.errors import failure_events, numbered
 from relume.server.apis.responses.output import Json, Output, new_id
 from relume.server.apis.responses.tools import Toolbox
-from relume.server.chat import PreparedChat
+from relume.server.chat import PreparedChat, read_output
 from relume.server.errors import ApiError
 from relume.server.generation import Outputs, ResponseWriter, Usage
 from relume.types.statuses import GenerationFinishReason as Reason
@@ -49,9 +49,7 @@ class Writer(ResponseWriter):
 
     def _read(self, outputs: Outputs) -> None:
         for output in outputs.values():
-            self._output.add(
-                self._reader.read(output.text, bool(output.finish_reason), output.finish_reason == Reason.STOP)
-            )
+            self._output.add(read_output(self._reader, output))
             self._cut_short = output.finish_reason == Reason.LENGTH
 
     def _finish(self, usage: Usage) -> Json:
