@@ -1,4 +1,4 @@
-"""Mixed requests, a tenth of them hostile, with a fifth of the clients dropping out: python benchmarks/soak.py MODEL
+"""Requests of every API, a tenth hostile, with a fifth of the clients dropping out: python benchmarks/soak.py MODEL
 
 Fails if a request hangs or gets a wrong answer, if memory goes on growing, or if a KV block or some of
 the queue's memory does not return.
@@ -33,16 +33,53 @@ EXTRAS = [
 CHAT_EXTRAS = [{"logprobs": True, "top_logprobs": 5}, {"tools": TOOLS}, {"tools": TOOLS, "tool_choice": "required"}]
 COMPLETION_EXTRAS = [{"echo": True, "logprobs": 2}, {"prompt": [[5, 6, 7], [8, 9]]}]
 MISTAKES = [{"temperature": -1}, {"stop": "\ud83d"}, {"logit_bias": {"999999999": 1}}]
+ERROR = b'"error":[{"]'
+ENDINGS = {  # the patterns of a whole answer and of a stream
+    **dict.fromkeys(("/v1/chat/completions", "/v1/completions"), (b'"usage":{', rb"data: \[DONE]")),
+    "/v1/responses": (b'"usage":{', rb"event: response\.(completed|incomplete)"),
+    "/v1/messages": (b'"usage":{', b"event: message_stop"),
+    **dict.fromkeys(("/api/chat", "/api/generate"), (b'"done":true', b'"done":true')),
+}
 HOSTILE_SHARE = 0.1
 READINGS = 10
 MOST_GROWTH = 0.05  # of resident memory, over the second half
 
 
-def make_request(rng: random.Random) -> tuple[str, dict[str, Any], int]:
-    """A path, a body and the status that it must get."""
+def in_other_api(rng: random.Random, system: str, text: str, tokens: int) -> tuple[str, dict[str, Any]]:
+    question = {"role": "user", "content": text}
+    options, place = {"num_predict": tokens, "seed": rng.randrange(99)}, {"type": "json_schema", "schema": SCHEMA}
+    function, tool = {"type": "function"} | TOOLS[0]["function"], {"name": "weather", "input_schema": SCHEMA}
+    forms = {  # for each path, a body and the extras that it may have
+        "/v1/responses": (
+            {"instructions": system, "input": [question], "max_output_tokens": tokens},
+            [{"tools": [function]}, {"tools": [function], "tool_choice": "required"}, {"text": {"format": place}}],
+        ),
+        "/v1/messages": (
+            {"system": system, "messages": [question], "max_tokens": tokens},
+            [{"tools": [tool]}, {"tools": [tool], "tool_choice": {"type": "any"}}, {"output_format": place}],
+        ),
+        "/api/chat": (
+            {"messages": [{"role": "system", "content": system}, question], "options": options},
+            [{"tools": TOOLS}, {"format": SCHEMA}, {"logprobs": True, "top_logprobs": 5}],
+        ),
+        "/api/generate": (
+            {"prompt": system + text, "options": options},
+            [{"raw": True}, {"context": [5, 6, 7]}, {"format": "json"}],
+        ),
+    }
+    body, extras = forms[path := rng.choice(list(forms))]
+    return path, body | rng.choice([{}, *extras])
+
+
+def make_request(rng: random.Random, endless: bool) -> tuple[str, dict[str, Any], int]:
+    """A path, a body and the status that it must get. Only OpenAI's chat and completions can ignore EOS."""
     shared = f"You are assistant number {rng.randrange(4)}. " * 4
     text = " ".join(rng.choices(WORDS, k=rng.choice([3, 3, 10, 10, 30, 150])))
-    body: dict[str, Any] = {"max_tokens": rng.randint(1, 48), "stream": rng.random() < 0.6, "seed": rng.randrange(99)}
+    tokens, stream = 10**6 if endless else rng.randint(1, 48), rng.random() < 0.6
+    if rng.random() < 0.5:
+        path, body = in_other_api(rng, shared, text, tokens)
+        return (path, body | {"stream": 1}, 400) if rng.random() < 0.05 else (path, body | {"stream": stream}, 200)
+    body = {"max_tokens": tokens, "ignore_eos": endless, "stream": stream, "seed": rng.randrange(99)}
     if rng.random() < 0.6:
         path, messages = (
             "/v1/chat/completions",
@@ -79,9 +116,9 @@ async def run_one(port: int, number: int, patience: float) -> str:
     rng = random.Random(number)
     if rng.random() < HOSTILE_SHARE:
         return await run_hostile(port, rng, patience)
-    path, body, status = make_request(rng)
     drops_out = rng.random() < 0.2
-    reader, writer = await send(port, path, body | ({"max_tokens": 10**6, "ignore_eos": True} if drops_out else {}))
+    path, body, status = make_request(rng, endless=drops_out)
+    reader, writer = await send(port, path, body)
     try:
         async with asyncio.timeout(patience):
             if drops_out:
@@ -92,8 +129,12 @@ async def run_one(port: int, number: int, patience: float) -> str:
         return "FAILED: hung"
     finally:
         writer.transport.abort()
-    ending = b'"error":{' if status == 400 else b"data: [DONE]" if body["stream"] else b'"usage":{'
-    if int(response[9:12] or 0) == status and ending in response and (status == 400 or b'"error":{' not in response):
+    ending = ERROR if status == 400 else ENDINGS[path][body["stream"]]
+    if (
+        int(response[9:12] or 0) == status
+        and re.search(ending, response)
+        and (status == 400 or not re.search(ERROR, response))
+    ):
         return "answered" if status == 200 else "refused, rightly"
     print(f"request {number}: {json.dumps(body)[:300]} got {response[-300:]!r}", file=sys.stderr)
     return "FAILED: wrong answer"
