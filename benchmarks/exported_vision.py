@@ -39,6 +39,7 @@ def drawing() -> Image.Image:
 
 
 def answer(exports: list[Path]) -> None:
+    import torch
     from optimum.intel import OVModelForVisualCausalLM
     from transformers import AutoProcessor
 
@@ -51,7 +52,11 @@ def answer(exports: list[Path]) -> None:
         inputs = processor(text=text, images=[drawing()], return_tensors="pt")
         model = OVModelForVisualCausalLM.from_pretrained(export, ov_config=IN_FLOAT32 | {"CACHE_DIR": ""})
         length = {"min_new_tokens": TOKENS, "max_new_tokens": TOKENS}
-        result = model.generate(**inputs, **length, do_sample=False, output_logits=True, return_dict_in_generate=True)
+        outputs = {"output_logits": True, "return_dict_in_generate": True}
+        # With transformers 4.55 or later, optimum-intel 2.4 gives SmolVLM's graph the rows and columns 0, 0, 1, 2...
+        # of a tile. The model was trained with 0, 1, 2, 3..., which transformers 5 gives too.
+        with mock.patch("torch.bucketize", lambda places, *_, **__: torch.arange(len(places))):
+            result = model.generate(**inputs, **length, **outputs, do_sample=False)
         logits = np.concatenate([row.numpy() for row in result.logits])
         np.savez(export / REFERENCE, tokens=result.sequences[0].numpy(), logits=logits)
 

@@ -24,9 +24,12 @@ _PLUMBING = {
     *("StringTensorUnpack", "StringTensorPack", "FuzeRagged", "UTF8Validate"),
 }
 _ALPHABET = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
-_SPACES = {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}
-_NORMALIZERS = {(" ", "▁"): _SPACES, (r"(?:^)([\s\S])", "▁$1"): {"type": "Prepend", "prepend": "▁"}}
-_DECODERS = {
+# By a pattern and what replaces it.
+_NORMALIZERS: dict[tuple[str, str], Step] = {
+    (" ", "▁"): {"type": "Replace", "pattern": {"String": " "}, "content": "▁"},
+    (r"(?:^)([\s\S])", "▁$1"): {"type": "Prepend", "prepend": "▁"},
+}
+_DECODERS: dict[tuple[str, str], Step] = {
     ("▁", " "): {"type": "Replace", "pattern": {"String": "▁"}, "content": " "},
     ("^ ", ""): {"type": "Strip", "content": " ", "start": 1, "stop": 0},
 }

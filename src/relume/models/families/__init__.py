@@ -37,7 +37,9 @@ EXPORTED = (
     *("gemma2", "gemma3_text", "gpt2", "gpt_oss", "granite", "granitemoehybrid", "lfm2", "llama", "ministral3"),
     *("mistral", "mixtral", "phi3", "qwen2", "qwen3", "qwen3_5_moe_text", "qwen3_5_text", "qwen3_moe", "smollm3"),
 )
-EXPORTED_WITH_TOWERS = ("gemma3", "idefics3", "llava", "qwen2_5_vl", "qwen2_vl", "qwen3_vl", "smolvlm")
+EXPORTED_WITH_TOWERS = (
+    *("gemma3", "idefics3", "llava", "qwen2_5_vl", "qwen2_vl", "qwen3_5", "qwen3_5_moe", "qwen3_vl", "smolvlm"),
+)
 
 
 def plan_model(checkpoint: Checkpoint) -> ModelPlan:
