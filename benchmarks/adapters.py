@@ -90,16 +90,8 @@ def main() -> None:
     arguments = parser.parse_args()
     threads, clock = (1, time.thread_time) if arguments.cpu_time else (arguments.threads, time.perf_counter)
     for path in arguments.models:
-        measure(
-            load_model(
-                path,
-                LoadOptions(
-                    threads=threads,
-                ),
-            ),
-            arguments.rounds,
-            clock,
-        )
+        with TemporaryDirectory() as cache:  # only with one are the kernels tuned
+            measure(load_model(path, LoadOptions(threads=threads, cache_dir=cache)), arguments.rounds, clock)
 
 
 if __name__ == "__main__":

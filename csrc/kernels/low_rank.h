@@ -15,40 +15,64 @@ constexpr int kLowRankTokens = least(kFloatTokens, 8);
 struct UpPart {
     const Half* weights;  // [panel of 16 outputs][rank][16]
     int64_t first_output, panels, first_rank, ranks;
-    double scale;
 };
 
 // What one adapter adds to one matrix. The ranks of all its parts go down together.
 struct LowRankUpdate {
-    const Half* down;  // [stretch][panel of 16 ranks][column][16]
+    const Half* down;     // [stretch][panel of 16 ranks][column][16]
+    const float* scales;  // for each rank
     int64_t rank_panels;
     const UpPart* parts;
     int64_t part_count;
 };
 
-// One panel times a few tokens' `count` inputs. Every tile size takes the same float steps.
-template <int Tokens>
-INLINE void multiply_halves(Floats (&sums)[Tokens], const Half* weights, int count, const float* const* inputs) {
-    constexpr int kAheadBytes = 2048;
-    const auto add_column = [&](int column) INLINE_LAMBDA {
-        const Floats operand = load_f16(weights + column * kWidth);
-        UNROLL
-        for (int t = 0; t < Tokens; ++t) sums[t] = fma(operand, inputs[t][column], sums[t]);
-    };
+// Panels that lie end to end, times a few tokens' `count` inputs. Every tile size takes the same float steps.
+template <int Tokens, bool AddsToOutputs>
+OUTLINE void multiply_halves(const Half* weights, size_t panels, size_t count, const float* const* inputs,
+                             float* const* outputs) {
+    constexpr int kAheadBytes = 2048, kOutputsAhead = 4 * sizeof(Floats);
+    // A thread's share is short, so it cannot afford to wait for its first lines one after another.
+    for (int ahead = 0; ahead < kAheadBytes; ahead += 64) prefetch(uintptr_t(weights) + ahead);
+    const float* from[Tokens];
     UNROLL
-    for (int t = 0; t < Tokens; ++t) sums[t] = 0.0f;
-    int column = 0;
-    ROLLED
-    for (; column + 2 <= count; column += 2) {  // a cache line
-        prefetch(uintptr_t(weights + column * kWidth) + kAheadBytes);
-        add_column(column);
-        add_column(column + 1);
+    for (int t = 0; t < Tokens; ++t) from[t] = inputs[t];
+    for (size_t at = 0; at < panels * kWidth; at += kWidth, weights += count * kWidth) {
+        Floats sums[Tokens];
+        const auto add_column = [&](size_t column) INLINE_LAMBDA {
+            const Floats operand = load_f16(weights + column * kWidth);
+            UNROLL
+            for (int t = 0; t < Tokens; ++t) {
+                sums[t] = fma(operand, from[t][column], sums[t]);
+                settle(sums[t]);
+            }
+        };
+        UNROLL
+        for (int t = 0; t < Tokens; ++t) {
+            sums[t] = AddsToOutputs ? load(outputs[t] + at) : 0.0f;
+            if constexpr (AddsToOutputs) prefetch(uintptr_t(outputs[t] + at) + kOutputsAhead);
+        }
+        size_t column = 0;
+        ROLLED
+        for (; column + 2 <= count; column += 2) {  // a cache line
+            prefetch(uintptr_t(weights + column * kWidth) + kAheadBytes);
+            add_column(column);
+            add_column(column + 1);
+        }
+        if (column < count) add_column(column);
+        UNROLL
+        for (int t = 0; t < Tokens; ++t) store(outputs[t] + at, sums[t]);
     }
-    if (column < count) add_column(column);
+}
+
+template <bool AddsToOutputs>
+void multiply_halves(int tokens, const Half* weights, int panels, int count, const float* const* inputs,
+                     float* const* outputs) {
+    with_constant<kLowRankTokens>(
+        tokens, [&]<int Tokens>() { multiply_halves<Tokens, AddsToOutputs>(weights, panels, count, inputs, outputs); });
 }
 
 struct AddLowRank {
-    Rows out, x;
+    Rows out, x;                          // the rows of `out` have room for whole panels
     Rows strengths;                       // a column for each slot; 0 where a row does not use its adapter
     const LowRankUpdate* const* updates;  // by slot, and read at each replay; null where there is none
 
@@ -81,21 +105,15 @@ struct AddLowRank {
         const int count = gather(tiles, filled);
         if (!count) return;
 
-        parallel(pool, count * stretches(), [&](int task, int) {
-            const Tile& tile = tiles[task / stretches()];
-            with_constant<kLowRankTokens>(tile.tokens,
-                                          [&]<int Tokens>() { go_down<Tokens>(tile, task % stretches(), sums); });
-        });
+        parallel(pool, count * stretches(),
+                 [&](int task, int) { go_down(tiles[task / stretches()], task % stretches(), sums); });
         char* const* totals = relume::thread_scratch(pool, sizeof(float) * kLowRankTokens * most_ranks);
         const int panels = divide_up(int(out.width), kWidth);
         const int share = most(8, divide_up(panels, divide_up(2 * relume::thread_count(pool), count)));
         const int shares = divide_up(panels, share);
         parallel(pool, count * shares, [&](int task, int thread) {
-            const Tile& tile = tiles[task / shares];
             const Range own{task % shares * share, (task % shares + 1) * share};
-            with_constant<kLowRankTokens>(tile.tokens, [&]<int Tokens>() {
-                go_up<Tokens>(tile, own, sums, reinterpret_cast<float*>(totals[thread]));
-            });
+            go_up(tiles[task / shares], own, sums, reinterpret_cast<float*>(totals[thread]));
         });
     }
 
@@ -132,56 +150,46 @@ struct AddLowRank {
         return count;
     }
 
-    template <int Tokens>
-    OUTLINE void go_down(const Tile& tile, int stretch, float* sums) const {
+    void go_down(const Tile& tile, int stretch, float* sums) const {
         const int first = stretch * kStretch, columns = least(kStretch, int(x.width) - first);
-        const float* inputs[Tokens];
-        for (int t = 0; t < Tokens; ++t) inputs[t] = x[tile.rows[t]] + first;
         sums += tile.first_sum;
-        for_slots(tile.slots, [&](int slot) INLINE_LAMBDA {
-            const int width = ranks(slot);
-            const Half* const weights = updates[slot]->down + size_t(first) * width;
-            for (int rank = 0; rank < width; rank += kWidth) {
-                Floats panel[Tokens];
-                multiply_halves(panel, weights + size_t(rank) * columns, columns, inputs);
-                UNROLL
-                for (int t = 0; t < Tokens; ++t) store(sums + size_t(stretch * Tokens + t) * width + rank, panel[t]);
+        for_slots(tile.slots, [&](int slot) {
+            const size_t width = ranks(slot);
+            const float* inputs[kLowRankTokens];
+            float* outputs[kLowRankTokens];
+            for (int t = 0; t < tile.tokens; ++t) {
+                inputs[t] = x[tile.rows[t]] + first;
+                outputs[t] = sums + (stretch * tile.tokens + t) * width;
             }
-            sums += size_t(stretches()) * Tokens * width;
+            const Half* const weights = updates[slot]->down + first * width;
+            multiply_halves<false>(tile.tokens, weights, int(width) / kWidth, columns, inputs, outputs);
+            sums += stretches() * tile.tokens * width;
         });
     }
 
     // Slots are added in their order, which the engine makes that of their adapters' digests.
-    template <int Tokens>
-    OUTLINE void go_up(const Tile& tile, Range own, const float* sums, float* totals) const {
-        float* outputs[Tokens];
-        for (int t = 0; t < Tokens; ++t) outputs[t] = out[tile.rows[t]];
+    void go_up(const Tile& tile, Range own, const float* sums, float* totals) const {
         sums += tile.first_sum;
-        for_slots(tile.slots, [&](int slot) INLINE_LAMBDA {
+        for_slots(tile.slots, [&](int slot) {
             const LowRankUpdate& update = *updates[slot];
             sums = join_stretches(tile, slot, sums, totals);
             for (const UpPart* part = update.parts; part < update.parts + update.part_count; ++part) {
                 const int first = int(part->first_output) / kWidth, count = int(part->ranks);
                 const Range panels = own.within({first, first + int(part->panels)});
-                const Floats scale = float(part->scale);
-                const float* inputs[Tokens];
-                for (int t = 0; t < Tokens; ++t) inputs[t] = totals + t * ranks(slot) + part->first_rank;
-                for (int index = panels.begin; index < panels.end; ++index) {
-                    const int available = int(out.width) - index * kWidth;
-                    Floats panel[Tokens];
-                    multiply_halves(panel, part->weights + size_t(index - first) * count * kWidth, count, inputs);
-                    UNROLL
-                    for (int t = 0; t < Tokens; ++t) {
-                        float* const place = outputs[t] + index * kWidth;
-                        prefetch(uintptr_t(place) + 4 * sizeof(Floats));
-                        store(place, fma(panel[t], scale, load(place, available)), available);
-                    }
+                if (panels.empty()) continue;
+                const float* inputs[kLowRankTokens];
+                float* outputs[kLowRankTokens];
+                for (int t = 0; t < tile.tokens; ++t) {
+                    inputs[t] = totals + t * ranks(slot) + part->first_rank;
+                    outputs[t] = out[tile.rows[t]] + panels.begin * kWidth;
                 }
+                const Half* const weights = part->weights + size_t(panels.begin - first) * count * kWidth;
+                multiply_halves<true>(tile.tokens, weights, panels.end - panels.begin, count, inputs, outputs);
             }
         });
     }
 
-    // Gives each token's ranks, times its strength. Returns where the next slot's sums start.
+    // Gives each token's ranks, times their scales and its strength. Returns where the next slot's sums start.
     const float* join_stretches(const Tile& tile, int slot, const float* sums, float* totals) const {
         const int width = ranks(slot);
         const size_t stride = size_t(tile.tokens) * width;
@@ -190,7 +198,8 @@ struct AddLowRank {
                 Floats total = 0.0f;
                 for (int stretch = 0; stretch < stretches(); ++stretch)
                     total = total + load(sums + stretch * stride + at);
-                store(totals + at, total * strengths[tile.rows[t]][slot]);
+                store(totals + at,
+                      total * load(updates[slot]->scales + at - t * width) * strengths[tile.rows[t]][slot]);
             }
         }
         return sums + stretches() * stride;

@@ -19,7 +19,7 @@ from relume.backends.cpu.packing import PANEL_ROWS, round_up
 
 _STRETCH = 256
 _CACHE_LINE = 64
-_UPDATE, _UP_PART = struct.Struct("4q"), struct.Struct("5qd")
+_UPDATE, _UP_PART = struct.Struct("5q"), struct.Struct("5q")
 
 
 class _Placed(NamedTuple):
@@ -37,28 +37,33 @@ class CpuAdapter:
 
     def _place(self, parts: Sequence[LowRank]) -> _Placed:
         downs, down_scales = zip(*(_as_halves(part.down) for part in parts), strict=True)
+        ups, up_scales = zip(*(_as_halves(part.up) for part in parts), strict=True)
+        scales = np.prod([[part.scale for part in parts], down_scales, up_scales], axis=0)
+        by_rank = scales.repeat([len(each) for each in downs]).astype(np.float32)
         down, columns = np.concatenate(downs), parts[0].down.shape[1]
-        header = self._take(_UPDATE.size + len(parts) * _UP_PART.size)
         stretches = [_panels(down[:, first : first + _STRETCH]) for first in range(0, columns, _STRETCH)]
-        start, rank_panels = self._put(np.concatenate(stretches)), -(-len(down) // PANEL_ROWS)
-        update = _UPDATE.pack(start, rank_panels, address_of(header) + _UPDATE.size, len(parts))
-        header[:] = np.frombuffer(b"".join([update, *self._up_parts(parts, down_scales)]), np.uint8)
+
+        header = self._take(_UPDATE.size + len(parts) * _UP_PART.size)
+        scales_at = self._put(np.pad(by_rank, (0, -len(down) % PANEL_ROWS)))
+        down_at, rank_panels = self._put(np.concatenate(stretches)), -(-len(down) // PANEL_ROWS)
+        update = _UPDATE.pack(down_at, scales_at, rank_panels, address_of(header) + _UPDATE.size, len(parts))
+        header[:] = np.frombuffer(b"".join([update, *self._up_parts(parts, ups)]), np.uint8)
         return _Placed(address_of(header), max(part.first_row + len(part.up) for part in parts), columns)
 
-    def _up_parts(self, parts: Sequence[LowRank], down_scales: Sequence[float]) -> Iterator[bytes]:
+    def _up_parts(self, parts: Sequence[LowRank], ups: Sequence[NDArray[np.float16]]) -> Iterator[bytes]:
         first_rank = 0
-        for part, down_scale in zip(parts, down_scales, strict=True):
-            (up, up_scale), before = _as_halves(part.up), part.first_row % PANEL_ROWS
-            up, rank = np.pad(up, [(before, 0), (0, 0)]), len(part.down)
-            place = part.first_row - before, -(-len(up) // PANEL_ROWS), first_rank, rank
-            yield _UP_PART.pack(self._put(_panels(up)), *place, part.scale * down_scale * up_scale)
+        for part, up in zip(parts, ups, strict=True):
+            before, rank = part.first_row % PANEL_ROWS, len(part.down)
+            padded = np.pad(up, [(before, 0), (0, 0)])
+            place = part.first_row - before, -(-len(padded) // PANEL_ROWS), first_rank, rank
+            yield _UP_PART.pack(self._put(_panels(padded)), *place)
             first_rank += rank
 
     def _take(self, size: int) -> NDArray[np.uint8]:
         start, self._used = self._used, self._used + round_up(size, _CACHE_LINE)
         return self._data[start : start + size]
 
-    def _put(self, values: NDArray[np.float16]) -> int:
+    def _put(self, values: NDArray[np.float16] | NDArray[np.float32]) -> int:
         place = self._take(values.nbytes)
         place[:] = values.view(np.uint8)
         return address_of(place)
@@ -105,6 +110,8 @@ def _panels(rows: NDArray[np.float16]) -> NDArray[np.float16]:
 
 
 def _most_bytes(parts: Sequence[LowRank]) -> int:
-    down: int = round_up(sum(len(part.down) for part in parts), PANEL_ROWS) * parts[0].down.shape[1]
+    down: int = round_up(sum(len(part.down) for part in parts), PANEL_ROWS) * (
+        parts[0].down.shape[1] + 2
+    )  # with scales
     up = sum((len(part.up) + 2 * PANEL_ROWS) * len(part.down) for part in parts)
     return 2 * (down + up) + 2 * _CACHE_LINE * (1 + len(parts))  # with the header, and each array aligned

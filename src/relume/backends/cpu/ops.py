@@ -40,6 +40,7 @@ class CpuOps(AttentionOps):
         slots, strengths = adapting
         assert isinstance(slots, CpuAdapterSlots)
         require(strengths.width == ADAPTER_SLOTS and self._same_rows(product, x, strengths), "an adapter")
+        require(product.first == 0 and product.stride % PANEL_ROWS == 0, "an adapter")
         self._recording.keep(slots)
         self._call("add_low_rank", product, x, strengths, slots.address(name, product.width, x.width))
         return product
