@@ -9,9 +9,11 @@ It needs the `benchmarks` dependency group.
 """
 
 import argparse
+import io
 import random
 import re
 import time
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 
@@ -19,6 +21,7 @@ import numpy as np
 import onnxruntime
 import sentence_transformers
 import torch
+import transformers
 from huggingface_hub import hf_hub_download
 from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError
 
@@ -27,12 +30,11 @@ import relume
 # Each with its share of the texts.
 MODELS = {
     "sentence-transformers/all-MiniLM-L6-v2": 1.0,
-    "cross-encoder/ms-marco-MiniLM-L6-v2": 0.3,
+    "cross-encoder/ms-marco-MiniLM-L6-v2": 0.2,
     "sentence-transformers/all-mpnet-base-v2": 0.1,
 }
 QUERY = "How is a model's cache kept on disk?"
-BATCH = 32  # sentence-transformers' default
-ONNX_BATCH = 8  # less padding, and its activations stay in the caches
+BATCH = 8  # the peers pad less than with the usual 32, and their activations stay in the caches
 
 Engine = Callable[[list[str]], np.ndarray]
 
@@ -64,12 +66,13 @@ def peers(model: str, reranks: bool, threads: int) -> dict[str, Engine]:
             return peer.predict([(QUERY, text) for text in texts], batch_size=BATCH, activation_fn=torch.nn.Sigmoid())
         return peer.encode(texts, batch_size=BATCH)
 
-    if not (path := find_onnx(model)):
-        print("  ONNX Runtime is left out: no ONNX file of this model could be downloaded")
-        return {"sentence-transformers": with_torch}
+    if not (graph := find_onnx(model)):
+        kind = transformers.AutoModelForSequenceClassification if reranks else transformers.AutoModel
+        example = peer.tokenizer(["a", "a longer one"], padding=True, return_tensors="pt")
+        graph = to_onnx(kind.from_pretrained(model, attn_implementation="eager"), dict(example))
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
-    session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+    session = onnxruntime.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
 
     def run_batch(texts: list[str]) -> np.ndarray:
         sides = ([QUERY] * len(texts), texts) if reranks else (texts,)
@@ -84,10 +87,28 @@ def peers(model: str, reranks: bool, threads: int) -> dict[str, Engine]:
 
     def with_onnx(texts: list[str]) -> np.ndarray:
         order = np.argsort([len(text) for text in texts])
-        batches = [[texts[index] for index in order[at : at + ONNX_BATCH]] for at in range(0, len(texts), ONNX_BATCH)]
+        batches = [[texts[index] for index in order[at : at + BATCH]] for at in range(0, len(texts), BATCH)]
         return np.concatenate([run_batch(batch) for batch in batches])[np.argsort(order)]
 
     return {"sentence-transformers": with_torch, "ONNX Runtime": with_onnx}
+
+
+def to_onnx(model: torch.nn.Module, example: dict[str, torch.Tensor]) -> bytes:
+    """For a model whose repository has no ONNX file."""
+
+    class FirstOutput(torch.nn.Module):
+        def __init__(self) -> None:
+            super().__init__()
+            self.model = model
+
+        def forward(self, *inputs: torch.Tensor) -> torch.Tensor:
+            return self.model(**dict(zip(example, inputs, strict=True)))[0]
+
+    axes, file = {name: {0: "texts", 1: "tokens"} for name in example}, io.BytesIO()
+    with warnings.catch_warnings(action="ignore"):
+        inputs = tuple(example.values())
+        torch.onnx.export(FirstOutput().eval(), inputs, file, input_names=[*example], dynamic_axes=axes, dynamo=False)
+    return file.getvalue()
 
 
 def find_onnx(model: str) -> str | None:

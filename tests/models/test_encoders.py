@@ -54,6 +54,7 @@ def test_vectors_are_those_of_transformers_whatever_their_neighbours(tmp_path, f
     ):
         pipeline = TextEmbeddingPipeline(path, pooling_type=pooling, normalize=False)
         vectors = pipeline.embed_documents(TEXTS)
+        # A mean evens out the rounding of single rows.
         np.testing.assert_allclose(
             vectors, [pool(each) for each in rows], rtol=0, atol=1e-2 if pooling is not None else 2e-3
         )

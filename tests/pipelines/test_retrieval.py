@@ -101,7 +101,9 @@ def test_a_long_text_is_refused_unless_the_caller_asks_for_a_cut(embedder):
     with pytest.raises(InputError, match="text 1: the input has 25 tokens, but the maximum is 24"):
         strict.embed_documents([fitting, fitting + "b"])
     with pytest.raises(InputError, match="has over 280 tokens"):
-        strict.embed_query("a " * 10**7)
+        strict.embed_query("a " * 10**4)
+    with pytest.raises(InputError, match="has 10000003 characters"):
+        strict.embed_query("a" * 10**7)  # one unknown word
     with pytest.raises(InputError, match="the maximum is 23"):
         TextEmbeddingPipeline(embedder, max_length=23, truncate=False).embed_query(fitting)
     for options in ({"truncate": True}, {"max_length": 24, "pad_to_max_length": True, "padding_side": "left"}):

@@ -17,7 +17,7 @@ _BETWEEN = "<Instruct>: {}\n<Query>: {}\n<Document>: {}"
 _AFTER = "<|im_end|>\n<|im_start|>assistant\n<think>\n\n</think>\n\n"
 _INSTRUCTION = "Given a web search query, retrieve relevant passages that answer the query"
 
-_USUAL_TOKEN = 8  # characters
+_USUAL_TOKEN, _LONGEST_TOKEN = 8, 128  # characters, on average over a text
 _MARGIN = 256  # tokens. Near a cut they differ from those of the whole text
 
 
@@ -52,7 +52,7 @@ class RetrievalPrompter:
         if (framing := len(before) + len(after)) >= limit:
             raise InputError(f"max_length is {limit}, but the reranker's template alone takes {framing}; raise it")
         body = _BETWEEN.format(_checked(instruction) or _INSTRUCTION, _checked(query), _checked(document))
-        body = self._enough(body, limit)
+        body = self._enough(body, limit, cut)
         body = body if self._allow_control_tokens else self._tokenizer.escape_control_tokens(body)
         tokens = self._tokenizer.encode_ids(body, False)
         _refuse_overflow(framing + len(tokens), limit, cut)
@@ -60,7 +60,7 @@ class RetrievalPrompter:
 
     def written_question(self, query: str, document: str, limit: int, cut: bool) -> Text:
         """As `question`, where the caller has written the template into the two texts."""
-        tokens = self._tokenizer.encode_ids(self._enough(_checked(query) + _checked(document), limit), False)
+        tokens = self._tokenizer.encode_ids(self._enough(_checked(query) + _checked(document), limit, cut), False)
         _refuse_overflow(len(tokens), limit, cut)
         if len(tokens) > limit and document.endswith(_AFTER):
             after = self._tokenizer.encode_ids(_AFTER, False)[-limit:]
@@ -68,20 +68,25 @@ class RetrievalPrompter:
         return Text(tokens[:limit])
 
     def _encode(self, texts: Sequence[str], limit: int, cut: bool) -> Text:
-        texts = [self._enough(text, limit) for text in texts]
+        texts = [self._enough(text, limit, cut) for text in texts]
         texts = [text.lower() for text in texts] if self._lower_case else texts
         tokens, types = self._tokenizer.encode_with_types(texts, limit if cut else None, self._allow_control_tokens)
         _refuse_overflow(len(tokens), limit, cut)
         return Text(tokens, types.index(1) if len(texts) > 1 and 1 in types else 0)
 
-    def _enough(self, text: str, limit: int) -> str:
+    def _enough(self, text: str, limit: int, cut: bool) -> str:
         """All of the text, or a beginning that is clearly too long by itself. Tokenising takes much memory."""
-        length = _USUAL_TOKEN * (limit + _MARGIN)
-        while 2 * length < len(text):
+        length, most = _USUAL_TOKEN * (limit + _MARGIN), _LONGEST_TOKEN * (limit + _MARGIN)
+        if len(text) > most and not cut:
+            raise ContextLengthError(
+                f"the input has {len(text)} characters, but the maximum is {limit} tokens and {most} characters; "
+                "shorten it, or set truncate to have it cut"
+            )
+        while 2 * length < min(len(text), most):
             if len(self._tokenizer.encode_ids(text[:length], False)) > limit + _MARGIN:
                 return text[:length]
             length *= 2
-        return text
+        return text[:most]
 
 
 def _checked(text: object) -> str:

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from relume.backends.caches import KVGroup
-from relume.backends.ops import Attention
+from relume.backends.ops import BIAS_MARGIN, Attention
 from tests.support.kernels import integers, replayed, store_and_attend
 
 
@@ -213,6 +213,30 @@ def test_full_attention_within_spans(backend, rng, span):
     inputs = [*qkv, first, last]
     graph = backend.capture(lambda ops, q, k, v, *spans: ops.full_attention(q, k, v, attention, *spans), inputs)
     np.testing.assert_allclose(graph.replay(inputs), reference(*qkv, attention, first, last), atol=2e-5)
+
+
+@pytest.mark.parametrize("window", [0, 30])
+def test_full_attention_with_a_window_and_a_bias_by_distance(backend, rng, window):
+    attention, (q, k, v) = Attention(24, 0.3, window), random_tokens(rng, 300, 2, 1, 24)
+    rows = np.arange(300, dtype=np.int32)
+    first, last = np.where(rows < 7, 0, 7).astype(np.int32), np.where(rows < 7, 6, 299).astype(np.int32)
+    table = np.pad(rng.normal(size=(2, 10)), ((0, 0), (BIAS_MARGIN - 1,) * 2), "edge").astype(np.float32)
+    bias, offsets = backend.vector(table), rows - rows[:, None]
+    found = replayed(
+        backend,
+        lambda ops, *inputs: ops.full_attention(*inputs[:3], attention, *inputs[3:], bias),
+        q,
+        k,
+        v,
+        first,
+        last,
+    )
+
+    keys, values = (each.astype(np.float16).astype(np.float64) for each in (k, v))
+    scores = q.reshape(300, 2, 24).swapaxes(0, 1) @ keys.T * 0.3 + table[:, (offsets + 20).clip(0, 39)]
+    weights = np.exp(scores) * ((rows >= first[:, None]) & (rows <= last[:, None]) & (-offsets < (window or 300)))
+    expected = weights @ values / weights.sum(2, keepdims=True)
+    np.testing.assert_allclose(found, expected.swapaxes(0, 1).reshape(300, 48), atol=2e-3)
 
 
 @pytest.mark.parametrize("threads", [1, 3])
