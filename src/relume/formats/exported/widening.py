@@ -64,7 +64,7 @@ def _pad(tensor: StoredTensor, axis: int, more: int) -> StoredTensor | None:
     if len(shape) != 2 or not isinstance(stored, IntegerRows):
         return None
     groups = stored.groups
-    if (groups.codes.bits, groups.size, groups.scales.dtype) != (8, stored.columns, np.float16):
+    if (groups.codes.bits, groups.size) != (8, stored.columns) or groups.scales.dtype != np.float16:
         return None
     stored_as = replace(groups, size=shape[1]).best_type(shape[1])
     return replace(tensor, type=stored_as, shape=shape, built=_Padded(stored_as, shape[0], shape[1], stored))

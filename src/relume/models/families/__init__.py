@@ -37,6 +37,7 @@ EXPORTED = (
     *("gemma2", "gemma3_text", "gpt2", "gpt_oss", "granite", "granitemoehybrid", "lfm2", "llama", "ministral3"),
     *("mistral", "mixtral", "phi3", "qwen2", "qwen3", "qwen3_5_moe_text", "qwen3_5_text", "qwen3_moe", "smollm3"),
 )
+# These have been compared with the models that they were exported from.
 EXPORTED_WITH_TOWERS = (
     *("gemma3", "idefics3", "llava", "qwen2_5_vl", "qwen2_vl", "qwen3_5", "qwen3_5_moe", "qwen3_vl", "smolvlm"),
 )
