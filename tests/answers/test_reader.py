@@ -59,6 +59,12 @@ def test_what_does_not_parse_is_text_to_the_letter(form, text):
     assert read(form, [text]) == read(form, [*text, ""]) == Parts(content=text)
 
 
+def test_words_on_either_side_of_a_call_stay_apart():
+    call = '<tool_call>{"name": "f", "arguments": {}}</tool_call>'
+    said = [read(HERMES, [text]).content for text in (f"So.{call}{call}\nDone", f"So.{call}\n", f"{call}\nDone")]
+    assert said == ["So.\nDone", "So.", "Done"]
+
+
 def test_without_tools_a_call_is_text():
     text = f"<tool_call>{G_JSON}</tool_call>"
     assert read(HERMES, [text], names=()) == Parts(content=text)

@@ -33,6 +33,7 @@ class Prose:
     def __init__(self) -> None:
         self._ready: list[str] = []
         self._blanks: list[str] = []
+        self._has_words = self._is_interrupted = False
 
     def add(self, text: str) -> None:
         if words := text.rstrip():
@@ -40,7 +41,15 @@ class Prose:
         self._blanks.append(text[len(words) :])
 
     def add_at_once(self, text: str) -> None:
+        if text:
+            self._ready += ["\n"] * self._is_interrupted
+            self._has_words, self._is_interrupted = True, False
         self._ready += [*self._blanks, text]
+        self.drop_blanks()
+
+    def interrupt(self) -> None:
+        """By a call. Any words after it begin a line, so that they are not glued to those before."""
+        self._is_interrupted = self._has_words
         self.drop_blanks()
 
     def drop_blanks(self) -> None:
@@ -140,5 +149,5 @@ class AnswerReader:
         except NoCallError:
             return False
         self._calls += calls
-        self._content.drop_blanks()
+        self._content.interrupt()
         return True
