@@ -28,7 +28,7 @@ ENTRIES = {
     5: "334addc85732c5d1",
     6: "e6193780c88c1b69",
 }
-TOKENIZERS = {1: "711d66bf848841ff", 2: "67212aead481f80d"}
+TOKENIZERS = {1: "711d66bf848841ff", 2: "67212aead481f80d", 4: "0a3d526f232c5cc6"}
 PACKINGS = {"cpu-1": "fa873dfbde31ea70", "cpu-2": "78d296831b24ce74"}
 CODEBOOK_PACKINGS = {"cpu-2": "849dc37313551571"}
 ZERO_POINT_PACKINGS = {"cpu-2": "9fc95d11c5e8134c"}
