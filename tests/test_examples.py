@@ -6,6 +6,7 @@ from pathlib import Path
 
 from PIL import Image
 
+from tests.support.retrieval_models import TinyEmbedder, TinyReranker
 from tests.support.tiny_vlms import picture, tiny_vlm
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
@@ -42,6 +43,15 @@ def test_tool_calls(tiny_llama):
 def test_reasoning(tiny_llama):
     output = run("reasoning.py", "-m", tiny_llama, "-n", "8", "--opened")
     assert re.fullmatch(r"\nThe thought had [1-9]\d* characters.\n", output)
+
+
+def test_retrieval(tmp_path):
+    embedder, reranker = TinyEmbedder(tmp_path / "embedder"), TinyReranker(tmp_path / "reranker")
+    passages = ["one", "a second", "the third", "four"]
+    (file := tmp_path / "passages.txt").write_text("\n\n".join(passages))
+    lines = run("retrieval.py", file, "which", "-m", embedder.path, "-r", reranker.path).splitlines()
+    best = sorted(passages, key=lambda passage: -reranker.score("which", passage))[:3]
+    assert [line.partition(" ")[2] for line in lines] == best
 
 
 def test_speculative_decoding(tiny_llama):

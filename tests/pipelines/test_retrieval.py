@@ -69,6 +69,51 @@ def test_a_module_that_relume_lacks_is_named(tmp_path):
         TextEmbeddingPipeline(folder_with(tmp_path, ("SpladePooling", {})))
 
 
+def test_a_models_own_class_is_not_taken_for_its_namesake(tmp_path):
+    listing = folder_with(tmp_path, MEAN) / "modules.json"
+    listing.write_text(listing.read_text().replace("sentence_transformers.models.Pooling", "custom.Pooling"))
+    with pytest.raises(ModelError, match=r"custom\.Pooling"):
+        TextEmbeddingPipeline(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        ({"config_args": {"num_hidden_layers": 1}}, r"config_args\.num_hidden_layers"),
+        ({"processor_kwargs": {"truncation_side": "left"}}, "truncation_side"),
+        ({"model_args": []}, "an object"),
+        ({"modality_config": {"text": {"method_output_name": "pooler_output"}}}, "pooler_output"),
+        ({"modality_config": {"message": {"method": "forward"}}}, "chat template"),
+    ],
+)
+def test_settings_that_would_change_a_vector_are_refused(tmp_path, settings, cause):
+    with pytest.raises(ModelError, match=cause):
+        TextEmbeddingPipeline(folder_with(tmp_path, MEAN, sentence_bert_config=settings))
+
+
+def test_a_reranker_with_a_template_of_its_own_is_refused(tmp_path):
+    settings = {"modality_config": {"text": {"method_output_name": "logits"}, "message": {"method": "forward"}}}
+    modules = [("LogitScore", {"true_token_id": 1})]
+    save_folder(tiny_encoder("qwen3", labels=2), tmp_path, modules, sentence_bert_config=settings)
+    (template := tmp_path / "chat_template.jinja").write_text("Is {{ messages[1].content }} relevant?")
+    with pytest.raises(ModelError, match="chat template"):
+        TextRerankPipeline(tmp_path)
+    template.write_text(
+        "Judge whether the Document meets the requirements based on the Query and the Instruct provided."
+    )
+    assert len(TextRerankPipeline(tmp_path).rerank("a", ["b"])) == 1
+
+
+def test_a_saved_width_and_a_tokenizers_limit_are_followed(tmp_path):
+    settings = {"model_args": {"trust_remote_code": True}, "tokenizer_args": {"model_max_length": 18}}
+    folder_with(tmp_path, MEAN, sentence_bert_config=settings, config_sentence_transformers={"truncate_dim": 8})
+    pipeline, mean = TextEmbeddingPipeline(tmp_path), rows().mean(0)
+    np.testing.assert_allclose(pipeline.embed_query(TEXT), mean[:8], **CLOSE)
+    np.testing.assert_allclose(TextEmbeddingPipeline(tmp_path, dimensions=9).embed_query(TEXT), mean[:9], **CLOSE)
+    with pytest.raises(InputError, match="the maximum is 18"):
+        pipeline.embed_query(TEXT + " a")
+
+
 def test_a_model_with_no_settings_gets_openvinos_and_a_warning(tmp_path, caplog):
     with caplog.at_level(logging.WARNING, "relume"):
         found = TextEmbeddingPipeline(folder_with(tmp_path)).embed_documents([TEXT, TEXT])

@@ -8,13 +8,17 @@ import ollama
 import openai
 import pytest
 
+from relume import Adapter, AdapterConfig, ConfigError
 from relume.engine.pooling_engine import PoolingEngine
 from relume.runtime.properties import Properties
 from relume.server.app import Service
 from relume.server.listing import find_places, several_models
+from relume.server.loading import load_for_own_task
+from tests.support.adapters import random_modules, save_peft
 from tests.support.ollama_client import client_of
 from tests.support.retrieval_models import MAX_LENGTH, WIDTH, TinyEmbedder, TinyReranker
 from tests.support.server import HELLO, running, serving, until
+from tests.support.tiny_models import tiny_model
 
 TEXTS = ["the sky is blue", "a", "grass is green in may"]
 LONG = "abc " * MAX_LENGTH
@@ -183,6 +187,12 @@ def test_a_large_request_lets_a_small_one_pass_and_ends_when_its_client_leaves(s
     steps.release(100)
     server.until_idle()
     assert server.metric("requests_total", outcome="cancelled") - cancelled > 150
+
+
+def test_an_embedder_takes_no_adapter(embedder, tmp_path):
+    adapters = AdapterConfig(Adapter(save_peft(tmp_path, random_modules(tiny_model()))))
+    with pytest.raises(ConfigError, match="adapters are for models that generate"):
+        load_for_own_task(embedder.path, Properties(adapters=adapters))
 
 
 def test_a_lone_embedder_whose_operator_cuts_long_texts(embedder):

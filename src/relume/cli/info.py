@@ -142,7 +142,8 @@ def _encoder_facts(source: "Source", task: "Task", backend: "Backend", options: 
         (limit := options.max_context or settings.max_length) <= config.context_length,
         f"--max-context is {limit}, but this model takes at most {config.context_length} tokens",
     )
-    values, vectors = _values_by_type(plan, placement), f"embeddings of {config.output_width:,} values"
+    values = _values_by_type(plan, placement)
+    vectors = f"embeddings of {settings.dimensions or config.output_width:,} values"
     facts = {
         "Architecture": f"{config.architecture}: {len(config.stack.layers)} layers, width {config.width}",
         "Task": "reranking" if task == "rerank" else vectors + ", normalised" * settings.normalize,

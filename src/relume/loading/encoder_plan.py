@@ -80,7 +80,7 @@ def plan_encoder(source: Source, checkpoint: Checkpoint, task: Task) -> EncoderP
         config = with_token_scores(config, weights, _no_and_yes(source, checkpoint))
     weights.matrices.pop("output", None)
     weights.finish()
-    text_settings = sentence_files.read_text_settings(source, modules, config.context_length)
+    text_settings = sentence_files.read_text_settings(source, modules, config, task)
     return EncoderPlan(config, text_settings, weights.matrices, weights.vectors)
 
 

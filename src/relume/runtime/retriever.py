@@ -81,6 +81,7 @@ class Retriever:
             if prompt and not self.settings.pools_prompt:
                 skipped = self._prompter.prompt_length(prompt, limit)
         normalize = self.settings.normalize if normalize is None else normalize
+        dimensions = dimensions or self.settings.dimensions
         wanted = Pooling((pooling,) if pooling else self._own_pooling(), skipped, normalize, dimensions)
         return Submission(tokens, _NO_TOKENS, pooling=wanted)
 
@@ -147,8 +148,9 @@ class Retriever:
         if self._warn_of_pooling:
             self._warn_of_pooling = False
             logger.warning(
-                "%s does not say how to pool its tokens, so its %s token is taken; if its card asks for the mean, "
-                "set pooling_type.",
+                "%s does not say how to pool its tokens, so its %s token is taken. If its card asks for the mean, copy "
+                "modules.json and 1_Pooling/ from the original model into its folder, or set pooling_type in a "
+                "pipeline or --pooling in `relume embed`.",
                 self.name,
                 "last" if self.asks_question else "first",
             )
