@@ -72,7 +72,8 @@ def test_a_refusal_leaves_an_earlier_output_as_it_was(embed, tmp_path, arguments
     assert [file.read_text() for file in tmp_path.iterdir()] == ["earlier"]
 
 
-def test_the_other_commands_know_what_a_model_is_for(relume_command, embedder, tiny_llama, tmp_path):
+def test_the_other_commands_know_what_a_model_is_for(relume_command, embedder, tiny_llama, tmp_path, monkeypatch):
+    monkeypatch.setattr("relume.loading.store.digests.TIME_STEP_NS", 0)  # the index skips files that are this new
     reranker, cache = TinyReranker(tmp_path / "reranker"), ["--cache-dir", tmp_path / "cache"]
     assert f"embeddings of {WIDTH} values, normalised\nPooling:      mean" in relume_command("info", embedder.path).out
     assert "Task:         reranking" in relume_command("info", reranker.path).out
