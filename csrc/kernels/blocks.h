@@ -256,6 +256,19 @@ struct NibblesWithZero : Quantised<32, 16, false, false> {
 using Q4_Z64 = NibblesWithZero<2>;
 using Q4_Z128 = NibblesWithZero<4>;
 
+// The same for a group of 16 columns. Counted from 32, its codes are multiplied just as Q6_K's are.
+struct Q4_Z16 : Quantised<16, 32, false, false> {
+    static constexpr bool kRare = true;
+    static constexpr int kGroups = 1;
+    Halves d;
+    uint8_t zero[kWidth];
+    Words low[2];  // the low nibbles are the first 8 columns
+    INLINE Ints codes(int, int line) const {
+        return byte_bits<4>(low[line % 2], line / 2 * 4) + (32 - widen(zero)) * 0x01010101;
+    }
+    INLINE Floats scale(int) const { return load_f16(d); }
+};
+
 // A byte less a zero point needs nine bits, so the codes are counted from 128 and a minimum makes up for it.
 struct Q8_Z64 : Quantised<32, kByteZero, kByteZero == 0, true, true> {
     static constexpr int kGroups = 2;

@@ -27,11 +27,13 @@ ENTRIES = {
     4: "b0df4f45a02c2886",
     5: "334addc85732c5d1",
     6: "e6193780c88c1b69",
+    7: "e6193780c88c1b69",
 }
 TOKENIZERS = {1: "711d66bf848841ff", 2: "67212aead481f80d", 4: "0a3d526f232c5cc6"}
 PACKINGS = {"cpu-1": "fa873dfbde31ea70", "cpu-2": "78d296831b24ce74"}
 CODEBOOK_PACKINGS = {"cpu-2": "849dc37313551571"}
 ZERO_POINT_PACKINGS = {"cpu-2": "9fc95d11c5e8134c"}
+SMALL_GROUP_PACKINGS = {"cpu-2": "92a84c8ef0608d29"}
 
 FAMILIES = [
     "llama",
@@ -98,7 +100,8 @@ def test_stored_tokenizers_change_only_with_their_version(tmp_path):
     [
         ([kind for kind in GGUF_TYPES if kind not in CODEBOOKS], PACKINGS),
         ([kind for kind in GGUF_TYPES if kind in CODEBOOKS], CODEBOOK_PACKINGS),
-        ([kind for kind in TensorType if kind not in GGUF_TYPES], ZERO_POINT_PACKINGS),
+        ([kind for kind in TensorType if kind not in (*GGUF_TYPES, TensorType.Q4_Z16)], ZERO_POINT_PACKINGS),
+        ([TensorType.Q4_Z16], SMALL_GROUP_PACKINGS),
     ],
 )
 def test_packing_changes_only_with_the_layouts_name(types, digests):

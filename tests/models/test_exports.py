@@ -96,7 +96,7 @@ def test_a_weight_that_the_family_has_no_use_for_is_refused(tmp_path):
 
 
 def test_groups_that_fit_no_type_become_floats_with_a_warning(tmp_path, caplog):
-    relume.LLMPipeline(export_llama(tiny_model(), Compression(4, 16)).save(tmp_path / "odd"), "CPU")
+    relume.LLMPipeline(export_llama(tiny_model(), Compression(4, 8)).save(tmp_path / "odd"), "CPU")
     assert "10 matrices of odd become F32" in caplog.text
 
 

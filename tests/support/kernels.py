@@ -29,6 +29,7 @@ FACTOR_OFFSETS = {
     "IQ4_NL": [0],
     "IQ4_XS": [0],
     "MXFP4": [],
+    "Q4_Z16": [0],
     "Q4_Z64": [0],
     "Q4_Z128": [0],
     "Q8_Z64": [0],
@@ -69,7 +70,7 @@ def values_with_zero_points(data, stored_as):
     blocks = data.reshape(len(data), -1, stored_as.block_bytes)
     codes = blocks[..., 3:]
     if stored_as is not TensorType.Q8_Z64:
-        runs = codes.reshape(*blocks.shape[:2], -1, 16)
+        runs = codes.reshape(*blocks.shape[:2], -1, min(16, codes.shape[-1]))
         codes = np.concatenate([runs & 15, runs >> 4], -1).reshape(*blocks.shape[:2], -1)
     return ((codes.astype(np.float32) - blocks[..., 2:3]) * blocks[..., :2].view(np.float16)).reshape(len(data), -1)
 

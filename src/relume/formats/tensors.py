@@ -42,10 +42,11 @@ class TensorType(Enum):
     IQ4_XS = (23, 256, 136)
     MXFP4 = (39, 32, 17)
     # Our own, for exported models. A block is an F16 scale, a byte for the code that means zero, and unsigned codes.
-    # Nibbles are in Q4_0's order in each 32 columns.
+    # Nibbles are in Q4_0's order in each 32 columns, but Q4_Z16's byte i holds columns i and i + 8.
     Q4_Z64 = (-1, 64, 35)
     Q4_Z128 = (-2, 128, 67)
     Q8_Z64 = (-3, 64, 67)
+    Q4_Z16 = (-4, 16, 11)
 
     def __init__(self, gguf_id: int, block_values: int, block_bytes: int) -> None:
         self.gguf_id = gguf_id

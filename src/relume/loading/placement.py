@@ -21,7 +21,7 @@ log = logging.getLogger("relume")
 
 # Raise this whenever the same files and options would give another entry: another layout here, another manifest,
 # or another plan for a family. Entries of other versions are then never used.
-CONVERTER_VERSION = 6
+CONVERTER_VERSION = 7
 
 ALIGNMENT = 64
 

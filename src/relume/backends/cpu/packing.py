@@ -40,6 +40,7 @@ _FIELDS = {
     TensorType.IQ4_NL: [(2, 1), (4, 4)],
     TensorType.IQ4_XS: [(2, 2), (4, 33)],
     TensorType.MXFP4: [(1, 1), (4, 4)],
+    TensorType.Q4_Z16: [(2, 1), (1, 1), (4, 2)],
     TensorType.Q4_Z64: [(2, 1), (1, 1), (4, 8)],
     TensorType.Q4_Z128: [(2, 1), (1, 1), (4, 16)],
     TensorType.Q8_Z64: [(2, 1), (1, 1), (4, 16)],

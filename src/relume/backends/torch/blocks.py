@@ -14,7 +14,7 @@ _FLOAT4_LEVELS = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)  # tw
 # The types whose codes take more bits here than in the file.
 WIDENED = frozenset(
     {TensorType.Q2_K, TensorType.Q3_K, TensorType.IQ4_NL, TensorType.IQ4_XS, TensorType.MXFP4, *codebooks.CODEBOOKS}
-    | {TensorType.Q4_Z64, TensorType.Q4_Z128}
+    | {TensorType.Q4_Z16, TensorType.Q4_Z64, TensorType.Q4_Z128}
 )
 
 
@@ -71,6 +71,8 @@ def take_apart(data: Tensor, stored_as: TensorType) -> Blocks:
             return Blocks(8, 128, _look_up(_NON_LINEAR_LEVELS, b[:, 8:], 128), half(0), None, scales.char() - 32)
         case TensorType.MXFP4:
             return Blocks(5, 16, _look_up(_FLOAT4_LEVELS, b[:, 1:], 16), torch.exp2(b[:, :1].float() - 128))
+        case TensorType.Q4_Z16:
+            return Blocks(5, 16, _fields(b[:, 3:], 4, 8) + (16 - b[:, 2:3]), half(0))
         case TensorType.Q4_Z64 | TensorType.Q4_Z128:
             return Blocks(5, 16, _fields(b[:, 3:], 4, 16) + (16 - b[:, 2:3]), half(0))
         case TensorType.Q8_Z64:

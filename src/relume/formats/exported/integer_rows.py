@@ -54,7 +54,8 @@ class Groups:
         span = math.gcd(self.size, columns) if self.scales.dtype == np.float16 else 1
         symmetric = self.zeros == 1 << self.codes.bits - 1
         if self.codes.bits == 4:
-            choices = [TensorType.Q4_Z128, TensorType.Q4_Z64, TensorType.Q4_0 if symmetric else TensorType.Q5_0]
+            for_32 = TensorType.Q4_0 if symmetric else TensorType.Q5_0
+            choices = [TensorType.Q4_Z128, TensorType.Q4_Z64, for_32, TensorType.Q4_Z16]
         else:
             choices = [TensorType.Q8_0 if symmetric else TensorType.Q8_Z64]
         return next((each for each in choices if span % each.block_values == 0), TensorType.F32)
@@ -94,6 +95,9 @@ class IntegerRows(SourceRows):
                 return [zeros, codes.packed(first, end)]
             case TensorType.Q4_0:
                 return [_halves_together(codes.packed(first, end))]
+            case TensorType.Q4_Z16:
+                halves = codes.unsigned(first, end).reshape(-1, 2, 8)
+                return [zeros, (halves[:, 0] | halves[:, 1] << 4).view(np.uint8)]
             case TensorType.Q5_0:
                 wide = codes.unsigned(first, end).reshape(-1, 32) + (16 - zeros[:, None])
                 nibbles = (wide[:, :16] & 15 | wide[:, 16:] << 4).view(np.uint8)
