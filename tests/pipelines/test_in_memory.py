@@ -68,6 +68,14 @@ def test_a_family_that_only_has_llamas_names_is_refused(step, other, named, toke
         LLMPipeline(*in_memory(graph), tokenizer)
 
 
+def test_a_matrix_under_another_name_is_refused(llama, tokenizer):
+    xml, weights = llama
+    with pytest.raises(ModelError, match=r"no matrix 'self_attn\.k_proj"):
+        LLMPipeline(
+            xml.replace("model.layers.0.self_attn.k_proj", "other.layers.0.self_attn.k_proj"), weights, tokenizer
+        )
+
+
 def test_it_answers_as_the_folder_does_and_writes_nothing(llama, tokenizer, tmp_path, caplog):
     config, (xml, weights) = relume.GenerationConfig(max_new_tokens=6), llama
     expected = LLMPipeline(tiny_model().save(tmp_path / "model")).generate("Hello", config)

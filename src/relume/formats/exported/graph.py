@@ -91,9 +91,11 @@ class _Reader:
         except (expat.ExpatError, LookupError, ValueError) as error:  # the last two also for a strange encoding
             raise self._xml.damaged(f"it is not a valid graph in XML ({error!s:.100})") from None
         places = {name: place for place, name in enumerate(self._nodes)}
-        for _, source, target in sorted(self._edges):
+        for port, source, target in sorted(self._edges):
             if not places.get(source, MAX_NODES) < places.get(target, -1):
                 raise self._xml.damaged(f"its edge from layer {quoted(source)} leads to no later layer")
+            if port != len(self._nodes[target].inputs):  # or its other inputs would be taken for this one
+                raise self._xml.damaged(f"its layer {quoted(target)} does not have one edge to each of its inputs")
             self._nodes[target].inputs.append(self._nodes[source])
             self._nodes[source].users.append(self._nodes[target])
         return list(self._nodes.values())
@@ -101,7 +103,11 @@ class _Reader:
     def _start(self, tag: str, attributes: dict[str, str]) -> None:
         self._depth = depth = self._depth + 1
         self._elements += 1
-        if depth == _DIMENSION:
+        if depth > MAX_DEPTH:
+            raise _over_limit(self._xml, f"{MAX_DEPTH} nested elements")
+        if depth == _NET:
+            self._check_root(tag, attributes.get("version"))
+        elif depth == _DIMENSION:
             if self._shape is not None and tag == "dim":
                 self._shape.append("")
                 self._parser.CharacterDataHandler = self._add_digits
@@ -117,10 +123,6 @@ class _Reader:
             self._node = self._add_node(attributes) if tag == "layer" else Node("", "")
         elif tag == "awq":  # among the notes on compression, which lie deeper than the others
             self.notes[tag] = attributes.get("value", "")
-        elif depth == _NET:
-            self._check_root(tag, attributes.get("version"))
-        elif depth > MAX_DEPTH:
-            raise _over_limit(self._xml, f"{MAX_DEPTH} nested elements")
         if self._elements > MAX_ELEMENTS:
             raise _over_limit(self._xml, f"{MAX_ELEMENTS:,} elements")
 

@@ -27,19 +27,20 @@ def read_config(graph: Graph) -> dict[str, Any]:
     """All but the length of the context, which a graph does not have."""
     checkpoint, flow = read_export(graph, {}), Dataflow(graph)
     shapes = {name.removeprefix(_FIRST): tensor.shape for name, tensor in checkpoint.tensors.items()}
-    matrices = "model.embed_tokens.weight", "self_attn.o_proj.weight", "mlp.down_proj.weight"
+    fused, normed = "self_attn.qkv_proj.weight" in shapes, "self_attn.q_norm.weight" in shapes
+    with_keys = "self_attn.qkv_proj.weight" if fused else "self_attn.k_proj.weight"
+    matrices = "model.embed_tokens.weight", "self_attn.o_proj.weight", "mlp.down_proj.weight", with_keys
     if lacking := [name for name in matrices if len(shapes.get(name, ())) != 2]:
         raise flow.refusal(f"no matrix {lacking[0]!r}")
-    (vocabulary, width), (_, queries), (_, inner) = (shapes[name] for name in matrices)
+    (vocabulary, width), (_, queries), (_, inner), (outputs, _) = (shapes[name] for name in matrices)
     count = sum(name.endswith("self_attn.o_proj.weight") for name in shapes)
-    fused, normed = "self_attn.qkv_proj.weight" in shapes, "self_attn.q_norm.weight" in shapes
     layers = _read_layers(flow, count, fused, normed)
     head_size, rope, _, starts = layers[0]
     windows = {layer.window for layer in layers} - {0}
     alike = all(layer._replace(window=layers[0].window) == layers[0] for layer in layers)
     if not alike or len(flow.epsilons) > 1 or len(windows) > 1:
         raise flow.refusal("layers that differ in their norms, heads, ropes or windows")
-    keys = (shapes["self_attn.qkv_proj.weight"][0] - queries) // 2 if fused else shapes["self_attn.k_proj.weight"][0]
+    keys = (outputs - queries) // 2 if fused else outputs
     if fused and starts != [0, queries, queries + keys]:
         raise flow.refusal("queries, keys and values in an unknown order")
     rope = dict(rope)

@@ -11,6 +11,7 @@ from relume.formats.exported.graph import Node
 _BASE = 10000.0  # any would do, since each frequency is stated as a factor on this one's
 _LONGEST_FORMULA = 4
 _MOST_MASK_NODES = 1000
+_MOST_MASK_NUMBERS = 64  # in one constant, which is a shape or a bound
 _COMPARISONS = ("Greater", "GreaterEqual", "Less", "LessEqual")
 _AXES, _NO_END = 4, 2**31 - 1  # a mask's other whole numbers are an axis or a size of one, or an open end
 
@@ -85,7 +86,10 @@ def read_window(flow: Dataflow, mask: Node) -> int:
     for node in nodes:
         for source in node.inputs:
             values = flow.values(source) if source.type == "Const" else None
-            if values is None or values.dtype.kind != "i" or not any(_AXES < abs(n) < _NO_END for n in values.tolist()):
+            if values is None or values.dtype.kind != "i":
+                continue
+            flow.check(values.size <= _MOST_MASK_NUMBERS, source)
+            if not any(_AXES < abs(n) < _NO_END for n in values.tolist()):
                 continue
             # Keys are seen if key > query - window, or hidden if key <= query - window.
             size = {"Add": -1, "Subtract": 1}.get(node.type, 0) * flow.scalar(source)
