@@ -89,6 +89,8 @@ def families(folder: Path, model_types: list[str]) -> None:
         plain, compressed = (folder / f"tiny-{model_type}-{kind}" for kind in ("bf16", "int4-awq"))
         # The exporter leaves out Gemma 2's cap on attention's scores, which Relume keeps.
         changes = {"attn_logit_softcapping": None} if model_type == "gemma2" else {}
+        if model_type.startswith("gemma4"):  # alone, its decoder is traced only with a window of the example's length
+            changes = {"sliding_window": 16}
         with tempfile.TemporaryDirectory() as scratch:
             source = tiny_model(model_type, dtype="bfloat16", **changes).save(Path(scratch))
             tensors = load_file(source / "model.safetensors")

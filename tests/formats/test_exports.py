@@ -80,9 +80,10 @@ def test_gpt2s_weights_are_transposed_without_loss(bits, groups):
     np.testing.assert_array_equal(values_of(rows.read(5, 36), rows.type), expected[5:36])
 
 
-def test_a_recurrent_layers_own_vectors_are_told_apart():
+@pytest.mark.parametrize("mixer", ["mamba", "mixer"])
+def test_a_recurrent_layers_own_vectors_are_told_apart(mixer):
     graph, values = Graph(), np.arange(1, 7, dtype=np.float32)
-    x, at = graph.node("Parameter", "x"), "__module.layers.0.mamba/aten::"
+    x, at = graph.node("Parameter", "x"), f"__module.layers.0.{mixer}/aten::"
     steps = graph.node(
         "SoftPlus", at + "softplus/SoftPlus", graph.node("Add", at + "add/Add", x, graph.constant(values))
     )
@@ -93,9 +94,32 @@ def test_a_recurrent_layers_own_vectors_are_told_apart():
     graph.node("Add", at + "conv/Add", taps, graph.constant(4 * values))
     tensors = read(graph.xml(), graph.constants)
     factors = {"dt_bias": 1, "A_log": 0.5, "D": 3, "conv1d.weight": 1, "conv1d.bias": 4}
-    assert tensors.keys() == {"layers.0.mamba." + name for name in factors}
+    assert tensors.keys() == {f"layers.0.{mixer}.{name}" for name in factors}
     for name, factor in factors.items():
-        np.testing.assert_allclose(tensors["layers.0.mamba." + name].data.view(np.float32), factor * values, 1e-6)
+        np.testing.assert_allclose(tensors[f"layers.0.{mixer}.{name}"].data.view(np.float32), factor * values, 1e-6)
+
+
+def test_nemotrons_experts_have_no_gate_and_its_logits_are_cast():
+    graph, at = Graph(), "__module.layers.0.mixer."
+    x, stack = graph.node("Parameter", "x"), np.ones((2, 4, 4))
+    graph.node("Add", at + "gate/aten::add/Add", graph.node("Sigmoid", None, x), graph.constant([1, 2]))
+    up = graph.node("GroupedMatMul", at + "experts/aten::_grouped_mm/MatMul", x, graph.constant(stack))
+    squared = graph.node("Power", None, graph.node("ReLU", None, up), graph.constant(2))
+    x = graph.node("GroupedMatMul", at + "experts/aten::_grouped_mm/MatMul_1", squared, graph.constant(2 * stack))
+    graph.node("MatMul", "aten::to/Convert", x, graph.constant(3 * stack[0]), transpose_b=True)
+    assert {name: each.data.view(np.float32)[0] for name, each in read(graph.xml(), graph.constants).items()} == {
+        "layers.0.mixer.gate.e_score_correction_bias": 1,
+        "layers.0.mixer.experts.up_proj": 1,
+        "layers.0.mixer.experts.down_proj": 2,
+        "lm_head.weight": 3,
+    }
+
+
+@pytest.mark.parametrize("change", [lambda xml: b"\xef\xbb\xbf" + xml, lambda xml: xml.replace(b"><", b">\r\n<")])
+def test_an_editors_byte_order_mark_and_line_ends_change_nothing(change):
+    graph, values = one_layer()
+    rows = rows_of(read(change(graph.xml()), graph.constants)["layer.weight"])
+    np.testing.assert_array_equal(values_of(rows.read(), rows.type), values)
 
 
 def test_older_exports_have_one_zero_point_for_symmetric_weights():
@@ -157,6 +181,8 @@ def test_a_node_that_is_not_understood_is_refused_by_name(change):
         (b'version="11"', b'version="12"', "version '12'"),
         (b'from-layer="0"', b'from-layer="99"', "no later layer"),
         (b'from-layer="1"', b'from-layer="9"', "no later layer"),
+        (b'to-port="1"', b'to-port="0"', "one edge to each of its inputs"),
+        (b"<layers>", b"<layers>" + b"<awq>" * 40, "32 nested"),
         (b'<layer id="1"', b'<layer id="0"', "two layers"),
         (b' type="Parameter"', b"", "lacks 'type'"),
         (b"</net>", b"", "not a valid graph"),

@@ -54,8 +54,8 @@ def _supported() -> Iterator[tuple[str, Iterable[str]]]:
     yield "  with pictures", sorted(towers.HF_FAMILIES)
     yield "GGUF (architecture)", sorted(families.GGUF_FAMILIES)
     yield "  mmproj (projector)", sorted(towers.GGUF_FAMILIES)
-    yield "OpenVINO exports", families.EXPORTED
-    yield "  with pictures", families.EXPORTED_WITH_TOWERS
+    yield "OpenVINO exports", sorted(families.EXPORTED)
+    yield "  with pictures", sorted(families.EXPORTED_WITH_TOWERS)
     yield "Embedders and rerankers", sorted(encoders.HF_ENCODERS)
     yield "  in GGUF", sorted(encoders.GGUF_ENCODERS)
     yield "  exported", encoders.EXPORTED_ENCODERS

@@ -11,7 +11,7 @@ from relume.formats.checkpoint import Kind
 from relume.formats.files import ModelFile, quoted
 from relume.sources import gguf_names
 from relume.sources.gguf_names import first_shards, listed, shard_names
-from relume.sources.source import Files, exported_parts, read_json
+from relume.sources.source import EXPORTED_PARTS, Files, exported_parts, read_json
 from relume.types.errors import ModelError
 
 log = logging.getLogger("relume")
@@ -158,19 +158,20 @@ def _find_gguf(folder: Folder, weights: bool) -> Names | None:
 def _find_export(folder: Folder, weights: bool) -> Names | None:
     if EXPORTED_GRAPHS.isdisjoint(folder.names) or "config.json" not in folder.names:
         return None
-    graphs = _graphs(folder) if weights else []
-    constants = [name.removesuffix(".xml") + ".bin" for name in graphs]
-    if missing := [name for name in graphs + constants if name not in folder.names]:
+    graphs = _graphs(folder) if weights else {}
+    names = {f"graph.{index}": name for index, name in graphs.items()}
+    names |= {f"weights.{index}": name.removesuffix(".xml") + ".bin" for index, name in graphs.items()}
+    if missing := [name for name in names.values() if name not in folder.names]:
         raise ModelError(f"{folder.label} lacks {listed(missing)}; download what is missing into the same folder")
-    roles = {f"graph.{index}": name for index, name in enumerate(graphs)}
-    return settings_in(folder) | roles | _weights(folder, constants)
+    return settings_in(folder) | names
 
 
-def _graphs(folder: Folder) -> list[str]:
+def _graphs(folder: Folder) -> dict[int, str]:
+    """By the number in their roles."""
     if _TEXT_GRAPH in folder.names:
-        return [_TEXT_GRAPH]
+        return {0: _TEXT_GRAPH}
     config = read_json(ModelFile.map(folder.fetch("config.json")))
-    return [f"openvino_{part}_model.xml" for part in exported_parts(config)]
+    return {EXPORTED_PARTS.index(part): f"openvino_{part}_model.xml" for part in exported_parts(config)}
 
 
 # Of the formats that a folder holds, the first is taken.

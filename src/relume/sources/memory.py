@@ -17,7 +17,6 @@ if TYPE_CHECKING:
     from relume.formats.exported.graph import Graph
 
 _MODEL = "the model in memory"
-_DECODER_PARTS = 2  # the first of `EXPORTED_PARTS`
 
 
 def is_in_memory(first: object, second: object) -> bool:
@@ -53,7 +52,7 @@ def vision_model(models: Mapping[str, Any], config_folder: object) -> tuple[Sour
         if not isinstance(pair := models.get(part), tuple | list) or len(pair) != 2:
             raise ModelError(f"the map of models needs {part!r}: the XML and weights of openvino_{part}_model")
         index = EXPORTED_PARTS.index(part)
-        files = (decoder if index < _DECODER_PARTS else tower).files
+        files = (tower if part.startswith("vision") else decoder).files
         files[f"graph.{index}"], files[f"weights.{index}"] = _contents(f"the model {part!r}", *pair)
     return decoder, tower
 

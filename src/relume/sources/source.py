@@ -21,6 +21,7 @@ Files = dict[str, Path | bytes]
 EXPORTED_PARTS = (
     *("language", "text_embeddings"),
     *("vision_embeddings", "vision_embeddings_merger", "vision_embeddings_pos"),
+    "text_embeddings_per_layer",
 )
 
 
@@ -94,7 +95,11 @@ def _read_safetensors(source: Source, shards: list[ModelFile]) -> Checkpoint:
 
 def exported_parts(config: dict[str, Any]) -> tuple[str, ...]:
     """The graphs that the vision-language model with this config.json is exported as."""
-    kind = str(config.get("model_type"))
+    kind, text = str(config.get("model_type")), config.get("text_config")
+    if kind == "mistral3":  # Relume does not run its tower
+        return EXPORTED_PARTS[:2]
+    if kind == "gemma4" and not (isinstance(text, dict) and text.get("hidden_size_per_layer_input") == 0):
+        return (*EXPORTED_PARTS[:3], "text_embeddings_per_layer")
     return EXPORTED_PARTS[: 4 if kind.startswith("qwen2") else 5 if kind.startswith("qwen3") else 3]
 
 

@@ -89,8 +89,8 @@ def test_what_cannot_be_read_is_refused_by_name(tmp_path):
     merger.unlink()
     with pytest.raises(ModelError, match=r"lacks .*merger_model\.xml"):
         relume.VLMPipeline(tmp_path)
-    config.write_text(json.dumps(json.loads(config.read_text()) | {"model_type": "gemma4"}))
-    with pytest.raises(ModelError, match="exports of the 'gemma4' architecture"):
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"model_type": "lfm2_vl"}))
+    with pytest.raises(ModelError, match="exports of the 'lfm2_vl' architecture"):
         relume.VLMPipeline(tmp_path)
 
 

@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from relume.formats.checkpoint import Checkpoint
+from relume.formats.exported import gemma4
 from relume.formats.exported.graph import Graph
 from relume.formats.exported.modules import is_same, read_tensors
 from relume.formats.quantized import without_quantization
@@ -13,7 +14,7 @@ _OUTPUT = "lm_head.weight"
 
 
 def read_export(graph: Graph, config: dict[str, Any]) -> Checkpoint:
-    tensors = _unwrapped(read_tensors(graph))
+    tensors = _unwrapped(gemma4.read_decoder(graph) if gemma4.is_gemma4(config) else read_tensors(graph))
     output = tensors.get(_OUTPUT)
     if output and any(is_same(output, each) for each in tensors.values() if each is not output):
         del tensors[_OUTPUT]

@@ -23,6 +23,7 @@ from relume.types.errors import ModelError
 _SCOPE = re.compile(r"(?:__module\.([\w.]+)/)?\w+::(\w+)/")
 _INDEX_TYPES = ("i64", "i32", "u64", "u32", "boolean")  # of shapes, positions and masks
 _ROUNDING_ACTIVATIONS = ("FakeQuantize", "FakeConvert")
+_CAST_LOGITS = "aten::to/Convert"  # where a model casts its logits, the last product takes the cast's name
 _MOST_REUSE = 4  # equal constants share their bytes, by which a small file could ask for any amount of memory
 
 
@@ -81,6 +82,8 @@ def read_common_use(graph: Graph, use: Use) -> list[StoredTensor]:
     match node.type, use.port:
         case "MatMul" | "GroupedMatMul", 1 if _is_by_rows(node) and (name := name_stack(node, module)):
             return [read_weight(graph, use.weight, name)]
+        case "MatMul", 1 if node.name == _CAST_LOGITS and node.flag("transpose_b"):
+            return [read_weight(graph, use.weight, "lm_head.weight")]
         case "MatMul", 1 if module is not None and node.flag("transpose_b"):
             return [read_weight(graph, use.weight, module + "weight")]
         case "MatMul", 1 if module is not None and "::conv1d/" in node.name:  # GPT-2's, which are (inputs, outputs)

@@ -9,9 +9,9 @@ import re
 from relume.formats.exported.graph import Node
 
 _LAYER = re.compile(r"__module\.([\w.]*layers\.\d+\.)")
-_MAMBA = re.compile(r"__module\.([\w.]*\.mamba)/")
+_MAMBA = re.compile(r"__module\.([\w.]*\.(?:mamba|mixer))/")
 _FARTHEST_NAME = 8  # nodes before a nameless product
-_RECURRENT = (".linear_attn.", ".mamba.")
+_RECURRENT = (".linear_attn.", ".mamba.", ".mixer.")
 
 LOG_RATES = "A_log"  # the graph has -exp of it
 
@@ -22,16 +22,20 @@ def name_stack(product: Node, module: str | None) -> str | None:
     if not module or not module.endswith((".experts.", ".mlp.")):
         return None
     module = module.removesuffix("experts.") + "experts."
-    if product.inputs[0].type == "Multiply":
+    if product.inputs[0].type in ("Multiply", "Power"):  # the latter is a squared ReLU
         return module + "down_proj"
+    if module.endswith(".mixer.experts."):  # Nemotron-H's have no gate
+        return module + "up_proj"
     users = {user.type for user in product.users} - {"ShapeOf"}
-    return module + ("gate_proj" if users == {"Swish"} else "up_proj" if users == {"Multiply"} else "gate_up_proj")
+    if users in ({"Swish"}, {"Gelu"}):
+        return module + "gate_proj"
+    return module + ("up_proj" if users == {"Multiply"} else "gate_up_proj")
 
 
 def name_vector(node: Node, module: str | None) -> str | None:
     """Of a node that takes a vector, or a convolution's taps."""
     before = {each.type: each for each in node.inputs}
-    steps = before.get("SoftPlus") or before.get("Clamp")  # of a recurrent layer
+    steps = before.get("SoftPlus") or before.get("Clamp") or before.get("Select")  # of a recurrent layer
     if module is None:
         mamba = _MAMBA.match(steps.name) if steps and node.type == "Multiply" else None
         return mamba and f"{mamba[1]}.{LOG_RATES}"
@@ -41,6 +45,10 @@ def name_vector(node: Node, module: str | None) -> str | None:
             return module + "sinks"
         case "Add" if module.endswith(".experts.") and "MatMul" in before:
             return f"{name_stack(before['MatMul'], module)}_bias"
+        case "Add" if module.endswith(".mixer.gate.") and "Sigmoid" in before:
+            return module + "e_score_correction_bias"
+        case "Add" if module.endswith(".feed_forward.") and "Sigmoid" in before:
+            return module + "expert_bias"
         case "GroupConvolution" if convolution:
             return module + convolution + "weight"
         case "Add" if convolution and "GroupConvolution" in before:

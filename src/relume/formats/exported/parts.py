@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from relume.formats.checkpoint import Checkpoint
+from relume.formats.exported import gemma4
 from relume.formats.exported.constants import read_weight
 from relume.formats.exported.graph import Graph, Node
 from relume.formats.exported.modules import Use, module_of, read_common_use, read_tensors, read_vector
@@ -21,6 +22,7 @@ _WRAPPERS = re.compile(r"((model|language_model|text_model)\.)*")
 _ROOTS = {
     "language": "model.",
     "text_embeddings": "model.embed_tokens.",
+    "text_embeddings_per_layer": "model.",
     "vision_embeddings": "visual.",
     "vision_embeddings_merger": "visual.",
     "vision_embeddings_pos": "visual.pos_embed.",
@@ -34,14 +36,22 @@ def read_parts(graphs: Mapping[str, Graph], config: dict[str, Any]) -> Checkpoin
         roots["vision_embeddings"] += "patch_embed."
     tensors: dict[str, StoredTensor] = {}
     for part, graph in graphs.items():
-        for own_name, tensor in read_tensors(graph, _read_tower_use if part == "vision_embeddings" else None).items():
+        for own_name, tensor in _read_part(part, graph, config).items():
             name = _WRAPPERS.sub("", own_name, count=1)
+            name = name.removeprefix("embed_tokens.") if part == "text_embeddings" else name
             name = name if name.startswith("lm_head.") else roots[part] + name
             if name in tensors:
                 raise graph.xml.damaged(f"it has a second {quoted(name)}")
             tensors[name] = replace(tensor, name=name)
     rescaled = any(graph.has_awq for graph in graphs.values())
     return Checkpoint("openvino", config, widen_feed_forwards(tensors), rescaled=rescaled)
+
+
+def _read_part(part: str, graph: Graph, config: dict[str, Any]) -> dict[str, StoredTensor]:
+    is_tower = part == "vision_embeddings"
+    if gemma4.is_gemma4(config):
+        return gemma4.read_tower(graph, config) if is_tower else gemma4.read_decoder(graph)
+    return read_tensors(graph, _read_tower_use if is_tower else None)
 
 
 def _read_tower_use(graph: Graph, use: Use) -> list[StoredTensor]:

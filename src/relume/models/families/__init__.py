@@ -11,7 +11,7 @@ from relume.formats.checkpoint import Checkpoint, Kind
 from relume.models.decoder import DecoderConfig
 from relume.models.drafting import OnlyAHeadError
 from relume.models.metadata import Metadata
-from relume.models.multimodal import decoder_part, wraps_decoder
+from relume.models.multimodal import DECODERS, decoder_part, wraps_decoder
 from relume.models.plan import HeadFamily, HeadPlan, ModelPlan
 from relume.models.weights import Weights
 from relume.types.errors import ModelError
@@ -36,10 +36,12 @@ HEAD_FAMILIES: dict[str, HeadFamily] = _gather("HEADS")  # by either
 EXPORTED = (
     *("gemma2", "gemma3_text", "gpt2", "gpt_oss", "granite", "granitemoehybrid", "lfm2", "llama", "ministral3"),
     *("mistral", "mixtral", "phi3", "qwen2", "qwen3", "qwen3_5_moe_text", "qwen3_5_text", "qwen3_moe", "smollm3"),
+    *("gemma4_text", "gemma4_unified_text", "lfm2_moe", "nemotron_h"),
 )
 # These have been compared with the models that they were exported from.
 EXPORTED_WITH_TOWERS = (
     *("gemma3", "idefics3", "llava", "qwen2_5_vl", "qwen2_vl", "qwen3_5", "qwen3_5_moe", "qwen3_vl", "smolvlm"),
+    *("gemma4", "gemma4_unified"),
 )
 
 
@@ -124,8 +126,8 @@ def check_export(config: dict[str, Any]) -> None:
     """As `check_architecture`, for an exported model."""
     check_architecture(config)
     kind = config["model_type"]
-    if kind in ("idefics3", "llava", "smolvlm"):  # these may have any text model behind the tower
-        kind = Metadata(config).section("text_config").get("model_type", "llama")
+    if kind in ("idefics3", "llava", "mistral3", "smolvlm"):  # these may have any text model behind the tower
+        kind = Metadata(config).section("text_config").get("model_type", DECODERS[kind]["model_type"])
     if kind not in (*EXPORTED, *EXPORTED_WITH_TOWERS):
         raise ModelError(
             f"Relume does not read OpenVINO exports of the {kind!r:.60} architecture; "

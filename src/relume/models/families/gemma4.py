@@ -44,7 +44,7 @@ NAMES = gemma2.HF_NAMES | {
     "ffn_gate_inp.scale": "router.scale",
     "ffn_down_exps.scale": "router.per_expert_scale",
     "ffn_gate_up_exps.weight": "experts.gate_up_proj",
-    "ffn_down_exps.weight": "experts.down_proj",
+    **{f"ffn_{role}_exps.weight": f"experts.{role}_proj" for role in ("gate", "up", "down")},
     **{f"ffn_{role}.{{}}": f"experts.{{}}.{role}_proj" for role in ("gate", "up", "down")},
 }
 

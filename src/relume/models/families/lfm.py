@@ -48,7 +48,7 @@ _NAMES = {
     "ffn_up.{}": "feed_forward.experts.{}.w3",
     "ffn_down.{}": "feed_forward.experts.{}.w2",
     "ffn_gate_up_exps.weight": "feed_forward.experts.gate_up_proj",
-    "ffn_down_exps.weight": "feed_forward.experts.down_proj",
+    **{f"ffn_{role}_exps.weight": f"feed_forward.experts.{role}_proj" for role in ("gate", "up", "down")},
 }
 _LFM2_NAMES = {
     "attn_q_norm": "self_attn.q_layernorm",
