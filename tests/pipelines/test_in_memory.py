@@ -76,6 +76,12 @@ def test_a_matrix_under_another_name_is_refused(llama, tokenizer):
         )
 
 
+def test_a_family_whose_tower_is_not_run_is_refused(llama, tokenizer, tmp_path):
+    (tmp_path / "config.json").write_text('{"model_type": "mistral3"}')
+    with pytest.raises(ModelError, match="does not run this family's vision tower"):
+        relume.VLMPipeline({"language": llama, "text_embeddings": llama}, tokenizer, tmp_path)
+
+
 def test_it_answers_as_the_folder_does_and_writes_nothing(llama, tokenizer, tmp_path, caplog):
     config, (xml, weights) = relume.GenerationConfig(max_new_tokens=6), llama
     expected = LLMPipeline(tiny_model().save(tmp_path / "model")).generate("Hello", config)

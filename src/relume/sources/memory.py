@@ -54,6 +54,8 @@ def vision_model(models: Mapping[str, Any], config_folder: object) -> tuple[Sour
         index = EXPORTED_PARTS.index(part)
         files = (tower if part.startswith("vision") else decoder).files
         files[f"graph.{index}"], files[f"weights.{index}"] = _contents(f"the model {part!r}", *pair)
+    if tower.files.keys() == settings.keys():
+        raise ModelError("Relume does not run this family's vision tower; give its folder to LLMPipeline, for text")
     return decoder, tower
 
 
