@@ -2,7 +2,7 @@ cmake_minimum_required(VERSION 3.24)
 project(relume LANGUAGES CXX)
 
 option(RELUME_EMULATE "Also build the AVX-512 and AVX-VNNI kernels over emulations, to test them on other CPUs" OFF)
-set(RELUME_LEAVE_OUT "" CACHE STRING "To shorten a test build: any of avx_vnni, avx512_bw and the emulations, with commas")
+set(RELUME_LEAVE_OUT "" CACHE STRING "To shorten a test build: avx_vnni, avx512_bw, avx512 with avx512_bf16, or emulations; with commas")
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)

@@ -25,8 +25,9 @@ void add_vector_tables(NamedTables& tables) {
     if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return;
     const unsigned newer = Cpuid(7, 0).eax >= 1 ? Cpuid(7, 1).eax : 0;
     [[maybe_unused]] const bool avx_vnni = newer & 1 << 4, bf16 = newer & 1 << 5;
-    const bool avx512 =
+    [[maybe_unused]] const bool avx512 =
         __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+#if !defined(RELUME_WITHOUT_AVX512)
     if (avx512 && __builtin_cpu_supports("avx512vnni")) {
         tables.emplace_back("avx512", &kernels_avx512);
         // Intel's cores multiply BF16 vectors no faster than floats, so the rounding would buy nothing there.
@@ -34,6 +35,7 @@ void add_vector_tables(NamedTables& tables) {
             tables.emplace(__builtin_cpu_is("amd") ? tables.begin() : tables.end(), "avx512-bf16",
                            &kernels_avx512_bf16);
     }
+#endif
 #if !defined(RELUME_WITHOUT_AVX_VNNI)
     if (avx_vnni) tables.emplace_back("avx-vnni", &kernels_avx_vnni);
 #endif
