@@ -11,7 +11,7 @@ from relume.server.listing import find_places
 from relume.sources.resolve import resolve
 from relume.types.errors import ModelError
 from tests.support.adapters import random_modules, save_peft
-from tests.support.logits import distance, load_transformers, relume_logits, transformers_logits
+from tests.support.logits import IN_FLOAT32, distance, load_transformers, relume_logits, transformers_logits
 from tests.support.logits_of_openvino import openvino_logits
 from tests.support.tiny_exports import INT8, Compression, export_llama
 from tests.support.tiny_models import tiny_model
@@ -49,7 +49,7 @@ def case(request, tmp_path_factory):
 def test_logits_are_those_of_the_exports_weights(case):
     folder, expected, quantised = case
     assert distance(relume_logits(folder, TOKENS, device="TORCH:CPU"), expected) < EXACT
-    native = relume_logits(folder, TOKENS, device="CPU", precision="f32")
+    native = relume_logits(folder, TOKENS, **IN_FLOAT32)
     assert distance(native, expected) < (ROUNDED if quantised else EXACT)
 
 

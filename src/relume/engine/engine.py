@@ -165,7 +165,7 @@ class Engine:
             if self._prompt_cache:
                 self._prompt_cache.finish_writing()
             self._graphs.clear()
-            self.adapters.clear()
+            self.adapters.close()
             self._cache.close()
             self._allowance.close()
 
