@@ -7,7 +7,6 @@ from typing import TypeAlias
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
 from relume.backends.adapters import ADAPTER_SLOTS, PackedAdapter
-from relume.backends.backend import Backend
 from relume.loading.model import LoadedModel
 from relume.types.adapters import AdapterConfig, AdapterWeights
 from relume.types.errors import ModelError, RelumeError
@@ -27,8 +26,7 @@ class AdapterShelf:
     """For any thread. What is fitted stays for as long as its `Adapter` or a request with it does."""
 
     def __init__(self, model: LoadedModel) -> None:
-        self._name, self._config = model.name, model.decoder.config
-        self._backend: Backend | None = model.backend
+        self._model: LoadedModel | None = model
         self._held: WeakKeyDictionary[AdapterWeights, FittedAdapter] = WeakKeyDictionary()
         self._by_digest: WeakValueDictionary[bytes, FittedAdapter] = WeakValueDictionary()
         self._lock = threading.Lock()
@@ -50,7 +48,7 @@ class AdapterShelf:
         return fitted
 
     def close(self) -> None:
-        self._backend = None
+        self._model = None
         self._held.clear()
 
     def after_fork(self) -> None:
@@ -59,10 +57,10 @@ class AdapterShelf:
     def _pack(self, adapter: AdapterWeights) -> FittedAdapter:
         from relume.models.adapter_fit import fit_adapter
 
-        if (backend := self._backend) is None:
+        if (model := self._model) is None:
             raise RelumeError("this pipeline is closed; make a new one")
         try:
-            updates = fit_adapter(adapter, self._config)
+            updates = fit_adapter(adapter, model.decoder.config)
         except ModelError as error:
-            raise ModelError(f"The adapter {adapter.name} cannot be used with {self._name}: {error}") from None
-        return FittedAdapter(adapter.digest, backend.adapter(updates))
+            raise ModelError(f"The adapter {adapter.name} cannot be used with {model.name}: {error}") from None
+        return FittedAdapter(adapter.digest, model.backend.adapter(updates))
