@@ -94,7 +94,8 @@ class Catalog:
 
     def lease(self, name: str, exchange: Exchange) -> Served:
         """Waits until the model is loaded. It stays so until the exchange's `leases` are closed."""
-        card, entry = self.card(name), self._find(name)
+        card = self.card(name)
+        entry = self._entry_of(card)
         exchange.leases.callback(partial(self._leave, entry, exchange))
         with self._changed:
             entry.dismissed = False
@@ -114,14 +115,14 @@ class Catalog:
 
     def dismiss(self, name: str) -> None:
         """Unload a model as soon as it is idle."""
-        entry = self._find(name)
+        entry = self._entry_of(self.card(name))
         with self._changed:
             entry.dismissed = entry.model is not None
             self._changed.notify_all()
 
     def is_ready(self, name: str) -> bool:
         """Whether `lease` would have no need to wait, just now."""
-        entry = self._find(name)
+        entry = self._entry_of(self.card(name))
         return entry.model is not None and entry is not self._leaving
 
     def close(self) -> None:
@@ -132,8 +133,7 @@ class Catalog:
         for model in self.loaded.values():
             model.close()
 
-    def _find(self, name: str) -> _Entry:
-        card = self.card(name)
+    def _entry_of(self, card: ModelCard) -> _Entry:
         return self._entries[card.parent or card.name]
 
     def _find_card(self, name: str, task: Task | None, exact: bool) -> ModelCard:

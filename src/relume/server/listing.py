@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from relume.backends.devices import is_native
 from relume.backends.host_memory import total_memory
+from relume.engine.cache.sizing import GIB
 from relume.runtime.core import Core
 from relume.runtime.properties import Model, Properties
 from relume.runtime.retriever import Retriever
@@ -26,7 +27,6 @@ logger = logging.getLogger("relume")
 
 _FOLDER_DEPTH = 3  # LM Studio keeps models as publisher/model/file
 _MODELS_SHARE = 2 / 3  # of the machine's memory. KV caches take what they need of the rest
-_GIB = 2**30
 
 
 class Place(NamedTuple):
@@ -98,7 +98,7 @@ def several_models(places: Sequence[Place], properties: Properties) -> list[List
         card = replace(card, name=place.name or card.name)
         if card.name in listed:
             raise ConfigError(f"two models are called {card.name}; rename one, or name the folder that holds both")
-        cache_bytes = properties.scheduler_config.cache_size * _GIB if properties.scheduler_config else 0
+        cache_bytes = properties.scheduler_config.cache_size * GIB if properties.scheduler_config else 0
         generates = card.task is Task.GENERATE
         load = partial(Core.load if generates else Retriever.load, place.model, _fitted(properties, card))
         listed[card.name] = Listed(card, load, card.weight_bytes + cache_bytes * generates, place.is_default)
