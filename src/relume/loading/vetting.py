@@ -48,9 +48,10 @@ def plan_decoder(source: Source) -> tuple[Checkpoint, "ModelPlan"]:
     from relume.loading.tasks import refuse_encoder
     from relume.models.families import CONFIG_CHECKS, plan_model
 
-    refuse_encoder(source, source.read_metadata())
+    metadata = source.read_metadata()
+    refuse_encoder(source, metadata)
     if check := CONFIG_CHECKS.get(source.kind):  # needs no request for each shard
-        check(source.read_metadata())
+        check(metadata)
     return plan_from_headers(source, plan_model, worth_retrying=has_known_family)
 
 
