@@ -4,17 +4,13 @@ from collections.abc import Mapping
 from enum import IntEnum
 from typing import Any, ClassVar
 
-from relume.types.settings import Check, Settings, brief, flag, integer, require
+from relume.types.settings import Check, Settings, brief, flag, integer, optional, require
 
 
 class PoolingType(IntEnum):
     CLS = 0
     MEAN = 1
     LAST_TOKEN = 2
-
-
-def _optional(check: Check) -> Check:
-    return lambda name, value: None if value is None else check(name, value)
 
 
 def _positive(name: str, value: Any) -> int:
@@ -48,10 +44,10 @@ class LengthConfig(Settings):
     padding_side: str | None = None
 
     _checks: ClassVar[Mapping[str, Check]] = {
-        "max_length": _optional(_positive),
-        "truncate": _optional(flag),
-        "pad_to_max_length": _optional(flag),
-        "padding_side": _optional(_side),
+        "max_length": optional(_positive),
+        "truncate": optional(flag),
+        "pad_to_max_length": optional(flag),
+        "padding_side": optional(_side),
     }
 
     def validate(self) -> None:
@@ -74,12 +70,12 @@ class EmbeddingConfig(LengthConfig):
 
     _checks: ClassVar[Mapping[str, Check]] = {
         **LengthConfig._checks,
-        "pooling_type": _optional(_pooling_type),
-        "normalize": _optional(flag),
-        "query_instruction": _optional(_text),
-        "embed_instruction": _optional(_text),
-        "dimensions": _optional(_positive),
-        "batch_size": _optional(_positive),
+        "pooling_type": optional(_pooling_type),
+        "normalize": optional(flag),
+        "query_instruction": optional(_text),
+        "embed_instruction": optional(_text),
+        "dimensions": optional(_positive),
+        "batch_size": optional(_positive),
     }
 
 
@@ -87,4 +83,4 @@ class RerankConfig(LengthConfig):
     top_n: int = 3
     query_instruction: str | None = None  # None follows the model's own settings
 
-    _checks: ClassVar[Mapping[str, Check]] = {**LengthConfig._checks, "query_instruction": _optional(_text)}
+    _checks: ClassVar[Mapping[str, Check]] = {**LengthConfig._checks, "query_instruction": optional(_text)}

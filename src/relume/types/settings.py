@@ -55,6 +55,10 @@ def number(name: str, value: Any) -> float:
     return float(value)
 
 
+def optional(check: Check) -> Check:
+    return lambda name, value: None if value is None else check(name, value)
+
+
 class Settings:
     """A subclass's annotated class attributes are its fields, with their defaults."""
 

@@ -5,11 +5,7 @@ from typing import Any, ClassVar
 
 from relume.types import structural_tags as tags
 from relume.types.schema_text import schema_text
-from relume.types.settings import Check, Settings, require
-
-
-def _optional(check: Check) -> Check:
-    return lambda name, value: None if value is None else check(name, value)
+from relume.types.settings import Check, Settings, optional, require
 
 
 def _tags(name: str, value: Any) -> Any:
@@ -38,11 +34,11 @@ class StructuredOutputConfig(Settings):
     Union = tags.Union
 
     _checks: ClassVar[Mapping[str, Check]] = {
-        "json_schema": _optional(schema_text),
-        "regex": _optional(tags.text),
-        "grammar": _optional(tags.text),
-        "structural_tags_config": _optional(_tags),
-        "compound_grammar": _optional(tags.part),
+        "json_schema": optional(schema_text),
+        "regex": optional(tags.text),
+        "grammar": optional(tags.text),
+        "structural_tags_config": optional(_tags),
+        "compound_grammar": optional(tags.part),
     }
 
     def validate(self) -> None:
