@@ -19,18 +19,23 @@ TEMPLATE = (
     "{% if enable_thinking is false %}<think></think>{% endif %}{% endif %}"
 )
 CALL = '<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo"}}\n</tool_call>'
-_MARKERS = ("<tool_call>", "</tool_call>", "<think>", "</think>")
+MARKERS = ("<tool_call>", "</tool_call>", "<think>", "</think>")
 _GAP_TOKENS = ("<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>")
 _FUNCTION = {"name": "weather", "description": "Looks outside.", "parameters": {"type": "object"}}
 
 
-@contextmanager
 def acting(folder, api_key=None):
-    """A scripted model that thinks, calls tools and fills gaps, with a prefix cache and room for a full context."""
-    actor = Actor(make_tokenizer(folder, TEMPLATE, _MARKERS, _GAP_TOKENS))
+    """A scripted model that thinks, calls tools and fills gaps."""
+    actor = Actor(make_tokenizer(folder, TEMPLATE, MARKERS, _GAP_TOKENS))
     # Where a grammar keeps it from its line, it closes a thought and does not fill the context.
     script, closer = actor.script, np.arange(actor.vocab_size) == actor.tokenizer.encode_ids("</think>")[0]
     actor.script = lambda tokens: np.maximum(script(tokens), 140 * closer)
+    return hosting_actor(actor, api_key)
+
+
+@contextmanager
+def hosting_actor(actor, api_key):
+    """With a prefix cache and room for a full context."""
     scheduling = SchedulerConfig(num_kv_blocks=256, enable_prefix_caching=True)
     with hosting(Core(actor, Properties(scheduler_config=scheduling, graph_cache_capacity=0)), api_key) as server:
         server.actor = actor

@@ -1,37 +1,21 @@
 """Anthropic's client, and a model that thinks and calls tools as Qwen3 does."""
 
 import json
-from contextlib import contextmanager
 
 from anthropic import Anthropic
 
-from relume import SchedulerConfig
-from relume.runtime.core import Core
-from relume.runtime.properties import Properties
-from tests.support.server import HELLO, Actor, hosting, make_tokenizer
+from tests.support.apis import MARKERS, TEMPLATE, hosting_actor
+from tests.support.server import HELLO, Actor, make_tokenizer
 
-TEMPLATE = (
-    "{% if tools %}Tools: {{ tools | tojson }}\n{% endif %}{% for m in messages %}<|im_start|>{{ m.role }}\n"
-    "{% if m.reasoning_content %}<think>{{ m.reasoning_content }}</think>{% endif %}{{ m.content }}"
-    "{% for call in m.tool_calls %}<tool_call>\n{{ call.function | tojson }}\n</tool_call>{% endfor %}<|im_end|>\n"
-    "{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n"
-    "{% if enable_thinking is false %}<think></think>{% endif %}{% endif %}"
-)
-MARKERS = ("<tool_call>", "</tool_call>", "<think>", "</think>")
 CITY = {"type": "object", "properties": {"city": {"enum": ["Oslo"]}}, "required": ["city"]}
 WEATHER = {"name": "weather", "description": "Looks outside.", "input_schema": CITY}
 TIME = {"name": "time", "input_schema": {"type": "object", "properties": {}}}
 ASK = {"model": "claude-sonnet-4-6", "max_tokens": 300, "messages": HELLO}
 
 
-@contextmanager
 def acting(folder, template=TEMPLATE):
-    """A scripted server with a key, a prefix cache, and room for a full context."""
-    actor = Actor(make_tokenizer(folder, template, MARKERS))
-    scheduling = SchedulerConfig(num_kv_blocks=256, enable_prefix_caching=True)
-    with hosting(Core(actor, Properties(scheduler_config=scheduling, graph_cache_capacity=0)), "sesame") as server:
-        server.actor = actor
-        yield server
+    """A scripted server with a key."""
+    return hosting_actor(Actor(make_tokenizer(folder, template, MARKERS)), "sesame")
 
 
 def call_of(name, **arguments):

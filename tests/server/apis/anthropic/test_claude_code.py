@@ -5,7 +5,8 @@ from os.path import commonprefix
 
 import pytest
 
-from tests.server.apis.anthropic.support import TEMPLATE, acting, call_of, client_of, events_in, gist, prompt_of
+from tests.server.apis.anthropic.support import acting, call_of, client_of, events_in, gist, prompt_of
+from tests.support.apis import TEMPLATE
 from tests.support.templates import template
 
 CACHED = {"cache_control": {"type": "ephemeral", "ttl": "1h", "scope": "global"}}
