@@ -8,7 +8,7 @@ from collections import OrderedDict, deque
 from collections.abc import Hashable
 from dataclasses import replace
 from functools import partial
-from itertools import accumulate
+from itertools import accumulate, islice
 from time import perf_counter
 
 import numpy as np
@@ -158,10 +158,8 @@ class PoolingEngine:
         if self._suspects:
             return self._suspects[:1]
         chosen: list[PoolingJob] = []
-        room, turns = (
-            STEP_TOKENS,
-            deque(iter(own) for _, own in zip(range(STEP_TOKENS), self._waiting.values(), strict=False)),
-        )
+        room = STEP_TOKENS
+        turns = deque(iter(own) for own in islice(self._waiting.values(), STEP_TOKENS))
         while turns:
             if job := next(own := turns.popleft(), None):
                 if (room := room - len(job.text.tokens)) < 0 and chosen:
