@@ -1,12 +1,12 @@
-"""Run the races of docs/performance.md, print its table and draw its chart.
+"""Run the races of docs/performance.md, and print its table, from which chart.py draws.
 
-    python benchmarks/table.py FOLDER CHART [ROUNDS]
+    python benchmarks/table.py FOLDER [--rounds N] [--files NAME ...]
 
 FOLDER is what models.py made. ik_llama.cpp takes part if IK_BIN is set. Three rounds take an hour or more on two cores.
 """
 
+import argparse
 import os
-import sys
 from pathlib import Path
 
 from race import race
@@ -27,34 +27,30 @@ RACES = [
 ]
 
 
-def draw(ratios: dict[str, float], chart: Path) -> None:
-    from matplotlib import pyplot
+def main() -> None:
+    files = sorted({file for _, file, _ in RACES})
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--files", nargs="+", choices=files, default=files, help="run only these files' races")
+    args = parser.parse_args()
 
-    pyplot.rcParams["svg.fonttype"] = "none"
-    figure, axes = pyplot.subplots(figsize=(9, 0.28 * len(ratios) + 1), layout="constrained")
-    axes.bar_label(axes.barh(list(ratios), list(ratios.values())), fmt=" %.2f", fontsize=8)
-    axes.axvline(1, color="black", linewidth=0.8)
-    axes.set(xlabel="Relume's speed as a multiple of the best peer's", ylim=(len(ratios) - 0.4, -0.6))
-    figure.savefig(chart, metadata={"Date": None})
-
-
-def main(folder: Path, chart: Path, rounds: str = "3") -> None:
     print(f"| Workload | File | Relume | {' | '.join(PEERS)} | Ratio to the best | Peak MiB: Relume, llama.cpp |")
     print("|---|---|--:|--:|--:|--:|--:|--:|")
-    ratios = {}
     for workload, file, peers in RACES:
+        if file not in args.files:
+            continue
         engines = {peer: PEERS[peer] for peer in peers if peer != IK or "IK_BIN" in os.environ}
         entrants = ["relume", *(engine for settings in engines.values() for engine in settings)]
-        medians = race(workload, str(folder / f"{file}.gguf"), entrants, int(rounds))
+        medians = race(workload, str(args.folder / f"{file}.gguf"), entrants, args.rounds)
         ours = medians["relume"]
         memory = f"{ours.pop('MiB'):.0f}, {min(medians[engine]['MiB'] for engine in PEERS[LLAMA]):.0f}"
         for figure, rate in ours.items():
             rates = {peer: max(medians[engine][figure] for engine in settings) for peer, settings in engines.items()}
-            ratio = ratios[f"{workload}, {figure}: {file}"] = rate / max(rates.values())
+            ratio = rate / max(rates.values())
             cells = " | ".join(f"{rates[peer]:.1f}" if peer in rates else "-" for peer in PEERS)
             print(f"| {workload}, {figure} | {file} | {rate:.1f} | {cells} | {ratio:.2f} | {memory} |", flush=True)
-    draw(ratios, chart)
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), Path(sys.argv[2]), *sys.argv[3:])
+    main()
