@@ -1,6 +1,6 @@
 """A batch's output file: JSON Lines in input order, which a later run checks and continues.
 
-docs/cli.md specifies the format. Files outlive releases: keys may be added, but those that are
+docs/batch.md specifies the format. Files outlive releases: keys may be added, but those that are
 here, and how the hashes are computed, stay as they are for version 1.
 """
 
