@@ -101,3 +101,12 @@ def test_thinking_cannot_be_set_where_it_would_do_nothing(relume_command, tiny_l
         done = relume_command("generate", tiny_llama, "Hi", "--no-thinking", *flags)
         assert (done.status, done.out) == (1, "")
         assert words in done.err
+
+
+def test_the_reasoning_effort_reaches_the_template(relume_command, tiny_llama, pipe, tmp_path):
+    (template := tmp_path / "effort.jinja").write_text("{{ reasoning_effort }}: {{ messages[0].content }}")
+    options = ("--reasoning-effort", "high", *SHORT)
+    expected = pipe.generate("high: Hi", apply_chat_template=False) + "\n"
+    for command in ("generate", "chat"):
+        assert relume_command(command, tiny_llama, "--chat-template", template, *options, stdin=b"Hi").out == expected
+        assert "takes no reasoning effort" in relume_command(command, tiny_llama, *options, stdin=b"Hi").err

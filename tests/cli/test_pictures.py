@@ -35,6 +35,14 @@ def test_generate(relume_command, model, paths):
     assert done.out != answer(model, "Hm?", paths) + "\n"
 
 
+def test_a_tag_in_a_document_is_not_a_pictures_place(relume_command, model, paths):
+    def ask(document):
+        return relume_command("generate", model, "--image", paths[0], "--file", "-", "Hm?", *SHORT, stdin=document)
+
+    assert ask(b"Text").out == answer(model, "Text\n\nHm?", paths[:1]) + "\n"
+    assert ask(b"<image> <image> <ov_genai_image_7>").status == 0
+
+
 def test_generate_with_an_mmproj(relume_command, paths, tmp_path):
     model, mmproj = tiny_vlm("llava").save_gguf(tmp_path / "llava")
     mmproj = mmproj.rename(tmp_path / "tower.gguf")

@@ -1,11 +1,10 @@
 """`relume generate`: one answer, streamed."""
 
-import io
-import sys
 from typing import Annotated
 
 from typer import Argument, Option
 
+from relume.cli.documents import STANDARD_INPUT, UnreadInput, read_documents, read_standard_input
 from relume.cli.options import (
     ChatOptions,
     GenerationOptions,
@@ -16,18 +15,20 @@ from relume.cli.options import (
     warn_of_no_template,
     with_option_groups,
 )
-from relume.cli.terminal import is_terminal, note, show_answer, timings
+from relume.cli.terminal import note, show_answer, timings
 from relume.types.errors import InputError
 from relume.types.statuses import GenerationFinishReason
-
-MAX_PROMPT = 2**24  # characters
 
 
 @with_option_groups
 def generate(
     model: ModelArgument,
-    prompt: Annotated[str | None, Argument(help="Read from standard input if absent.")] = None,
+    prompt: Annotated[str | None, Argument(help="Without it and --file, it is read from standard input.")] = None,
     *,
+    file: Annotated[
+        list[str] | None,
+        Option(metavar="PATH", help="A text file to put before the prompt; - is standard input. May be repeated."),
+    ] = None,
     image: Annotated[list[str] | None, Option(metavar="PATH", help="A picture to ask about. May be repeated.")] = None,
     chat: ChatOptions,
     raw: Raw = False,
@@ -44,8 +45,12 @@ def generate(
     chat.refuse_with(raw)
     fields = generation.fields()
     properties = options.properties(interactive=True) | template_property(chat.chat_template)
-    text = _read_prompt() if prompt is None else prompt
-    if not text:
+    sources = file or ([STANDARD_INPUT] if prompt is None else [])
+    unread = UnreadInput([*sources, *(image or ())])
+    documents = read_documents(file or ())
+    question = read_standard_input() if prompt is None and not file else prompt
+    unread.warn()
+    if not (documents or question):
         raise InputError("the prompt is empty; give one as an argument or on standard input")
     if image:
         from relume.prompts.picture import PictureReader
@@ -56,7 +61,14 @@ def generate(
     chat.check_template(template := pipeline.get_tokenizer().chat_template)
     if not (template or raw):
         warn_of_no_template(model)
+    if raw or not template:  # a template's messages are kept plain anyway
+        documents = pipeline.get_tokenizer().escape_control_tokens(documents)
+    text = "\n\n".join(filter(None, (documents, question)))
     given = chat.history(text) if chat.given else [text]
+    if documents and image and template and not raw:  # in parts, so that nothing in a document is a picture's tag
+        pictures = [{"type": "image", "image": picture} for picture in fields.pop("images")]
+        given = chat.history([{"role": "user", "content": [*pictures, {"type": "text", "text": text}]}])
+    unread.warn()
     thoughts = PlainThoughts(AnswerFormat(pipeline.get_tokenizer()))
 
     def show(piece: str) -> None:
@@ -68,19 +80,4 @@ def generate(
         cut = " (cut off at the length limit)" if result.finish_reasons[0] == GenerationFinishReason.LENGTH else ""
         summary = timings(result.perf_metrics, result.extended_perf_metrics)
         note(f"load: {result.perf_metrics.get_load_time() / 1000:.2f} s | {summary}{cut}")
-
-
-def _read_prompt() -> str:
-    if sys.stdin is None:
-        return ""
-    if is_terminal("stdin"):
-        note("Type the prompt, then Ctrl-D.")
-    try:
-        text = io.TextIOWrapper(sys.stdin.buffer, encoding="utf-8-sig").read(MAX_PROMPT + 1)
-    except UnicodeError:
-        raise InputError("standard input is not UTF-8 text; save the prompt as UTF-8") from None
-    if "\0" in text:
-        raise InputError("standard input has a NUL character; remove it or, if the prompt is UTF-16, save it as UTF-8")
-    if len(text) > MAX_PROMPT:
-        raise InputError(f"standard input holds over {MAX_PROMPT:,} characters; shorten the prompt")
-    return text.rstrip("\n")  # as a shell does for "$(cat file)"
+        unread.warn(last_time=True)

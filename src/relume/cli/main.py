@@ -19,6 +19,7 @@ from relume.cli.bench import bench
 from relume.cli.chat import chat
 from relume.cli.embed.command import embed
 from relume.cli.generate import generate
+from relume.cli.help_pages import finish_help
 from relume.cli.info import info
 from relume.cli.models import models
 from relume.cli.serve import serve
@@ -81,6 +82,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 def _run(arguments: list[str]) -> int:
     command = typer.main.get_command(app)
+    if {"-h", "--help"} & set(arguments):
+        finish_help(command)
     try:
         with command.make_context("relume", arguments) as context:
             command.invoke(context)

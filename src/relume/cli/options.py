@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, is_dataclass
 from functools import wraps
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from typer import Argument, Option
 
@@ -19,7 +19,7 @@ from relume.types.settings import require
 from relume.types.structured_output import StructuredOutputConfig
 
 _MODEL, _GENERATION, _RAY = "Model", "Generation", "Ray"  # the panels of --help
-_PICTURES = "Pictures"
+_CHAT, _PICTURES = "Chat", "Pictures"
 RANDOM_SEED = -1
 
 
@@ -39,9 +39,9 @@ CacheDir = Annotated[Path | None, _option(_MODEL, "Where converted models are ke
 KVCacheType = Annotated[str, _option(_MODEL, "f16, the default, or u8 for about half the memory.", metavar="f16|u8")]
 Refresh = Annotated[bool, _option(_MODEL, "Ask the hub for a newer version of a downloaded model.", "--refresh")]
 ChatTemplate = Annotated[
-    Path | None, Option(metavar="FILE", help="A Jinja chat template to use in place of the model's.", readable=False)
+    Path | None, _option(_CHAT, "A Jinja chat template to use in place of the model's.", metavar="FILE", readable=False)
 ]
-Raw = Annotated[bool, Option("--raw", help="Continue the text as it is, without the chat template.")]
+Raw = Annotated[bool, _option(_CHAT, "Continue the text as it is, without the chat template.", "--raw")]
 
 
 def cache_folder(given: Path | None) -> Path:
@@ -203,38 +203,50 @@ class RayOptions:
 
 @dataclass(frozen=True)
 class ChatOptions:
-    system: Annotated[str | None, Option(help="A system message to put first.")] = None
+    system: Annotated[str | None, _option(_CHAT, "A system message to put first.")] = None
     thinking: Annotated[
-        bool | None,
-        Option("--thinking/--no-thinking", help="Default: as the chat template has it.", show_default=False),
+        bool | None, _option(_CHAT, "Default: as the chat template has it.", "--thinking/--no-thinking")
+    ] = None
+    reasoning_effort: Annotated[
+        Literal["low", "medium", "high"] | None,
+        _option(_CHAT, "How long gpt-oss and its like think: low, medium or high.", metavar="EFFORT"),
     ] = None
     chat_template: ChatTemplate = None
 
     @property
     def given(self) -> bool:
-        return bool(self.system) or self.thinking is not None
+        return bool(self.system or self._variables)
+
+    @property
+    def _variables(self) -> dict[str, Any]:
+        variables = {"enable_thinking": self.thinking, "reasoning_effort": self.reasoning_effort}
+        return {name: value for name, value in variables.items() if value is not None}
+
+    @property
+    def _first_flag(self) -> str:
+        switch = {True: "--thinking", False: "--no-thinking", None: "--reasoning-effort"}
+        return "--system" if self.system else switch[self.thinking]
 
     def refuse_with(self, raw: bool) -> None:
-        flag = "--system" if self.system else "--thinking" if self.thinking else "--no-thinking"
-        require(not (raw and self.given), f"{flag} needs the chat template; leave out --raw")
+        require(not (raw and self.given), f"{self._first_flag} needs the chat template; leave out --raw")
         require(not (raw and self.chat_template), "give --chat-template or --raw, not both")
 
     def check_template(self, template: str) -> None:
-        flag = "--system" if self.system else "--thinking and --no-thinking"
         require(
             template or not self.given,
-            f"this model has no chat template; leave out {flag}, or give --chat-template FILE",
+            f"this model has no chat template; leave out {self._first_flag}, or give --chat-template FILE",
         )
         usable = self.thinking is None or "enable_thinking" in template
         require(usable, "this model's chat template has no switch for thinking; leave out --thinking and --no-thinking")
+        usable = self.reasoning_effort is None or "reasoning_effort" in template
+        require(usable, "this model's chat template takes no reasoning effort; leave out --reasoning-effort")
 
     def history(self, given: str | Sequence[Message]) -> ChatHistory:
         """A question, or messages, with these options."""
         chat = ChatHistory([{"role": "user", "content": given}] if isinstance(given, str) else given)
         if self.system and next(iter(chat)).get("role") != "system":
             chat = ChatHistory([{"role": "system", "content": self.system}, *chat])
-        if self.thinking is not None:
-            chat.set_extra_context({"enable_thinking": self.thinking})
+        chat.set_extra_context(self._variables)
         return chat
 
 

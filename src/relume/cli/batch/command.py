@@ -71,6 +71,7 @@ def batch(
     settings |= {"max_image_tokens": options.max_image_tokens, "precision": properties.load.precision}
     if generation.seed == RANDOM_SEED:  # the same command must go on with its file
         settings["rng_seed"] = RANDOM_SEED
+    settings["reasoning_effort"] = chat.reasoning_effort
     settings["chat_template"] = properties.chat_template
     if properties.load.kv_cache_type != "f16":  # files from before there was a choice must keep their hash
         settings["kv_cache_type"] = properties.load.kv_cache_type
