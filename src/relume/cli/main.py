@@ -22,6 +22,7 @@ from relume.cli.generate import generate
 from relume.cli.help_pages import finish_help
 from relume.cli.info import info
 from relume.cli.models import models
+from relume.cli.perplexity.command import perplexity
 from relume.cli.serve import serve
 from relume.cli.terminal import note
 from relume.cli.writing_errors import STANDARD_OUTPUT, NamedOutput
@@ -30,7 +31,7 @@ from relume.types.errors import RelumeError
 FAILED, MISUSED, INTERRUPTED, PIPE_CLOSED = 1, 2, 130, 141  # the last two are what a shell reports for those signals
 
 app = typer.Typer(add_completion=False, context_settings={"help_option_names": ["-h", "--help"]})
-for command in (generate, chat, batch, embed, serve, info, models, bench):
+for command in (generate, chat, batch, embed, serve, info, models, bench, perplexity):
     app.command()(command)
 app.add_typer(cache.app, name="cache")
 

@@ -37,6 +37,9 @@ ModelArgument = Annotated[
 ]
 CacheDir = Annotated[Path | None, _option(_MODEL, "Where converted models are kept.", envvar="RELUME_CACHE_DIR")]
 KVCacheType = Annotated[str, _option(_MODEL, "f16, the default, or u8 for about half the memory.", metavar="f16|u8")]
+Precision = Annotated[
+    str | None, _option(_MODEL, "Of products with BF16 weights. Default: the faster.", metavar="f32|bf16")
+]
 Refresh = Annotated[bool, _option(_MODEL, "Ask the hub for a newer version of a downloaded model.", "--refresh")]
 ChatTemplate = Annotated[
     Path | None, _option(_CHAT, "A Jinja chat template to use in place of the model's.", metavar="FILE", readable=False)
@@ -87,23 +90,44 @@ def with_option_groups(command: Callable[..., None]) -> Callable[..., None]:
 
 
 @dataclass(frozen=True)
-class ModelOptions:
+class LoadingOptions:
+    """Those that suit any model, whether or not it generates."""
+
     device: Annotated[str, _option(_MODEL, "The device to run on. Default: CPU.")] = "CPU"
     threads: Annotated[int | None, _option(_MODEL, "Default: one for each fast physical core.", min=1)] = None
-    max_context: Annotated[int | None, _option(_MODEL, "Limit prompt and answer to this many tokens.", min=1)] = None
-    kv_cache_size: Annotated[
-        int | None, _option(_MODEL, "The KV cache, in GiB. Default: as needed, of the memory that is left.", min=1)
-    ] = None
-    kv_cache_type: KVCacheType = "f16"
-    precision: Annotated[
-        str | None, _option(_MODEL, "Of products with BF16 weights. Default: the faster.", metavar="f32|bf16")
-    ] = None
     quantize: Annotated[str | None, _option(_MODEL, "Quantise a float model: q8_0 or q4_0.")] = None
     cache_dir: CacheDir = None
     cache_limit: Annotated[
         str | None, _option(_MODEL, "The most that the model cache holds, such as 20GB.", envvar="RELUME_CACHE_LIMIT")
     ] = None
     no_cache: Annotated[bool, _option(_MODEL, "Convert in memory and write nothing.", "--no-cache")] = False
+    refresh: Refresh = False
+    verbose: Annotated[bool, _option(_MODEL, "Show the stages of loading.", "--verbose", "-v")] = False
+
+    def __post_init__(self) -> None:
+        show_log(self.verbose)
+
+    def properties(self) -> dict[str, Any]:
+        return {
+            **{name: getattr(self, name) for name in ("device", "threads", "quantize", "cache_limit", "refresh")},
+            "cache_dir": None if self.no_cache else cache_folder(self.cache_dir),
+            "progress": is_terminal("stderr"),
+        }
+
+    def report(self, load: LoadReport) -> None:
+        """Say so if loading wrote to the user's disk."""
+        if load.cache == "miss" and not self.verbose:
+            note(f"Wrote the converted model to the cache in {cache_folder(self.cache_dir)}; later starts are faster.")
+
+
+@dataclass(frozen=True)
+class ModelOptions(LoadingOptions):
+    max_context: Annotated[int | None, _option(_MODEL, "Limit prompt and answer to this many tokens.", min=1)] = None
+    kv_cache_size: Annotated[
+        int | None, _option(_MODEL, "The KV cache, in GiB. Default: as needed, of the memory that is left.", min=1)
+    ] = None
+    kv_cache_type: KVCacheType = "f16"
+    precision: Precision = None
     no_prompt_cache: Annotated[
         bool, _option(_MODEL, "Do not keep long prompts on disk, or look for them there.", "--no-prompt-cache")
     ] = False
@@ -115,7 +139,6 @@ class ModelOptions:
             envvar="RELUME_PROMPT_CACHE_LIMIT",
         ),
     ] = None
-    refresh: Refresh = False
     draft_model: Annotated[
         str | None, _option(_MODEL, "Speculate with a smaller model of the family, an MTP file or Gemma's assistant.")
     ] = None
@@ -139,10 +162,9 @@ class ModelOptions:
         None
     )
     vision_device: Annotated[str | None, _option(_PICTURES, "The vision tower's device. Default: --device.")] = None
-    verbose: Annotated[bool, _option(_MODEL, "Show the stages of loading.", "--verbose", "-v")] = False
 
     def __post_init__(self) -> None:
-        show_log(self.verbose)
+        super().__post_init__()
         require(
             not (self.prompt_lookup and self.no_prompt_lookup), "give --prompt-lookup or --no-prompt-lookup, not both"
         )
@@ -155,12 +177,11 @@ class ModelOptions:
         scheduler = default_scheduler_config()
         scheduler.cache_size = self.kv_cache_size or 0
         return {
+            **super().properties(),
             "scheduler_config": scheduler,
-            **{name: getattr(self, name) for name in ("device", "threads", "max_context", "quantize", "cache_limit")},
+            "max_context": self.max_context,
             "kv_cache_type": self.kv_cache_type,
             "precision": self.precision,
-            "refresh": self.refresh,
-            "cache_dir": None if self.no_cache else cache_folder(self.cache_dir),
             "prompt_cache": "auto" if interactive and not self.no_prompt_cache else False,
             "prompt_cache_limit": self.prompt_cache_limit,
             "draft_model": None if self.draft_model is None else draft_model(self.draft_model),
@@ -170,7 +191,6 @@ class ModelOptions:
             "mmproj": self.mmproj,
             "max_image_tokens": self.max_image_tokens,
             "vision_encoder_properties": {} if self.vision_device is None else {"device": self.vision_device},
-            "progress": is_terminal("stderr"),
         }
 
     def _adapters(self) -> AdapterConfig | None:
@@ -185,11 +205,6 @@ class ModelOptions:
         from relume.backends.devices import is_native
 
         return self.draft_model is None and is_native(self.device)
-
-    def report(self, load: LoadReport) -> None:
-        """Say so if loading wrote to the user's disk."""
-        if load.cache == "miss" and not self.verbose:
-            note(f"Wrote the converted model to the cache in {cache_folder(self.cache_dir)}; later starts are faster.")
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from typer import Argument, Option
 
 from relume.cli.batch.reading import Format, InputFile
 from relume.cli.embed.reading import STANDARD_INPUT, Text, open_texts
-from relume.cli.options import CacheDir, ModelArgument, ModelOptions, Refresh
+from relume.cli.options import LoadingOptions, ModelArgument, with_option_groups
 from relume.cli.terminal import note
 from relume.types.errors import ContextLengthError, InputError
 from relume.types.settings import require
@@ -24,7 +24,6 @@ if TYPE_CHECKING:
     from relume.runtime.retriever import Retriever
 
 _TEXTS_AT_ONCE = 512
-_MODEL = "Model"  # a panel of --help
 
 
 class Role(StrEnum):
@@ -38,10 +37,7 @@ class Pooling(StrEnum):
     LAST = "lasttoken"
 
 
-def _of_model(text: str, *names: str, **settings: Any) -> Any:
-    return Option(*names, help=text, rich_help_panel=_MODEL, show_default=False, **settings)
-
-
+@with_option_groups
 def embed(
     model: ModelArgument,
     texts: Annotated[list[str] | None, Argument(metavar="[TEXT]...", help="Default: standard input's lines.")] = None,
@@ -63,16 +59,7 @@ def embed(
     normalize: Annotated[
         bool | None, Option("--normalize/--no-normalize", help="To length 1. Default: as the model does.")
     ] = None,
-    device: Annotated[str, _of_model("The device to run on. Default: CPU.")] = "CPU",
-    threads: Annotated[int | None, _of_model("Default: one for each fast physical core.", min=1)] = None,
-    quantize: Annotated[str | None, _of_model("Quantise a float model: q8_0 or q4_0.")] = None,
-    cache_dir: CacheDir = None,
-    cache_limit: Annotated[
-        str | None, _of_model("The most that the model cache holds, such as 20GB.", envvar="RELUME_CACHE_LIMIT")
-    ] = None,
-    no_cache: Annotated[bool, _of_model("Convert in memory and write nothing.", "--no-cache")] = False,
-    refresh: Refresh = False,
-    verbose: Annotated[bool, _of_model("Show the stages of loading.", "--verbose", "-v")] = False,
+    options: LoadingOptions,
 ) -> None:
     """Turn texts into vectors, with an embedding model."""
     from relume.cli.embed.writing import write_vectors
@@ -87,16 +74,6 @@ def embed(
         require(not source.samefile(output), f"{output} is the input; write to another file")
     if texts and len(texts) == 1 and os.path.isfile(texts[0]):  # noqa: PTH113 - Path.is_file raises on a long text
         note(f"warning: embedding the name {texts[0]!r}; for that file's texts, give --input", dim=False)
-    options = ModelOptions(
-        device=device,
-        threads=threads,
-        quantize=quantize,
-        cache_dir=cache_dir,
-        cache_limit=cache_limit,
-        no_cache=no_cache,
-        refresh=refresh,
-        verbose=verbose,
-    )
     properties = read_properties((), (), options.properties())
     given = [Text(number, text, f"text {number}") for number, text in enumerate(texts or (), 1)]
     file = InputFile(source or STANDARD_INPUT, input_format, column, id_column, encoding or "utf-8-sig")

@@ -1,0 +1,1 @@
+"""`relume perplexity`."""
