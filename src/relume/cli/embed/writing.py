@@ -1,16 +1,14 @@
 """Vectors as JSON Lines, or as one NumPy array."""
 
 import json
-import os
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
 from numpy.typing import NDArray
 
-from relume.cli.writing_errors import writing_to
+from relume.cli.whole_files import whole_or_not_at_all
 
 Vectors = Iterable[tuple[str | int, NDArray[np.float32]]]  # each with its id
 
@@ -21,7 +19,7 @@ def write_vectors(vectors: Vectors, count: int, path: Path | None) -> None:
         for line in _json_lines(vectors):
             print(line)
         return
-    with _whole_or_not_at_all(path) as file:
+    with whole_or_not_at_all(path) as file:
         if path.suffix.lower() == ".npy":
             _write_array(vectors, count, file)
         else:
@@ -39,22 +37,3 @@ def _write_array(vectors: Vectors, count: int, file: BinaryIO) -> None:
             header = {"descr": "<f4", "fortran_order": False, "shape": (count, len(vector))}
             np.lib.format.write_array_header_1_0(file, header)
         file.write(vector.astype("<f4").tobytes())
-
-
-@contextmanager
-def _whole_or_not_at_all(path: Path) -> Iterator[BinaryIO]:
-    if path.exists() and not path.is_file():  # a pipe or a device must not be replaced
-        with writing_to(path), path.open("wb") as file:
-            yield file
-        return
-    target = path.resolve()
-    draft = target.with_name(f".{target.name}.{os.getpid()}.part")
-    try:
-        with writing_to(path), draft.open("wb") as file:
-            yield file
-        draft.replace(target)
-    except OSError as error:
-        error.filename = os.fspath(path) if error.filename == os.fspath(draft) else error.filename
-        raise
-    finally:
-        draft.unlink(missing_ok=True)
