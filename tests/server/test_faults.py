@@ -135,6 +135,8 @@ def test_a_failed_step_ends_the_guilty_request_and_the_others_go_on(server, capl
     assert good.result().choices[0].text == line
     assert bad.result()[0] == 500 and "private" not in str(bad.result()) and "private" in caplog.text
     assert server.call("/health")[0] == 200
+    until(lambda: server.metric("requests_total", outcome="failed") == 1)
+    assert not server.metric("requests_total", outcome="cancelled")
 
 
 def test_health_fails_while_the_device_does(server, monkeypatch):

@@ -104,8 +104,9 @@ class Exchanges:
     def _retire(self, exchange: Exchange) -> None:
         del self._exchanges[exchange]
         exchange.leases.close()
+        server_failed = exchange.failure is not None and exchange.failure.status == 500
         for request in exchange.requests:
-            self.metrics.count_request(request, exchange.arrived)
+            self.metrics.count_request(request, exchange.arrived, server_failed)
         if not exchange.responding:
             exchange.account.close()
         exchange.changed.set()

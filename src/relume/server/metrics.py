@@ -50,9 +50,10 @@ class Metrics:
     def count_error(self, status: int) -> None:
         self._refused.labels(status).inc()
 
-    def count_request(self, request: Request, arrived: float) -> None:
-        stats = request.stats
-        self._ended.labels({"FINISHED": "finished", "IGNORED": "failed"}.get(request.status.name, "cancelled")).inc()
+    def count_request(self, request: Request, arrived: float, server_failed: bool) -> None:
+        """The engine only sees a request cancelled when the server ends it for a fault of its own."""
+        stats, unfinished = request.stats, "failed" if server_failed else "cancelled"
+        self._ended.labels({"FINISHED": "finished", "IGNORED": "failed"}.get(request.status.name, unfinished)).inc()
         self._prompt_tokens.inc(stats.prompt_tokens)
         self._cached_tokens.inc(stats.cached_tokens)
         self._generated_tokens.inc(stats.generated_tokens)
