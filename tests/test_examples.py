@@ -27,6 +27,11 @@ def test_chat(tiny_llama):
     assert run("chat.py", "-m", tiny_llama, stdin="Hello\nWhy?\n").count("Answer: ") == 2
 
 
+def test_async_tasks(tiny_llama):
+    output = run("async_tasks.py", "-m", tiny_llama, "-n", "4")
+    assert len(re.findall(r"^What is the capital of \w+\? ", output, re.MULTILINE)) == 3
+
+
 def test_pictures(tmp_path):
     Image.fromarray(picture()).save(path := tmp_path / "picture.jpg")
     assert run("pictures.py", "-m", tiny_vlm().save(tmp_path / "model"), path).count("First token after") == 2

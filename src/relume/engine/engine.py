@@ -206,6 +206,10 @@ class Engine:
         self._usages.clear()
         self._max_usage = 0.0
 
+    @property
+    def is_closed(self) -> bool:
+        return self._runner is None
+
     def require_open(self) -> Runner:
         if self._runner is None:
             raise RelumeError("this pipeline is closed; make a new one")

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator
 from relume.engine.jobs.job import Job
 
 # A job that runs alone but keeps failing beside others, as when memory runs out, must not stall them for ever.
-_MOST_FAILED_TRIALS = 3
+MOST_FAILED_TRIALS = 3
 
 
 class Suspects:
@@ -21,7 +21,7 @@ class Suspects:
         tried, self._on_trial = self._on_trial, None
         if tried:
             self._failed_trials[tried] += 1
-        guilty = tried if tried and self._failed_trials[tried] == _MOST_FAILED_TRIALS else None
+        guilty = tried if tried and self._failed_trials[tried] == MOST_FAILED_TRIALS else None
         if len(ran) == 1:
             [guilty] = ran
         if not guilty:

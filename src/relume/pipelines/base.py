@@ -1,6 +1,7 @@
 """What all pipelines offer: the tokenizer, chat, metrics and closing."""
 
-from typing import Self
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Self
 
 from relume.runtime.core import Core
 from relume.text.tokenizer import Tokenizer
@@ -9,6 +10,10 @@ from relume.types.errors import InputError
 from relume.types.generation_config import GenerationConfig
 from relume.types.metrics import PipelineMetrics
 from relume.types.settings import brief, require
+
+if TYPE_CHECKING:
+    from relume.runtime.async_call import AsyncCall
+    from relume.runtime.generate_call import GenerateCall
 
 
 class Pipeline:
@@ -52,3 +57,8 @@ class Pipeline:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def _async_call(self, prepare: "Callable[[], GenerateCall]") -> "AsyncCall":
+        from relume.runtime.async_call import AsyncCall  # only its users pay for importing asyncio
+
+        return AsyncCall(self._core, prepare)

@@ -1,6 +1,6 @@
 """The pipeline for programs that add requests as they come and step the engine themselves."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from time import perf_counter
@@ -11,7 +11,7 @@ from relume.engine.request import Request
 from relume.pipelines.base import Pipeline
 from relume.pipelines.handle import GenerationHandle
 from relume.pipelines.parsers.results import add_parsed, warn_of_unused_parsers
-from relume.pipelines.streamers import run_with_streamer
+from relume.pipelines.streamers import AsyncStreamer, await_with_streamer, run_with_streamer
 from relume.prompts.inputs import Input, split_inputs
 from relume.runtime.arguments import as_list, name_arguments
 from relume.runtime.core import Core
@@ -28,6 +28,7 @@ from relume.types.statuses import GenerationStatus
 
 _ARGUMENTS = ("scheduler_config", "device", "properties", "tokenizer_properties", "vision_encoder_properties")
 _INPUT_KEYWORDS = ("prompt", "prompts", "input_ids", "histories")
+_Results = list[GenerationResult] | list[EncodedGenerationResult] | list[VLMDecodedResults]
 
 
 class ContinuousBatchingPipeline(Pipeline):
@@ -78,14 +79,29 @@ class ContinuousBatchingPipeline(Pipeline):
     def has_non_finished_requests(self) -> bool:
         return self._core.engine.has_unfinished()
 
-    def generate(
-        self, prompts: Any = None, *arguments: Any, **fields: Any
-    ) -> list[GenerationResult] | list[EncodedGenerationResult] | list[VLMDecodedResults]:
+    def generate(self, prompts: Any = None, *arguments: Any, **fields: Any) -> _Results:
         """`generate(prompts, [images,] generation_config=None, streamer=None, **fields)`
 
         Answer texts, chats or token ids in one batch, with one config for all or one for each.
         `images` has a list of pictures for each prompt, and makes the results `VLMDecodedResults`.
         """
+        prepare, streamer, has_images = self._preparation(prompts, arguments, fields)
+        if not prepare:
+            return []
+        run_with_streamer(call := prepare(), streamer)
+        return _results(call, streamer, has_images)
+
+    async def agenerate(self, prompts: Any = None, *arguments: Any, **fields: Any) -> _Results:
+        """`generate` for asyncio. Concurrent tasks share the batch, and a cancelled one stops within a step."""
+        prepare, streamer, has_images = self._preparation(prompts, arguments, fields)
+        if not prepare:
+            return []
+        return _results(await await_with_streamer(self._async_call(prepare), streamer), streamer, has_images)
+
+    def _preparation(
+        self, prompts: Any, arguments: Sequence[Any], fields: dict[str, Any]
+    ) -> tuple[Callable[[], GenerateCall] | None, Any, bool]:
+        """The slow work, for any thread, if there are prompts; the streamer; and whether `images` is given."""
         started, inputs = perf_counter(), _take_inputs(prompts, fields)
         name_arguments(arguments, fields, "streamer")
         images, generation_config, streamer = (
@@ -96,38 +112,44 @@ class ContinuousBatchingPipeline(Pipeline):
         if any(request.status == GenerationStatus.RUNNING for request in self._added):
             raise RelumeError("generate cannot run while requests from add_request are unfinished; step to their end")
         if not inputs:
-            return []
-        configs = [self._core.config_for(config, fields) for config in given]
-        if images is not None:
-            inputs = self._with_pictures(inputs, as_list(images))
-        call = GenerateCall(self._core, inputs, configs, self._chat, streamer is not None, started)
-        self._core.engine.reset_cache_usage()
-        run_with_streamer(call, streamer)
-        if images is not None:
-            answers = call.vlm_results()
-            for answer, config in zip(answers, configs, strict=True):
-                add_parsed(answer, config, streamer)
-            return answers
-        warn_of_unused_parsers(configs, "a GenerationResult")
-        metrics, extended = call.metrics()
-        results: list[Any] = []
-        for index, request in enumerate(call.requests):
-            outputs, stats = request.results(), request.stats
-            result: Any = GenerationResult() if call.is_text else EncodedGenerationResult()
-            result.m_request_id, result.m_status, result.reason = index, request.status, request.reason
-            result.m_generation_ids = [output.text if call.is_text else output.generated_ids for output in outputs]
-            result.m_scores = [output.score for output in outputs]
-            result.finish_reasons = [output.finish_reason for output in outputs]
-            counts: dict[str, Any] = {"num_input_tokens": stats.prompt_tokens, "num_cached_tokens": stats.cached_tokens}
-            result.perf_metrics, result.extended_perf_metrics = replace(metrics, **counts), extended
-            results.append(result)
-        return results
+            return None, streamer, False
+        configs, chat = [self._core.config_for(config, fields) for config in given], self._chat
 
-    def _with_pictures(self, inputs: list[Input], images: list[Any]) -> list[Input]:
+        def prepare() -> GenerateCall:
+            bound = inputs if images is None else self._with_pictures(inputs, as_list(images), chat)
+            call = GenerateCall(self._core, bound, configs, chat, streamer is not None, started)
+            self._core.engine.reset_cache_usage()
+            return call
+
+        return prepare, streamer, images is not None
+
+    def _with_pictures(self, inputs: list[Input], images: list[Any], chat: ChatHistory | None) -> list[Input]:
         if len(images) != len(inputs):
             raise InputError(f"there are {len(inputs)} prompts but {len(images)} lists of pictures; give one each")
         pairs = zip(inputs, images, strict=True)
-        return [self._core.tower.bind(prompt, as_list(pictures), self._chat) for prompt, pictures in pairs]
+        return [self._core.tower.bind(prompt, as_list(pictures), chat) for prompt, pictures in pairs]
+
+
+def _results(call: GenerateCall, streamer: AsyncStreamer | None, has_images: bool) -> _Results:
+    if has_images:
+        answers = call.vlm_results()
+        for answer, config in zip(answers, call.configs, strict=True):
+            add_parsed(answer, config, streamer)
+        return answers
+    warn_of_unused_parsers(call.configs, "a GenerationResult")
+    metrics, extended = call.metrics()
+    results: list[Any] = []
+    for index, request in enumerate(call.requests):
+        outputs, stats = request.results(), request.stats
+        result: Any = GenerationResult() if call.is_text else EncodedGenerationResult()
+        result.m_request_id, result.m_status, result.reason = index, request.status, request.reason
+        result.m_generation_ids = [output.text if call.is_text else output.generated_ids for output in outputs]
+        result.m_scores = [output.score for output in outputs]
+        result.finish_reasons = [output.finish_reason for output in outputs]
+        counts: dict[str, Any] = {"num_input_tokens": stats.prompt_tokens, "num_cached_tokens": stats.cached_tokens}
+        result.perf_metrics, result.extended_perf_metrics = replace(metrics, **counts), extended
+        results.append(result)
+    return results
 
 
 def _take_inputs(positional: Any, keywords: dict[str, Any]) -> list[Input]:

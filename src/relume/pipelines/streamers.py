@@ -1,6 +1,6 @@
 """The two kinds of streamer: a callable that takes text, and an object that takes tokens."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -13,6 +13,7 @@ from relume.types.statuses import StreamingStatus
 from relume.types.tensor import as_array
 
 if TYPE_CHECKING:
+    from relume.runtime.async_call import AsyncCall
     from relume.runtime.generate_call import GenerateCall
 
 TextCallback = Callable[[str], StreamingStatus | bool | None]
@@ -29,6 +30,7 @@ class StreamerBase:
 
 
 Streamer = TextCallback | StreamerBase
+AsyncStreamer = Streamer | Callable[[str], Awaitable[StreamingStatus | bool | None]]
 
 
 class TextStreamer(StreamerBase):
@@ -70,6 +72,22 @@ def run_with_streamer(call: "GenerateCall", streamer: Streamer | None) -> None:
     if streamer is None:
         call.run()
         return
+    _make_ready(streamer)
+    call.run(partial(_send, streamer), streamer.end if isinstance(streamer, StreamerBase) else None)
+
+
+async def await_with_streamer(call: "AsyncCall", streamer: AsyncStreamer | None) -> "GenerateCall":
+    if streamer is None:
+        return await call.run(None)
+    _make_ready(streamer)
+    try:
+        return await call.run(partial(_send_and_await, streamer))
+    finally:
+        if isinstance(streamer, StreamerBase):
+            streamer.end()
+
+
+def _make_ready(streamer: AsyncStreamer) -> None:
     require(
         isinstance(streamer, StreamerBase) or (callable(streamer) and not isinstance(streamer, type)),
         f"streamer must be a callable or a StreamerBase, not {brief(streamer)}",
@@ -79,17 +97,25 @@ def run_with_streamer(call: "GenerateCall", streamer: Streamer | None) -> None:
             hasattr(streamer, "_tokenizer"), f"{type(streamer).__name__} must call super().__init__(tokenizer, ...)"
         )
         streamer.reset()
-    call.run(partial(_send, streamer), streamer.end if isinstance(streamer, StreamerBase) else None)
 
 
 def _send(streamer: Streamer, output: GenerationOutput) -> StreamingStatus:
+    return streaming_status(_reply_of(streamer, output))
+
+
+async def _send_and_await(streamer: AsyncStreamer, output: GenerationOutput) -> StreamingStatus:
+    reply = _reply_of(streamer, output)
+    return streaming_status(await reply if isinstance(reply, Awaitable) else reply)
+
+
+def _reply_of(streamer: AsyncStreamer, output: GenerationOutput) -> object:
     if isinstance(streamer, ParsingStreamer):
         return streamer._receive(output.text, output.generated_ids)
     if type(streamer) is TextStreamer and streamer._skip_special_tokens:
         streamer = streamer._callback  # the engine's text is cut exactly at a stop string, which tokens cannot be
     if not isinstance(streamer, StreamerBase):
-        return _send_text(streamer, output.text)
-    return streaming_status(streamer.write(output.generated_ids) if output.generated_ids else None)
+        return streamer(output.text) if output.text else None
+    return streamer.write(output.generated_ids) if output.generated_ids else None
 
 
 def _send_text(callback: TextCallback, text: str) -> StreamingStatus:

@@ -1,13 +1,13 @@
 """The pipeline for questions about pictures."""
 
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Callable, Generator, Mapping, Sequence
 from dataclasses import replace
 from time import perf_counter
 from typing import Any
 
 from relume.pipelines.base import Pipeline
 from relume.pipelines.parsers.results import add_parsed, warn_of_unused_parsers
-from relume.pipelines.streamers import run_with_streamer
+from relume.pipelines.streamers import AsyncStreamer, await_with_streamer, run_with_streamer
 from relume.prompts.inputs import split_inputs
 from relume.runtime.arguments import as_list, name_arguments
 from relume.runtime.core import Core
@@ -45,29 +45,51 @@ class VLMPipeline(Pipeline):
         """
         name_arguments(arguments, fields, "streamer")
         streamer = fields.pop("streamer", None)
-        call = self._prepare(prompt, fields, streaming=streamer is not None)
+        call = self._preparation(prompt, fields, streamer is not None)()
         run_with_streamer(call, streamer)
-        [results] = call.vlm_results()
-        add_parsed(results, call.configs[0], streamer)
-        return results
+        return _results(call, streamer)
 
     __call__ = generate
+
+    async def agenerate(
+        self, prompt: str | Sequence[str] | Chat | None = None, *arguments: Any, **fields: Any
+    ) -> VLMDecodedResults:
+        """`generate` for asyncio. Concurrent tasks share the batch, and a cancelled one stops within a step."""
+        name_arguments(arguments, fields, "streamer")
+        streamer = fields.pop("streamer", None)
+        call = self._async_call(self._preparation(prompt, fields, streamer is not None))
+        return _results(await await_with_streamer(call, streamer), streamer)
 
     def stream(self, prompt: str | Chat | None = None, *arguments: Any, **fields: Any) -> Generator[str, None, None]:
         """The answer in pieces that join to what `generate` returns. Leaving early stops it."""
         name_arguments(arguments, fields)
-        call = self._prepare(prompt, fields, streaming=True)
-        warn_of_unused_parsers(call.configs, "a stream")
-        return call.text_pieces()
+        return self._preparation(prompt, fields, streaming=True, parsed=False)().text_pieces()
 
-    def _prepare(self, prompt: Any, fields: dict[str, Any], streaming: bool) -> GenerateCall:
-        started = perf_counter()
+    def astream(self, prompt: str | Chat | None = None, *arguments: Any, **fields: Any) -> AsyncGenerator[str, None]:
+        """`stream` for `async for`."""
+        name_arguments(arguments, fields)
+        return self._async_call(self._preparation(prompt, fields, streaming=True, parsed=False)).text_pieces()
+
+    def _preparation(
+        self, prompt: Any, fields: dict[str, Any], streaming: bool, parsed: bool = True
+    ) -> Callable[[], GenerateCall]:
+        """Checks what is quick to check, and returns the rest of the work, which any thread may do."""
+        started, core, chat = perf_counter(), self._core, self._chat
         inputs = [
             item for each in (prompt, fields.pop("history", None)) if each is not None for item in split_inputs(each)
         ]
         if len(inputs) != 1 or isinstance(inputs[0], list):
             raise InputError("give one text or one chat; ContinuousBatchingPipeline takes several")
         images = as_list(fields.pop("images", None))
-        config = self._core.config_for(fields.pop("generation_config", None), fields)
-        bound = self._core.tower.bind(inputs[0], images, self._chat)
-        return GenerateCall(self._core, [bound], [config], self._chat, streaming, started)
+        config = core.config_for(fields.pop("generation_config", None), fields)
+        if not parsed:
+            warn_of_unused_parsers([config], "a stream")
+        return lambda: GenerateCall(
+            core, [core.tower.bind(inputs[0], images, chat)], [config], chat, streaming, started
+        )
+
+
+def _results(call: GenerateCall, streamer: AsyncStreamer | None) -> VLMDecodedResults:
+    [results] = call.vlm_results()
+    add_parsed(results, call.configs[0], streamer)
+    return results

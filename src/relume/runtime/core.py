@@ -4,6 +4,7 @@ import logging
 from collections.abc import Hashable, Mapping
 from copy import copy
 from dataclasses import replace
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from relume.engine.engine import Engine
@@ -26,6 +27,7 @@ from relume.types.structured_output import StructuredOutputConfig
 
 if TYPE_CHECKING:
     from relume.answers.answer_format import AnswerFormat
+    from relume.runtime.stepper import Stepper
 
 logger = logging.getLogger("relume")
 
@@ -107,6 +109,12 @@ class Core:
         from relume.answers.answer_format import AnswerFormat  # only a chat pays for importing it
 
         return AnswerFormat(self.tokenizer)
+
+    @cached_property
+    def stepper(self) -> "Stepper":
+        from relume.runtime.stepper import Stepper
+
+        return Stepper(self.engine)
 
     def encode(self, prompt: Input, templated: bool) -> Prompt:
         return self.prompter.encode(prompt, templated)

@@ -10,6 +10,7 @@ from relume.engine.request import Request
 from relume.prompts.inputs import Input
 from relume.runtime.core import Core
 from relume.runtime.timings import perf_metrics, speculation_metrics, vlm_metrics
+from relume.types.abandonment import stop_if_abandoned
 from relume.types.chat_history import ChatHistory, Message
 from relume.types.errors import InputError, RelumeError
 from relume.types.generation_config import GenerationConfig
@@ -38,7 +39,7 @@ class GenerateCall:
     ) -> None:
         """`chat` is the open chat, if any: the input is its next question, and the turn is added when it ends."""
         self._started = started or perf_counter()
-        self._core, self.configs, self._streaming = core, configs, streaming
+        self._core, self.configs, self.streaming = core, configs, streaming
         self._chat = None if isinstance(inputs[0], ChatHistory) else chat
         self._cancelled = False
         self.requests: list[Request] = []
@@ -47,8 +48,10 @@ class GenerateCall:
             one = len(inputs) == configs[0].num_return_sequences == configs[0].num_beams == 1
             require(one, "streaming needs one prompt, one returned sequence and no beams")
         if self._chat is None:
-            pairs = zip(inputs, configs, strict=True)
-            self._prompts = [core.encode(each, config.apply_chat_template) for each, config in pairs]
+            self._prompts = []
+            for each, config in zip(inputs, configs, strict=True):
+                stop_if_abandoned()
+                self._prompts.append(core.encode(each, config.apply_chat_template))
             return
         if len(inputs) > 1 or not self.is_text:
             raise InputError("a chat takes one text a call; use finish_chat() before other inputs")
@@ -82,15 +85,13 @@ class GenerateCall:
     def outputs(self) -> Generator[GenerationOutput, None, None]:
         """Run the requests, yielding what is new if streaming. Closing it early stops them; an error cancels them."""
         try:
-            text, caller = self.is_text or self._streaming, object()
-            for prompt, config in zip(self._prompts, self.configs, strict=True):
-                self.requests.append(self._core.submit(prompt, config, text, caller))
+            self.submit()
             if self._core.progress and any(prompt.pictures for prompt in self._prompts):
                 self._read_pictures_with_bar()
             for request in self.requests:
-                while not request.done or (self._streaming and request.can_read()):
+                while not request.done or (self.streaming and request.can_read()):
                     self._advance(request)
-                    if self._streaming:
+                    if self.streaming:
                         yield from request.read().values()
         except GeneratorExit:
             self.requests[0].stop()  # takes no lock: the garbage collector may be closing this from within a step
@@ -99,7 +100,31 @@ class GenerateCall:
             self._obey(StreamingStatus.CANCEL)
             raise
         finally:
-            self._end_turn()
+            self.end_turn()
+
+    def submit(self) -> None:
+        text, caller = self.is_text or self.streaming, object()
+        for prompt, config in zip(self._prompts, self.configs, strict=True):
+            stop_if_abandoned()
+            self.requests.append(self._core.submit(prompt, config, text, caller))
+
+    def end_early(self, status: StreamingStatus) -> None:
+        """Takes no lock. The next step, or `settle`, frees the blocks."""
+        if status == StreamingStatus.CANCEL:
+            self._cancelled = True
+        for request in self.requests:
+            if self._cancelled:
+                request.cancel()
+            else:
+                request.stop(_STOP_REASONS[status])
+
+    def end_turn(self) -> None:
+        # A chat that has grown meanwhile went on without this turn.
+        if self._chat is None or self._cancelled or len(self._chat) != self._chat_length:
+            return
+        if self.requests[0].status in (GenerationStatus.FINISHED, GenerationStatus.STOP):
+            self._chat.append(self._question)
+            self._chat.append(self.as_message(self.requests[0].results()[0].text))
 
     def as_message(self, answer: str) -> Message:
         """The answer to the first prompt, or its beginning, as the next turn of the chat."""
@@ -149,23 +174,9 @@ class GenerateCall:
                 raise
 
     def _obey(self, status: StreamingStatus) -> None:
-        if status == StreamingStatus.RUNNING:
-            return
-        self._cancelled |= status == StreamingStatus.CANCEL
-        for request in self.requests:
-            if self._cancelled:
-                request.cancel()
-            else:
-                request.stop(_STOP_REASONS[status])
-        self._core.engine.settle()
-
-    def _end_turn(self) -> None:
-        # A chat that has grown meanwhile went on without this turn.
-        if self._chat is None or self._cancelled or len(self._chat) != self._chat_length:
-            return
-        if self.requests[0].status in (GenerationStatus.FINISHED, GenerationStatus.STOP):
-            self._chat.append(self._question)
-            self._chat.append(self.as_message(self.requests[0].results()[0].text))
+        if status != StreamingStatus.RUNNING:
+            self.end_early(status)
+            self._core.engine.settle()
 
 
 def _awaits(request: Request, tile: Tile) -> bool:

@@ -2,7 +2,9 @@
 
 import os
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from threading import RLock
 from typing import Any
 
@@ -24,6 +26,25 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(
         before=_excerpts_lock.acquire, after_in_parent=_excerpts_lock.release, after_in_child=_excerpts_lock.release
     )
+
+_LETS_THREADS_RUN = ContextVar("lets_threads_run", default=False)
+_LONG_TEXT = 4000  # characters; a shorter one holds the GIL for no longer than Python code may
+
+
+@contextmanager
+def letting_threads_run() -> Iterator[None]:
+    """Within this, a long text is encoded without the GIL, though that starts the library's thread pool."""
+    before = _LETS_THREADS_RUN.set(True)
+    try:
+        yield
+    finally:
+        _LETS_THREADS_RUN.reset(before)
+
+
+def _may_use_batch_call(text: str) -> bool:
+    if (parallelism := os.environ.get("TOKENIZERS_PARALLELISM")) is not None:
+        return parallelism == "false"
+    return len(text) > _LONG_TEXT and _LETS_THREADS_RUN.get()  # left unset, the library turns it off in a forked child
 
 
 class Codec:
@@ -112,7 +133,7 @@ class Codec:
             if self._excerpts and (encoding := self._excerpts.encode(text)) is not None:
                 return encoding
         self.build_whole()
-        if os.environ.get("TOKENIZERS_PARALLELISM") == "false":  # only a batch call lets other threads run meanwhile
+        if _may_use_batch_call(text):  # only a batch call lets other threads run meanwhile
             encode_batch = self._library.encode_batch if with_offsets else self._library.encode_batch_fast
             return encode_batch([text], add_special_tokens=False)[0]
         return self._library.encode(text, add_special_tokens=False)

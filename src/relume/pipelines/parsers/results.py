@@ -5,14 +5,14 @@ from collections.abc import Iterable
 from functools import cache
 from typing import Any
 
-from relume.pipelines.streamers import ParsingStreamer, Streamer
+from relume.pipelines.streamers import AsyncStreamer, ParsingStreamer
 from relume.types.generation_config import GenerationConfig
 from relume.types.results import DecodedResults
 
 logger = logging.getLogger("relume")
 
 
-def add_parsed(results: DecodedResults, config: GenerationConfig, streamer: Streamer | None) -> None:
+def add_parsed(results: DecodedResults, config: GenerationConfig, streamer: AsyncStreamer | None) -> None:
     """The config's parsers go on from what a streamer's have made."""
     messages: list[dict[str, Any]] = []
     if isinstance(streamer, ParsingStreamer):
