@@ -1,5 +1,6 @@
 """Each request has its own adapters, and bits that depend on nothing else."""
 
+import asyncio
 import gc
 import weakref
 from collections import defaultdict
@@ -119,6 +120,8 @@ def test_a_call_chooses_over_the_pipeline(folder, adapters):
     assert scores(adapted, relume.GenerationConfig()) == scores(adapted)
     assert scores(adapted, adapters=AdapterConfig()) == scores(plain)
     assert scores(adapted, adapters=second) == scores(plain, adapters=second) != scores(adapted)
+    awaited = asyncio.run(plain.agenerate([prompt_of(9)], max_new_tokens=3, logprobs=1, adapters=second))
+    assert awaited.scores == scores(plain, adapters=second)
     before = scores(adapted)
     first.set_alpha(adapters[0], 3)
     adapted.get_generation_config().adapters.remove(adapters[0])
