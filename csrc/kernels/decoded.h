@@ -29,11 +29,12 @@ struct LookedUp {
     template <class... Blocks>
     INLINE void fill_as(const char* stored) {
         const int type = codebook->type;
-        ((type == Blocks::kId ? fill(*reinterpret_cast<const Blocks*>(stored)) : void()), ...);
+        ((type == Blocks::kId ? fill(*this, *reinterpret_cast<const Blocks*>(stored)) : void()), ...);
     }
 
+    // Static, because Clang would take the `__restrict` of a method into the types of the members.
     template <class Block>
-    OUTLINE void fill(const Block& __restrict block) __restrict {
+    static OUTLINE void fill(LookedUp& __restrict to, const Block& __restrict block) {
         alignas(64) Words pairs[2 * Block::kIndexWords];
         repeat<Block::kIndexWords>([&](int word) INLINE_LAMBDA {
             constexpr int kLines = divide_up(sizeof(Block), 64 * Block::kIndexWords);
@@ -42,16 +43,16 @@ struct LookedUp {
             store(pairs[2 * word], select_bits(0x00FF00FF, low, high << 8));
             store(pairs[2 * word + 1], select_bits(0x00FF00FF, low >> 8, high));
         });
-        look_up_pairs<Block::kEntries>(pairs, *codebook);
+        look_up_pairs<Block::kEntries>(pairs, *to.codebook);
         repeat<8>([&](int index) INLINE_LAMBDA {
             const Ints signs = block.signs(index);
             UNROLL
             for (int place = 0; place < 4; ++place)
-                store(eights[4 * index + place], with_signs(pairs, index, place, signs));
+                store(to.eights[4 * index + place], with_signs(pairs, index, place, signs));
         });
-        const Floats d = load_f16(block.d) * codebook->unit;
+        const Floats d = load_f16(block.d) * to.codebook->unit;
         repeat<256 / Block::Coding::kColumns>(
-            [&](int group) INLINE_LAMBDA { store(scales[group], fma(to_floats(block.scale(group)), d + d, d)); });
+            [&](int group) INLINE_LAMBDA { store(to.scales[group], fma(to_floats(block.scale(group)), d + d, d)); });
     }
 
     // Ranks of three bits, with the sign above.

@@ -20,6 +20,7 @@
 // 512 / max|code - zero| of those codes.
 #pragma once
 
+#include <stddef.h>
 #include <stdint.h>
 
 #if defined(__SANITIZE_ADDRESS__)  // instrumenting every inlined copy takes many minutes

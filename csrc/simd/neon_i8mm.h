@@ -11,7 +11,10 @@ namespace {
 // Stores two lines of 16 rows, so that each row's eight codes lie together.
 INLINE void store_two_lines(int32_t* to, const NativeInts* first, const NativeInts* second) {
     UNROLL
-    for (int part = 0; part < 4; ++part) vst2q_s32(to + 8 * part, int32x4x2_t{{first[part], second[part]}});
+    for (int part = 0; part < 4; ++part) {
+        const int32x4x2_t both{{first[part], second[part]}};
+        vst2q_s32(to + 8 * part, both);  // a macro in Clang, which would split braces at their commas
+    }
 }
 
 // Each token's sums for 16 rows, from its `start` and `codes`. An odd token out is paired with itself.

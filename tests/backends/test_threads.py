@@ -65,6 +65,7 @@ V2, V1 = {"proc/self/cgroup": "0::/pod/box\n"}, {"proc/self/cgroup": "5:memory:/
     ],
 )
 def test_default_threads_respect_affinity_cores_and_quotas(tmp_path, monkeypatch, files, expected):
+    monkeypatch.setattr(sys, "platform", "linux")
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(8)), raising=False)
     for name, text in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
