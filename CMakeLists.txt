@@ -10,11 +10,16 @@ set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(warnings -Wall -Wextra -Wno-psabi)
 
-find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module ${SKBUILD_SABI_COMPONENT})
 find_package(nanobind CONFIG REQUIRED)
 find_package(Threads REQUIRED)
 
-nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS csrc/bindings.cpp csrc/instruction_sets.cpp csrc/pool.cpp)
+# nanobind leaves the stable ABI out where Python has none that suits it: before 3.12, and without the GIL.
+nanobind_add_module(_native STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS csrc/bindings.cpp csrc/instruction_sets.cpp csrc/pool.cpp)
+if(TARGET nanobind-static-abi3)
+    # nanobind 3.1 uses stderr, which neither the limited Python.h nor libc++ 16 declares for it.
+    target_compile_options(nanobind-static-abi3 PUBLIC "SHELL:-include stdio.h")
+endif()
 target_compile_options(_native PRIVATE ${warnings})
 target_link_libraries(_native PRIVATE Threads::Threads)
 install(TARGETS _native LIBRARY DESTINATION relume/backends/cpu)
@@ -33,9 +38,18 @@ function(add_kernels name header tables)
     target_link_libraries(_native PRIVATE kernels_${name})
 endfunction()
 
+# On macOS the target need not be the machine's own architecture.
+set(architecture ${CMAKE_SYSTEM_PROCESSOR})
+if(CMAKE_OSX_ARCHITECTURES)
+    set(architecture ${CMAKE_OSX_ARCHITECTURES})
+endif()
+if(NOT architecture MATCHES "^(aarch64|arm64|x86_64|amd64)$")
+    message(FATAL_ERROR "Relume builds for x86-64 or 64-bit Arm, one at a time, on Linux or macOS; not for '${architecture}' on ${CMAKE_SYSTEM_NAME}.")
+endif()
+
 set(all matrix_table.cpp codebook_table.cpp table.cpp)
 add_kernels(portable portable.h "${all}")
-if(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+if(architecture MATCHES "aarch64|arm64")
     add_kernels(neon neon.h "${all}" -march=armv8.2-a+dotprod)
     add_kernels(neon_i8mm neon_i8mm.h "${all}" -march=armv8.2-a+dotprod+i8mm)
 else()
