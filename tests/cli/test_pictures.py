@@ -73,6 +73,16 @@ def test_chat(relume_command, model, paths):
     assert (done.status, done.out) == (0, expected)
 
 
+def test_a_saved_chat_outlives_its_pictures_file(relume_command, model, paths, tmp_path):
+    def chat(typed):
+        return relume_command("chat", model, *SHORT, stdin=typed.encode()).out
+
+    whole = chat(f"/image {paths[0]}\nOne?\n/save {tmp_path / 'chat'}\nTwo?\n")
+    paths[0].unlink()
+    rest = chat(f"/load {tmp_path / 'chat'}\nTwo?\n")
+    assert rest.strip() and whole.endswith(rest)
+
+
 @pytest.mark.parametrize(
     ("name", "content", "options"),
     [

@@ -16,7 +16,7 @@ from relume import __version__
 from relume.cli import cache
 from relume.cli.batch.command import batch
 from relume.cli.bench import bench
-from relume.cli.chat import chat
+from relume.cli.chat.command import chat
 from relume.cli.embed.command import embed
 from relume.cli.generate import generate
 from relume.cli.help_pages import finish_help

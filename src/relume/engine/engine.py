@@ -115,6 +115,11 @@ class Engine:
             if self._prompt_cache:
                 self._prompt_cache.attach_tower(loaded)
 
+    def could_hold(self, tokens: int) -> bool:
+        """False if a sequence of this length is too long even for an empty KV cache."""
+        with self._lock:
+            return self._cache.could_hold(tokens)
+
     def has_unfinished(self) -> bool:
         """Whether any request is not yet `done`."""
         return bool(self._jobs)
@@ -223,6 +228,7 @@ class Engine:
             self._scheduler.add(job)
         plan = self._scheduler.plan()
         for job in plan.too_large:
+            job.request.outgrew_cache = True
             job.request.end(GenerationStatus.IGNORED, reason=self._cache.why_too_small())
         generated = {work.job: work.job.stats.generated_tokens for work in plan.works}
         self._last_requests, self._last_scheduled = len(self._jobs), len(generated)

@@ -57,6 +57,7 @@ class Request:
     def __init__(self, stats: RequestStats, sequences: int, on_end: Callable[["Request"], None]) -> None:
         self.stats = stats
         self.done = False  # the engine has let go of it, so its outputs and stats are final
+        self.outgrew_cache = False  # if so it is IGNORED, and a shorter one may succeed
         self.vector: NDArray[np.float32] | None = None  # the result of pooling, in place of any outputs
         self._sequences, self._on_end = sequences, on_end
         self._endings: list[_Ending] = []  # the first counts, so ending needs no lock
