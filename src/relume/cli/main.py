@@ -15,7 +15,7 @@ import typer
 from relume import __version__
 from relume.cli import cache
 from relume.cli.batch.command import batch
-from relume.cli.bench import bench
+from relume.cli.bench.command import bench
 from relume.cli.chat.command import chat
 from relume.cli.embed.command import embed
 from relume.cli.generate import generate
