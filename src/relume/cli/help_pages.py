@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from typer.core import TyperOption
+from typer.core import TyperArgument, TyperOption
 
 _SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _QUESTION = f'relume generate {_SMALL} "Why is the sky blue?"'
@@ -15,7 +15,7 @@ _EXAMPLES = {
     "embed": ['relume embed sentence-transformers/all-MiniLM-L6-v2 "One text" "Another"'],
     "serve": [f"relume serve {_SMALL}"],
     "info": [f"relume info {_SMALL}"],
-    "bench": [f"relume bench {_SMALL}"],
+    "bench": [f"relume bench {_SMALL} --clients 8"],
     "perplexity": [f"relume perplexity {_SMALL} book.txt"],
 }
 # In place of Typer's Python types.
@@ -28,9 +28,11 @@ def finish_help(command: Any, name: str = "relume") -> None:
     if name in _EXAMPLES:
         command.epilog = "\n".join(["Try it with a small model, which is downloaded once:", *_EXAMPLES[name]])
     context = command.context_class(command, help_option_names=["-h", "--help"])
-    for option in command.get_params(context):
-        if isinstance(option, TyperOption) and option.metavar is None:
-            kind = option.display_type(context).strip("<>")
-            option.metavar = "" if option.is_flag else _VALUES.get(kind, kind)
+    for parameter in command.get_params(context):
+        if isinstance(parameter, TyperArgument):  # its name says enough, and Typer has no setting to hide its type
+            parameter.display_type_rich = lambda ctx: None  # type: ignore[method-assign]
+        elif isinstance(parameter, TyperOption) and parameter.metavar is None:
+            kind = parameter.display_type(context).strip("<>")
+            parameter.metavar = "" if parameter.is_flag else _VALUES.get(kind, kind)
     for inner_name, inner in getattr(command, "commands", {}).items():
         finish_help(inner, inner_name)

@@ -53,7 +53,7 @@ def serve(
     models: Annotated[
         list[str],
         Argument(
-            metavar="MODEL...",
+            metavar="MODEL",
             help="GGUF files, Hugging Face folders, hub names as in owner/name:Q4_K_M, or a folder of models.",
         ),
     ],

@@ -40,7 +40,7 @@ class Pooling(StrEnum):
 @with_option_groups
 def embed(
     model: ModelArgument,
-    texts: Annotated[list[str] | None, Argument(metavar="[TEXT]...", help="Default: standard input's lines.")] = None,
+    texts: Annotated[list[str] | None, Argument(metavar="TEXT", help="Default: standard input's lines.")] = None,
     *,
     source: Annotated[Path | None, Option("--input", "-i", help="Text lines, JSON Lines or CSV.")] = None,
     output: Annotated[

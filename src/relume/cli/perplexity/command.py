@@ -44,8 +44,9 @@ def perplexity(
 ) -> None:
     """Measure how well a model predicts a text, and how far it is from another model.
 
-    --quantize, --kv-cache-type and --precision change MODEL alone, and the reference runs as it is stored. So this
-    shows what quantising costs:
+    --quantize, --kv-cache-type and --precision change MODEL alone, and the reference runs as it is stored.
+
+    So this shows what quantising costs:
 
     relume perplexity NAME text.txt --quantize q4_0 --against NAME
     """
