@@ -98,6 +98,13 @@ def test_unread_input_is_reported_and_left_for_the_script(ask, tmp_path):
     assert "--file" not in ask(path, "--file", path) + ask(os.devnull) + ask(None)
 
 
+def test_a_schema_from_standard_input_counts_as_read(ask, tmp_path):
+    schema = '{"type": "boolean"' + " " * 300 + "}"
+    (path := tmp_path / "schema").write_text(schema)
+    assert "is not read" not in ask(path, "--json-schema", path)
+    assert "is not read" in ask(path, "--json-schema", schema)
+
+
 def test_a_silent_pipe_is_not_waited_for_and_a_late_one_is_noticed(ask, monkeypatch):
     reader, writer = os.pipe()
     notes = ask(os.dup(reader))

@@ -83,7 +83,8 @@ class UnreadInput:
         if sys.stdin is not None and not is_terminal("stdin") and STANDARD_INPUT not in opened:
             with suppress(OSError, ValueError):  # it is closed, or a program that calls `main` has replaced it
                 given = os.fstat(descriptor := sys.stdin.fileno())
-                if not any(os.path.samestat(given, Path(path).stat()) for path in opened if Path(path).exists()):
+                files = filter(os.path.exists, opened)  # Path.exists raises for a long name, such as a schema's text
+                if not any(os.path.samestat(given, Path(path).stat()) for path in files):
                     self._descriptor = descriptor
 
     def warn(self, last_time: bool = False) -> None:

@@ -23,7 +23,9 @@ from relume.types.statuses import GenerationFinishReason
 @with_option_groups
 def generate(
     model: ModelArgument,
-    prompt: Annotated[str | None, Argument(help="Without it and --file, it is read from standard input.")] = None,
+    prompt: Annotated[
+        str | None, Argument(metavar="PROMPT", help="Without it and --file, it is read from standard input.")
+    ] = None,
     *,
     file: Annotated[
         list[str] | None,
@@ -46,7 +48,8 @@ def generate(
     fields = generation.fields()
     properties = options.properties(interactive=True) | template_property(chat.chat_template)
     sources = file or ([STANDARD_INPUT] if prompt is None else [])
-    unread = UnreadInput([*sources, *(image or ())])
+    other_files = [str(path) for path in (*(image or ()), generation.json_schema, chat.chat_template) if path]
+    unread = UnreadInput([*sources, *other_files])
     documents = read_documents(file or ())
     question = read_standard_input() if prompt is None and not file else prompt
     unread.warn()
