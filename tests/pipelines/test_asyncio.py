@@ -8,7 +8,7 @@ import sys
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 
 import pytest
 
@@ -36,19 +36,26 @@ class Gate:
 
         monkeypatch.setattr(owner, name, held)
 
+    def block_until_reached(self):
+        assert self._reached.wait(PATIENCE)
+
     async def reached(self):
-        assert await asyncio.to_thread(self._reached.wait, PATIENCE)
+        await asyncio.to_thread(self.block_until_reached)
 
 
 def steps(pipe):
     return pipe._core.engine.totals.steps
 
 
-def assert_at_rest(pipe):
+def join(*names):
     for thread in threading.enumerate():
-        if thread.name in ("relume-stepper", "relume-prompts", "relume-grammars"):
+        if thread.name in names:
             thread.join(PATIENCE)
             assert not thread.is_alive()
+
+
+def assert_at_rest(pipe):
+    join("relume-stepper", "relume-prompts", "relume-grammars")
     assert not pipe._core.engine.has_unfinished() and pipe.get_metrics().cache_usage == 0
 
 
@@ -188,6 +195,25 @@ def test_a_timeout_does_not_wait_for_the_preparation(pipe, monkeypatch, stage):
     assert (gate.calls, steps(pipe)) == (1, 0)
 
 
+def test_a_cancelled_task_ends_though_its_request_arrives_after_the_stepper_has_left(pipe, monkeypatch):
+    engine = pipe._core.engine
+    submit, settle = Gate(monkeypatch, pipe._core, "submit"), Gate(monkeypatch, engine, "settle")
+
+    async def main():
+        task = asyncio.create_task(pipe.agenerate("Hi"))
+        await submit.reached()
+        task.cancel()  # the loop is busy from here on, so the task hears of it last
+        join("relume-stepper")
+        submit.open()
+        settle.block_until_reached()
+        await asyncio.sleep(0)
+        settle.open()
+        assert task.cancelled()
+
+    asyncio.run(main())
+    assert_at_rest(pipe)
+
+
 def test_slow_grammars_hold_up_no_plain_prompt(pipe, monkeypatch):
     expected, digit = pipe.generate("Hi"), relume.StructuredOutputConfig(regex="[0-9]")
     gate = Gate(monkeypatch, pipe._core.engine._intake._grammars, "compile")
@@ -272,6 +298,21 @@ def test_streamers_run_in_the_loop_and_may_be_coroutines(pipe):
     assert ends == [threading.current_thread()]
 
 
+def test_a_streamers_methods_may_be_coroutines_but_not_in_a_blocking_call(pipe):
+    seen = []
+
+    class Tokens(relume.StreamerBase):
+        async def write(self, token):
+            seen.extend(token)
+
+        async def end(self):
+            seen.append("end")
+
+    assert [*asyncio.run(pipe.agenerate([5], streamer=Tokens())).tokens[0], "end"] == seen
+    with pytest.raises(relume.ConfigError, match="agenerate"):
+        pipe.generate("Hi", streamer=asyncio.Queue().put, **LONG)
+
+
 def test_a_chat_keeps_a_turn_that_was_left_and_forgets_a_cancelled_one(pipe):
     async def main():
         first = await pipe.agenerate("One")
@@ -284,6 +325,63 @@ def test_a_chat_keeps_a_turn_that_was_left_and_forgets_a_cancelled_one(pipe):
 
     pipe.start_chat()
     assert asyncio.run(main()) == [message["content"] for message in pipe._chat]
+
+
+@pytest.mark.parametrize("closed", [False, True])
+def test_a_chat_forgets_a_turn_that_times_out_between_two_pieces(pipe, closed):
+    async def stall(timeout):
+        timeout.reschedule(0)
+        await asyncio.Event().wait()
+
+    async def main():
+        async with asyncio.timeout(None) as timeout:
+            if closed:
+                async with aclosing(pipe.astream("Hi", **LONG)) as stream:
+                    await anext(stream)
+                    await stall(timeout)
+            async for _ in pipe.astream("Hi", **LONG):
+                await stall(timeout)
+
+    pipe.start_chat()
+    with pytest.raises(TimeoutError):
+        asyncio.run(main())
+    assert_at_rest(pipe)
+    assert len(pipe._chat) == 0
+
+
+def test_a_stream_ends_with_a_cancelled_reader_though_it_is_kept(pipe):
+    async def read(stream, has_piece):
+        async for _ in stream:
+            has_piece.set()
+            await asyncio.Event().wait()
+
+    async def main():
+        stream, has_piece = pipe.astream("Hi", **LONG), asyncio.Event()
+        task = asyncio.create_task(read(stream, has_piece))
+        await has_piece.wait()
+        task.cancel()
+        await asyncio.wait([task])
+        assert_at_rest(pipe)
+        with pytest.raises(relume.RelumeError, match="ended with the task"):
+            await anext(stream)
+
+    pipe.start_chat()
+    asyncio.run(main())
+    assert len(pipe._chat) == 0
+
+
+def test_a_stream_survives_a_timeout_that_its_reader_catches_and_passes_between_tasks(pipe):
+    async def main():
+        stream = pipe.astream("Hi")
+        pieces = [await asyncio.ensure_future(anext(stream))]
+        async for piece in stream:
+            pieces.append(piece)
+            with suppress(TimeoutError):
+                async with asyncio.timeout(0):
+                    await asyncio.Event().wait()
+        return pieces
+
+    assert asyncio.run(main()) == list(pipe.stream("Hi"))
 
 
 def test_closing_gives_the_partial_answer_and_refuses_later_calls(pipe):
@@ -302,6 +400,17 @@ def test_a_stream_outlives_its_pipeline_and_then_frees_the_engine(tiny_llama):
     del pipe
     assert asyncio.run(collect(stream)) == expected
     asyncio.run(until(lambda: gc.collect() >= 0 and engine() is None))
+
+
+def test_a_stream_that_fails_keeps_nothing_alive(tiny_llama):
+    pipe = relume.LLMPipeline(tiny_llama, threads=1)
+    engine = weakref.ref(pipe._core.engine)
+    with pytest.raises(relume.InputError):
+        asyncio.run(collect(pipe.astream([10**7])))
+    assert_at_rest(pipe)
+    del pipe
+    gc.collect()
+    assert engine() is None
 
 
 def test_only_the_task_that_makes_steps_fail_gets_the_error(pipe, monkeypatch):
@@ -350,7 +459,13 @@ loop.set_exception_handler(lambda *_: None)  # which would report the pending ta
 threading.Thread(target=loop.run_forever, daemon=True).start()
 asyncio.run_coroutine_threadsafe(pipe.agenerate([[5]] * 50, **long), loop)
 assert asyncio.run(pipe.agenerate([5], max_new_tokens=3)).tokens == expected
+stream = pipe.astream([5], **long)
+asyncio.run_coroutine_threadsafe(anext(stream), loop).result()
 if not os.fork():
+    try:
+        asyncio.run(anext(stream))
+    except relume.RelumeError:
+        print("left behind", flush=True)
     print(asyncio.run(pipe.agenerate([5], max_new_tokens=3)).tokens == expected, flush=True)
     os._exit(0)
 os.wait()
@@ -361,4 +476,4 @@ os.wait()
 def test_ctrl_c_a_fork_and_an_exit_in_mid_answer(tiny_llama):
     command = [sys.executable, "-W", "ignore", "-c", PROGRAM, tiny_llama]
     done = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE)
-    assert (done.returncode, done.stdout, done.stderr) == (0, "interrupted\nTrue\n", "")
+    assert (done.returncode, done.stdout, done.stderr) == (0, "interrupted\nleft behind\nTrue\n", "")

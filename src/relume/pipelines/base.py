@@ -1,6 +1,6 @@
 """What all pipelines offer: the tokenizer, chat, metrics and closing."""
 
-from collections.abc import Callable
+from collections.abc import AsyncGenerator, Callable
 from typing import TYPE_CHECKING, Self
 
 from relume.runtime.core import Core
@@ -62,3 +62,8 @@ class Pipeline:
         from relume.runtime.async_call import AsyncCall  # only its users pay for importing asyncio
 
         return AsyncCall(self._core, prepare)
+
+    def _async_stream(self, prepare: "Callable[[], GenerateCall]") -> AsyncGenerator[str, None]:
+        from relume.runtime.async_stream import AsyncStream
+
+        return AsyncStream(self._async_call(prepare)).text_pieces()

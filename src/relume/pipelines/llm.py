@@ -121,7 +121,7 @@ class LLMPipeline(Pipeline):
         self, inputs: str | Chat | Tokens, generation_config: GenerationConfig | None = None, **fields: Any
     ) -> AsyncGenerator[str, None]:
         """`stream` for `async for`."""
-        return self._async_call(self._stream_preparation(inputs, generation_config, fields)).text_pieces()
+        return self._async_stream(self._stream_preparation(inputs, generation_config, fields))
 
     def _stream_preparation(
         self, inputs: Any, config: GenerationConfig | None, fields: dict[str, Any]

@@ -1,6 +1,6 @@
 """The two kinds of streamer: a callable that takes text, and an object that takes tokens."""
 
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -84,7 +84,7 @@ async def await_with_streamer(call: "AsyncCall", streamer: AsyncStreamer | None)
         return await call.run(partial(_send_and_await, streamer))
     finally:
         if isinstance(streamer, StreamerBase):
-            streamer.end()
+            await _result_of(streamer.end)
 
 
 def _make_ready(streamer: AsyncStreamer) -> None:
@@ -104,8 +104,13 @@ def _send(streamer: Streamer, output: GenerationOutput) -> StreamingStatus:
 
 
 async def _send_and_await(streamer: AsyncStreamer, output: GenerationOutput) -> StreamingStatus:
-    reply = _reply_of(streamer, output)
-    return streaming_status(await reply if isinstance(reply, Awaitable) else reply)
+    return streaming_status(await _result_of(partial(_reply_of, streamer, output)))
+
+
+async def _result_of(function: Callable[[], object]) -> object:
+    """Whether it is `def` or `async def`."""
+    result = function()
+    return await result if isinstance(result, Awaitable) else result
 
 
 def _reply_of(streamer: AsyncStreamer, output: GenerationOutput) -> object:
@@ -127,5 +132,8 @@ def streaming_status(reply: object) -> StreamingStatus:
         return reply
     if not reply or reply is True:
         return StreamingStatus.STOP if reply else StreamingStatus.RUNNING
+    if isinstance(reply, Coroutine):
+        reply.close()  # or Python would also warn that it was never awaited
+        raise ConfigError("an async def streamer needs agenerate, and cannot be part of a TextStreamer")
     # A count, such as `file.write` returns, would otherwise be read as a status and cut the answer short.
     raise ConfigError(f"a streamer must return None, a bool or a StreamingStatus, not {brief(reply)}")

@@ -68,7 +68,7 @@ class VLMPipeline(Pipeline):
     def astream(self, prompt: str | Chat | None = None, *arguments: Any, **fields: Any) -> AsyncGenerator[str, None]:
         """`stream` for `async for`."""
         name_arguments(arguments, fields)
-        return self._async_call(self._preparation(prompt, fields, streaming=True, parsed=False)).text_pieces()
+        return self._async_stream(self._preparation(prompt, fields, streaming=True, parsed=False))
 
     def _preparation(
         self, prompt: Any, fields: dict[str, Any], streaming: bool, parsed: bool = True

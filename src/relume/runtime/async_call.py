@@ -1,9 +1,9 @@
 """One call of `agenerate` or `astream`: a `GenerateCall` that workers prepare and a `Stepper` advances."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextvars import copy_context
-from weakref import finalize
+from typing import Self
 
 from relume.engine.request import Request
 from relume.runtime.core import Core
@@ -19,6 +19,10 @@ _PROMPT_WORKERS, _GRAMMAR_WORKERS = Workers("relume-prompts", 4), Workers("relum
 
 
 class AsyncCall:
+    """Three threads meet here: the task's, which waits and reads; a worker, which encodes and submits the prompts; and
+    the stepper, which advances them and resolves the task's waiter. `async with` starts it, and cancels it on an error.
+    """
+
     def __init__(self, core: Core, prepare: Callable[[], GenerateCall]) -> None:
         self._engine, self._stepper, self._prepare = core.engine, core.stepper, prepare
         self._call: GenerateCall | None = None
@@ -26,56 +30,37 @@ class AsyncCall:
         self._waiter: asyncio.Future[None] | None = None
         self._roused: asyncio.Future[None] | None = None  # the last waiter that the stepper has answered
         self._error: BaseException | None = None
-        self._submitted = self._ending = self._cancelled = False
+        self._submitted = False  # the workers are done, and the engine has all the requests
+        self._ending = False  # it was stopped or cancelled, so it needs no more steps
+        self._cancelled = False
 
     # The task's side.
 
     async def run(self, on_output: Callable[[GenerationOutput], Awaitable[StreamingStatus]] | None) -> GenerateCall:
         """As `GenerateCall.run`. Returns the call, for its results."""
         async with self:
-            self._start()
-            while output := await self._next_output():
+            while output := await self.next_output():
                 if on_output:
                     self._obey(await on_output(output))
-        return self._end_turn()
+        return self.end_turn()
 
-    def text_pieces(self) -> AsyncGenerator[str, None]:
-        async def read() -> AsyncGenerator[str, None]:
-            async with self:
-                self._start()
-                while output := await self._next_output():
-                    try:
-                        if output.text:
-                            yield output.text
-                    except GeneratorExit:
-                        on_drop.detach()
-                        if not self._ending:  # or else it was dropped, and nobody waits for this
-                            self._leave()
-                            await self._wait_until_ended()
-                        raise
-            on_drop.detach()
-            self._end_turn().raise_if_ignored()
-
-        # After a `break`, asyncio closes the generator only later, when the chat may have gone on.
-        on_drop = finalize(pieces := read(), self._leave)
-        on_drop.atexit = False
-        return pieces
-
-    async def __aenter__(self) -> None:
-        pass
+    async def __aenter__(self) -> Self:
+        self._loop = asyncio.get_running_loop()
+        self._stepper.follow(self)
+        try:
+            self._hand_to(_PROMPT_WORKERS, self._encode)
+        except BaseException:
+            self.cancel()
+            raise
+        return self
 
     async def __aexit__(self, kind: type[BaseException] | None, *details: object) -> None:
         if kind:
             self.cancel()
             if kind is not GeneratorExit:  # a task that is being destroyed can await nothing
-                await self._wait_until_ended()
+                await self.wait_until_ended()
 
-    def _start(self) -> None:
-        self._loop = asyncio.get_running_loop()
-        self._stepper.follow(self)
-        self._hand_to(_PROMPT_WORKERS, self._encode)
-
-    async def _next_output(self) -> GenerationOutput | None:
+    async def next_output(self) -> GenerationOutput | None:
         """None at the end."""
         await self._wait_for_news()
         if self._error:
@@ -91,21 +76,22 @@ class AsyncCall:
             self._stepper.wake()
             await waiter
 
-    async def _wait_until_ended(self) -> None:
-        """For the running step, after which the blocks are free, but never for a worker."""
-        if self.requests and not self.is_over():
+    async def wait_until_ended(self) -> None:
+        """For the running step, after which the blocks are free. A worker that is still busy frees its own."""
+        if self._submitted and not self.is_over():
+            self._stepper.follow(self)  # in a forked child, it has let go of this call
             await self._wait_for_news()
 
-    def _end_turn(self) -> GenerateCall:
+    def end_turn(self) -> GenerateCall:
         assert self._call
         self._call.end_turn()
         return self._call
 
-    def _leave(self) -> None:
-        """Takes no lock, and may run in any thread."""
+    def stop(self) -> None:
+        """A chat keeps the turn, which `cancel` forgets. Takes no lock, and may run in any thread."""
         if self._submitted:
             self._obey(StreamingStatus.STOP)
-            self._end_turn()
+            self.end_turn()
         else:
             self.cancel()
 

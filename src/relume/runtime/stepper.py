@@ -129,6 +129,7 @@ class Stepper:
         if not (guilty := self._engine.isolate()):
             self._failures_in_a_row += 1
             if self._failures_in_a_row > MOST_FAILED_TRIALS:  # the fault is no request's
+                self._failures_in_a_row = 0
                 raise error
             logger.warning("A step failed with %r; its requests are tried again one by one", error)
             return
