@@ -9,6 +9,11 @@ def test_what_runs_is_read_from_the_tables(hub, relume_command, monkeypatch):
     assert {*HF_FAMILIES, *GGUF_FAMILIES, *TensorType.__members__, "gguf", "safetensors", "smolvlm", "FP8"} <= words
 
 
+def test_an_export_whose_text_model_runs_is_listed(hub, relume_command):
+    exports = relume_command("models").out.partition("OpenVINO exports:")[2].partition("with pictures")[0]
+    assert {"llama", "mistral3"} <= set(exports.replace(",", " ").split())
+
+
 def test_every_listed_name_runs_offline(hub, relume_command, tmp_path, tiny_llama, tiny_llama_gguf, monkeypatch):
     monkeypatch.setattr("relume.loading.store.digests.TIME_STEP_NS", 0)  # the index skips files that are this new
     files = ("m-Q4_0.gguf", "m-UD-Q4_0.gguf", "m-Q8_0.gguf", "mtp-m-Q8_0.gguf", "mmproj-F16.gguf")

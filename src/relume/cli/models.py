@@ -54,7 +54,7 @@ def _supported() -> Iterator[tuple[str, Iterable[str]]]:
     yield "  with pictures", sorted(towers.HF_FAMILIES)
     yield "GGUF (architecture)", sorted(families.GGUF_FAMILIES)
     yield "  mmproj (projector)", sorted(towers.GGUF_FAMILIES)
-    yield "OpenVINO exports", sorted(families.EXPORTED)
+    yield "OpenVINO exports", sorted({*families.EXPORTED, *families.EXPORTED_FOR_TEXT})
     yield "  with pictures", sorted(families.EXPORTED_WITH_TOWERS)
     yield "Embedders and rerankers", sorted(encoders.HF_ENCODERS)
     yield "  in GGUF", sorted(encoders.GGUF_ENCODERS)

@@ -43,6 +43,7 @@ EXPORTED_WITH_TOWERS = (
     *("gemma3", "idefics3", "llava", "qwen2_5_vl", "qwen2_vl", "qwen3_5", "qwen3_5_moe", "qwen3_vl", "smolvlm"),
     *("gemma4", "gemma4_unified"),
 )
+EXPORTED_FOR_TEXT = ("mistral3",)  # Relume runs the decoder, and not the tower
 
 
 def plan_model(checkpoint: Checkpoint) -> ModelPlan:
@@ -126,7 +127,7 @@ def check_export(config: dict[str, Any]) -> None:
     """As `check_architecture`, for an exported model."""
     check_architecture(config)
     kind = config["model_type"]
-    if kind in ("idefics3", "llava", "mistral3", "smolvlm"):  # these may have any text model behind the tower
+    if kind in ("idefics3", "llava", "smolvlm", *EXPORTED_FOR_TEXT):  # any text model may be behind the tower
         kind = Metadata(config).section("text_config").get("model_type", DECODERS[kind]["model_type"])
     if kind not in (*EXPORTED, *EXPORTED_WITH_TOWERS):
         raise ModelError(
