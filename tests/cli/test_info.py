@@ -96,3 +96,9 @@ def test_the_tower_that_would_come_with_a_gguf_is_named(hub, info, tmp_path):
     hub.push("owner/name", {"m.gguf": model, "mmproj-F32.gguf": tower, "mmproj-F16.gguf": tower})
     assert info("owner/name")["Vision tower"] == f"mmproj-F16.gguf, {format_size(tower.stat().st_size)}, not downloaded"
     assert hub.downloads == []
+
+
+def test_the_precision_chooses_the_instruction_set(relume_command, tiny_llama, monkeypatch):
+    monkeypatch.setenv("RELUME_ISA", "portable")
+    assert "portable" in relume_command("info", tiny_llama, "--precision", "f32").out
+    assert "has no products in bf16" in relume_command("info", tiny_llama, "--precision", "bf16").err

@@ -33,6 +33,9 @@ def info(
     quantize: Annotated[str | None, Option(help="Show the model as quantised to q8_0 or q4_0.")] = None,
     max_context: Annotated[int | None, Option(help="Show the memory for this many tokens.", min=1)] = None,
     kv_cache_type: Annotated[str, Option(help="Show the memory for this KV cache.", metavar="f16|u8")] = "f16",
+    precision: Annotated[
+        str | None, Option(help="Show the instruction set for these products with BF16 weights.", metavar="f32|bf16")
+    ] = None,
     refresh: Refresh = False,
 ) -> None:
     """Show a model's architecture, tensor types and memory needs, without loading or downloading its weights."""
@@ -42,6 +45,7 @@ def info(
         quantize=quantize,
         max_context=max_context,
         kv_cache_type=parse_kv_precision(kv_cache_type),
+        precision=precision,  # type: ignore[arg-type]  # LoadOptions checks it
         progress=is_terminal("stderr"),
         refresh=refresh,
     )
@@ -51,12 +55,11 @@ def info(
 
 def _facts(model: str, options: LoadOptions) -> Iterator[tuple[str, str]]:
     """What is known comes before the error that says why a model cannot be run."""
-    from relume.backends.devices import open_backend
     from relume.loading.tasks import retrieval_task
     from relume.loading.vetting import plan_decoder
     from relume.sources.resolve import resolve
 
-    backend = open_backend(options.device, kv_precision=options.kv_cache_type)
+    backend = options.open_backend()
     source = resolve(model, options.progress, refresh=options.refresh, download=False)
     metadata = source.read_metadata()  # of a file that is no model, there is nothing to say
     yield "Model", f"{source.name} ({source.kind})"
