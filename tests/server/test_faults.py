@@ -1,5 +1,6 @@
 """Clients that leave or dawdle, a full queue, a failing model, and the end of the process."""
 
+import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -104,15 +105,25 @@ def test_a_client_that_does_not_read_holds_no_blocks_and_disturbs_nobody(server)
 
 
 def test_a_request_that_outgrows_the_kv_cache_fails_alone(server):
-    with pytest.raises(openai.BadRequestError, match="more than the KV cache's 64 blocks"):
+    with pytest.raises(openai.BadRequestError, match="more than the KV cache's 64 blocks") as refused:
         server.complete([5] * 3000, stream=True)
+    assert refused.value.code == "context_length_exceeded"
     server.actor.learn("x" * 20)
     turnstile = Turnstile(server.actor, 8)  # the prompt's passes
     stream = server.complete([5] * 2040, stream=True)
     turnstile.allow()
-    with pytest.raises(openai.APIError, match="more than the KV cache's 64 blocks"):
+    with pytest.raises(openai.APIError, match="more than the KV cache's 64 blocks") as failed:
         list(stream)
+    assert failed.value.code == "generation_failed"
     assert server.complete().choices
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_prompt_too_long_for_the_kv_cache_gets_the_words_that_agents_look_for(server, stream):
+    body = {"model": "any", "max_tokens": 1, "stream": stream, "messages": [{"role": "user", "content": "~" * 3000}]}
+    status, answer = server.call("/v1/messages", body)
+    assert status == 400
+    assert re.match("prompt is too long: .* the KV cache's 64 blocks", answer["error"]["message"])
 
 
 def test_a_failed_step_ends_the_guilty_request_and_the_others_go_on(server, caplog):

@@ -2,6 +2,7 @@
 
 import logging
 
+from relume.engine.request import Request
 from relume.types.errors import BusyError, RelumeError
 
 logger = logging.getLogger("relume")
@@ -19,6 +20,15 @@ class ApiError(RelumeError):
 def queue_full(limit: int) -> ApiError:
     message = f"{limit} requests are under way, which is the server's limit; try again shortly"
     return ApiError(message, 429, code="queue_full")
+
+
+def why_ignored(request: Request) -> ApiError:
+    """For a request that the engine could not go on with."""
+    if request.outgrew_cache and not request.stats.generated_tokens:
+        # Agents shorten their history at these words or this code, and that is the cure here too.
+        cause = f"the prompt has {request.stats.prompt_tokens} tokens, over the maximum context length that fits"
+        return ApiError(f"{cause}: {request.reason}", code="context_length_exceeded")
+    return ApiError(request.reason, code="generation_failed")
 
 
 def as_api_error(error: BaseException) -> ApiError:

@@ -12,7 +12,7 @@ from starlette.types import Receive, Scope, Send
 
 from relume.server import limits
 from relume.server.catalog import Catalog
-from relume.server.errors import ApiError, as_api_error
+from relume.server.errors import ApiError, as_api_error, why_ignored
 from relume.server.exchange import Exchange
 from relume.server.exchanges import Exchanges
 from relume.server.preparation import Preparation
@@ -100,7 +100,7 @@ class ExchangeResponse(Response, ABC):
             raise exchange.failure
         for request in exchange.requests:
             if request.status == GenerationStatus.IGNORED:
-                raise ApiError(request.reason, code="generation_failed")
+                raise why_ignored(request)
         return done
 
     async def _watch(self, receive: Receive) -> None:
