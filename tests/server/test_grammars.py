@@ -32,8 +32,17 @@ def test_a_long_chain_of_references_is_answered(server):
 
 
 def test_too_many_properties_are_refused(server):
-    with pytest.raises(openai.BadRequestError, match="8,000 optional properties, but the limit is 2,400"):
+    with pytest.raises(
+        openai.BadRequestError, match=r"the schema cannot be used: .*8,000 optional properties, but the limit is 2,400"
+    ):
         ask(server, optional(8000))
+
+
+def test_a_refusal_names_what_the_client_gave(server):
+    with pytest.raises(openai.BadRequestError, match="the schema cannot be used"):
+        server.complete(extra_body={"json_schema": {"type": "string", "pattern": "("}})
+    with pytest.raises(openai.BadRequestError, match="the grammar cannot be used"):
+        server.complete(extra_body={"grammar": "root ::= missing"})
 
 
 def test_a_slow_schema_whose_turn_does_not_come_may_be_sent_again(server, monkeypatch):

@@ -47,7 +47,7 @@ class BeamSearch:
             group.live = range(len(live), len(live) + len(beams))
             live += beams
         if not live and not any(group.finished for group in self._groups):
-            raise ConfigError("no beam can go on; loosen no_repeat_ngram_size, the grammar or logit_bias")
+            raise ConfigError("no beam can go on; loosen the schema or grammar, no_repeat_ngram_size or logit_bias")
         self._live = live
         return [(beam.parent, beam.answer.tokens[-1]) for beam in live]
 

@@ -17,7 +17,7 @@ from relume.sampling.structure import limits
 from relume.sampling.structure.digits import end_long_number, extend_tail
 from relume.sampling.structure.stacks import on_stack
 from relume.text.tokenizer import Tokenizer
-from relume.types.errors import ConfigError
+from relume.types.errors import ConfigError, StructureError
 from relume.types.structured_output import StructuredOutputConfig
 
 if TYPE_CHECKING:
@@ -173,7 +173,7 @@ class GrammarCompiler:
             except ValueError as error:
                 kept.outcome = _one_line(error)
             if isinstance(kept.outcome, str):
-                raise ConfigError(f"the {kind} cannot be used: {kept.outcome}")
+                raise StructureError(kind, kept.outcome)
             return kept.outcome.for_request()
 
     def build(self, source: "Source") -> Grammar:

@@ -16,7 +16,7 @@ def best_token(row: Logits) -> int:
     """The argmax, which also finds any NaN."""
     token = int(row.argmax())
     if row[token] == -math.inf:
-        raise ConfigError("no token is allowed next; loosen the grammar, logit_bias or min_new_tokens")
+        raise ConfigError("no token is allowed next; loosen the schema or grammar, logit_bias or min_new_tokens")
     if not math.isfinite(row[token]):
         raise ModelError("the model's logits are not finite numbers; its weights may be damaged")
     return token

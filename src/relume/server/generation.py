@@ -17,6 +17,7 @@ from relume.server.sampling import Sampling, choose_seed
 from relume.server.served import ServedModel
 from relume.server.transport import json_response
 from relume.text.incremental import IncrementalDecoder
+from relume.types.errors import StructureError
 from relume.types.generation_config import GenerationConfig
 from relume.types.results import GenerationOutput
 
@@ -127,7 +128,10 @@ class GenerationResponse(ExchangeResponse):
             submission = prompt.submission(config, text=generation.decoder.copy(), trim=False)
             if not generation.sampling.share_prefix:
                 submission = replace(submission, cache_salt=secrets.token_hex(16))
-            generation.model.submit(self._exchange, submission)
+            try:
+                generation.model.submit(self._exchange, submission)
+            except StructureError as error:
+                raise StructureError("grammar" if generation.sampling.own_grammar else "schema", error.cause) from None
         return generation
 
     async def _new_events(self) -> bytes:

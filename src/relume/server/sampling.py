@@ -45,6 +45,7 @@ class Sampling:
     samples: int = 1
     top_logprobs: int | None = None  # None for no log-probabilities at all
     share_prefix: bool = True  # whether the prefix cache may serve it
+    own_grammar: bool = False  # whether the client wrote the grammar; any other is made from its schemas
 
     def config(self, core: Core, grammar: str | None = None, echo: bool = False) -> GenerationConfig:
         max_tokens = core.context_length if self.max_tokens in (None, NO_LIMIT) else self.max_tokens

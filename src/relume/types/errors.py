@@ -13,6 +13,17 @@ class ConfigError(RelumeError):
     """An option is unknown, unsupported or out of range."""
 
 
+class StructureError(ConfigError):
+    """A schema, regular expression or grammar does not compile."""
+
+    def __init__(self, kind: str, cause: str) -> None:
+        super().__init__(kind, cause)
+        self.kind, self.cause = kind, cause
+
+    def __str__(self) -> str:
+        return f"the {self.kind} cannot be used: {self.cause}"
+
+
 class InputError(RelumeError):
     """A prompt, chat or picture cannot be used."""
 

@@ -29,6 +29,7 @@ def read_sampling(body: GenerationRequest, max_tokens: int | None, top_logprobs:
         samples=body.n,
         top_logprobs=top_logprobs,
         share_prefix=body.cache_prompt,
+        own_grammar=bool(body.grammar),
     )
 
 
