@@ -149,10 +149,10 @@ def test_a_file_saved_on_windows_gives_the_same(relume_command, tiny_llama, tmp_
 @pytest.mark.parametrize(
     ("arguments", "stdin", "message"),
     [
-        (["-"], b"", "standard input is too short"),
+        (["-"], b"", "the text is too short"),
         (["-"], TEXT.encode("utf-16"), "not UTF-8"),
         (["-"], "Some text".encode("utf-16-le"), "NUL character"),
-        (["Some words to score"], b"", "TEXT takes a file"),
+        (["Some words to score"], b"", "TEXT takes a path"),
         (["-", "--context", 4096], TEXT.encode(), "--context is 4,096, but the context of"),
     ],
 )

@@ -1,4 +1,4 @@
-"""The text that `relume generate` reads from files and standard input, and noticing input that it leaves unread."""
+"""The text that commands read from files and standard input, and noticing input that it leaves unread."""
 
 import io
 import os
@@ -22,7 +22,7 @@ _NOT_TEXT = {
     (b"%PDF-",): "a PDF; take its text out first, as with pdftotext",
     (b"PK\x03\x04",): "a Word, Excel or other zipped file; save it as plain text or CSV",
     (b"\xd0\xcf\x11\xe0",): "a Word or Excel file; save it as plain text or CSV",
-    (b"\x89PNG", b"\xff\xd8\xff"): "a picture; give it with --image",
+    (b"\x89PNG", b"\xff\xd8\xff"): "a picture, which generate takes with --image",
 }
 
 
@@ -31,7 +31,7 @@ def read_documents(paths: Sequence[str]) -> str:
     require(paths.count(STANDARD_INPUT) < 2, "standard input can be read only once; give one --file -")
     documents: list[str] = []
     for path in paths:
-        text = read_standard_input() if path == STANDARD_INPUT else _read_file(path)
+        text = read_standard_input() if path == STANDARD_INPUT else read_file(path, "--file").rstrip("\n")
         name = "standard input" if path == STANDARD_INPUT else path
         if not text.strip():
             raise InputError(f"{name} is empty; give --file some text")
@@ -43,6 +43,10 @@ def read_documents(paths: Sequence[str]) -> str:
 
 
 def read_standard_input() -> str:
+    return read_all_input().rstrip("\n")  # as a shell does for "$(cat file)"
+
+
+def read_all_input() -> str:
     if sys.stdin is None:
         return ""
     if is_terminal("stdin"):
@@ -50,12 +54,12 @@ def read_standard_input() -> str:
     return _read(sys.stdin.buffer, "standard input")
 
 
-def _read_file(path: str) -> str:
+def read_file(path: str, parameter: str) -> str:
     try:
         with Path(os.path.expanduser(path)).open("rb") as file:  # noqa: PTH111 - Path.expanduser can raise
             return _read(file, path)
     except OSError as error:
-        raise InputError(f"--file takes a path, and {path!r:.200} cannot be read: {error.strerror}") from None
+        raise InputError(f"{parameter} takes a path, and {path!r:.200} cannot be read: {error.strerror}") from None
 
 
 def _read(file: BinaryIO, name: str) -> str:
@@ -71,7 +75,7 @@ def _read(file: BinaryIO, name: str) -> str:
         raise InputError(f"{name} has a NUL character; remove it or, if the text is UTF-16, save it as UTF-8")
     if len(text) > MAX_PROMPT:
         raise InputError(f"{name} holds over {MAX_PROMPT:,} characters; shorten it")
-    return text.rstrip("\n")  # as a shell does for "$(cat file)"
+    return text
 
 
 class UnreadInput:

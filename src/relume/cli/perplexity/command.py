@@ -1,16 +1,15 @@
 """`relume perplexity`: how well a model predicts a text, alone or beside a reference."""
 
-import io
 import math
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
+from relume.cli.documents import STANDARD_INPUT, read_all_input, read_file
 from relume.cli.options import KVCacheType, LoadingOptions, ModelArgument, Precision, with_option_groups
 from relume.cli.terminal import is_terminal, note
 from relume.types.errors import InputError
@@ -20,14 +19,13 @@ if TYPE_CHECKING:
     from relume.cli.perplexity.measuring import Mean, Scores
 
 DEFAULT_CONTEXT = 512
-MAX_TEXT = 100_000_000  # characters
 _FEWEST_TOKENS = 3  # the first may go unscored, and an error takes two
 
 
 @with_option_groups
 def perplexity(
     model: ModelArgument,
-    text: Annotated[Path, Argument(metavar="TEXT", help="A UTF-8 text file, or - for standard input.", readable=False)],
+    text: Annotated[str, Argument(metavar="TEXT", help="A UTF-8 text file, or - for standard input.")],
     *,
     against: Annotated[
         str | None, Option(metavar="MODEL", help="The reference to compare with, such as the unquantised model.")
@@ -56,8 +54,7 @@ def perplexity(
     from relume.runtime.properties import read_properties
 
     own = read_properties((), (), loading.properties() | {"kv_cache_type": kv_cache_type, "precision": precision}).load
-    place = "standard input" if text == Path("-") else str(text)
-    content = _read_text(text, place)
+    content = read_all_input() if text == STANDARD_INPUT else read_file(text, "TEXT")
     candidates = [Candidate.read(name, own) for name in (model, against) if name is not None]
     shortest = min(candidates, key=lambda each: each.context_length)
     size = context or min(DEFAULT_CONTEXT, shortest.context_length)
@@ -67,7 +64,9 @@ def perplexity(
     )
     tokens = encode_for_all(candidates, content, max_tokens)
     if len(tokens) < _FEWEST_TOKENS:
-        raise InputError(f"{place} is too short to measure; give at least {_FEWEST_TOKENS} tokens, or better thousands")
+        raise InputError(
+            f"the text is too short to measure; give at least {_FEWEST_TOKENS} tokens, or better thousands"
+        )
     openings = [each.opening for each in candidates]
     if openings[0] != openings[-1]:
         note("warning: the models do not start a text with the same BOS token, which adds to the difference", dim=False)
@@ -82,24 +81,6 @@ def perplexity(
     print(f"{'Tokens:':16}{windows.scored:,} scored, in windows of {size:,}")
     for label, value in _results(scores):
         print(f"{label + ':':16}{value}")
-
-
-def _read_text(path: Path, place: str) -> str:
-    is_standard = path == Path("-")
-    if is_standard and (sys.stdin is None or is_terminal("stdin")):
-        raise InputError("there is no text; give a file, or pipe one in")
-    try:
-        with io.TextIOWrapper(sys.stdin.buffer if is_standard else path.open("rb"), encoding="utf-8-sig") as file:
-            text = file.read(MAX_TEXT + 1)
-    except OSError as error:
-        raise InputError(f"TEXT takes a file, and {place:.100} cannot be read: {error.strerror}") from None
-    except UnicodeError:
-        raise InputError(f"{place} is not UTF-8 text; save it as plain text in UTF-8") from None
-    if "\0" in text:
-        raise InputError(f"{place} has a NUL character; remove it or, if the text is UTF-16, save it as UTF-8")
-    if len(text) > MAX_TEXT:
-        raise InputError(f"{place} holds over {MAX_TEXT:,} characters; give a part of it")
-    return text
 
 
 @contextmanager
