@@ -136,6 +136,7 @@ def test_it_refuses_to_go_on_with_anything_else(batch, prompts, out, tmp_path):
     assert "other options" in refusal(torn, "--seed", 1)
     assert "other options" in refusal(torn, "--kv-cache-type", "u8")
     assert "other options" in refusal(torn, "--system", "Be brief.")
+    assert "other options" in refusal(torn, "--reasoning-effort", "low")
     assert "another model" in refusal(torn, model=tiny_model(seed=1).save(tmp_path / "other"))
     assert "lost or gained rows" in refusal(lines[0] + lines[2])
     assert "damaged after row 1" in refusal(lines[0] + b"oops\n" + lines[2])

@@ -1,1 +1,1 @@
-"""`relume batch`: reading rows, answering them and writing the answers are a module each."""
+"""`relume batch`: `reading` gives rows, `running` answers them, `writing` records them and `sheet` makes the CSV."""

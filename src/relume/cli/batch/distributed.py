@@ -3,14 +3,15 @@
 import logging
 import pickle
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from itertools import islice
 from typing import Any
 
 import ray.data
 
 from relume.cli.batch.reading import InputRow
+from relume.cli.batch.records import RowResult
 from relume.cli.batch.running import Answerer
-from relume.cli.batch.writing import RowResult
 from relume.runtime.core import Core
 from relume.server.cluster.launch import Replicas
 
@@ -37,7 +38,7 @@ def answer_on_replicas(
     context.execution_options.preserve_order = True
     context.enable_progress_bars = context.print_on_execution_start = False
     logging.getLogger("ray.data").setLevel(logging.ERROR)
-    remaining = iter(rows)
+    remaining = (replace(row, cells={}) for row in rows)  # the replicas need only the prompt
     while wave := list(islice(remaining, _WAVE_ROWS)):
         size = min(concurrency * _TURNS, -(-len(wave) // replicas.count))
         shares = [wave[start : start + size] for start in range(0, len(wave), size)]

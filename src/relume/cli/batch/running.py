@@ -4,8 +4,9 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+from relume.cli.batch.prompt_template import PromptTemplate
 from relume.cli.batch.reading import NO_PICTURES, InputRow
-from relume.cli.batch.writing import RowResult
+from relume.cli.batch.records import RowResult
 from relume.cli.options import ChatOptions
 from relume.engine.request import Request
 from relume.prompts.inputs import Input
@@ -21,8 +22,15 @@ _WAITING_ROWS = 16  # for each running one: how many finished rows may wait behi
 class Answerer:
     """A row's answer depends on the row alone, so a batch may be cut, resumed or spread in any way."""
 
-    def __init__(self, core: Core, fields: Mapping[str, Any], chat: ChatOptions, raw: bool) -> None:
-        self._core, self._chat, self._raw = core, chat, raw
+    def __init__(
+        self,
+        core: Core,
+        fields: Mapping[str, Any],
+        chat: ChatOptions,
+        raw: bool,
+        template: PromptTemplate | None = None,
+    ) -> None:
+        self._core, self._chat, self._raw, self._template = core, chat, raw, template
         self._config, self.load_report = core.config_for(None, fields), core.load_report
         core.engine.check(Prompt([0]).submission(self._config))  # a bad schema fails before any row is written
 
@@ -49,7 +57,7 @@ class Answerer:
         config = self._config.copy()
         config.rng_seed = (config.rng_seed + row.number - 1) % 2**64  # equal prompts get their own draws
         try:
-            prompt = self._core.encode(self._with_pictures(self._input(row.prompt), row), templated=not self._raw)
+            prompt = self._core.encode(self._with_pictures(self._input(row), row), templated=not self._raw)
             return self._core.submit(prompt, config)
         except InputError as error:
             return RowResult(error=str(error))
@@ -60,9 +68,12 @@ class Answerer:
         except InputError as error:  # the column may be called "image" by chance
             raise InputError(f"{error} ({NO_PICTURES})") from error
 
-    def _input(self, prompt: str | list[dict[str, Any]]) -> str | ChatHistory:
-        if not prompt:
+    def _input(self, row: InputRow) -> str | ChatHistory:
+        if not (prompt := row.prompt):
             raise InputError("the prompt is empty")
+        tokenizer = self._core.tokenizer
+        if self._template and (self._raw or not tokenizer.chat_template):  # it may spell control tokens; cells may not
+            return self._template.fill({key: tokenizer.escape_control_tokens(row.filling[key]) for key in row.filling})
         if isinstance(prompt, str) and not self._chat.given:
             return prompt
         if self._raw:

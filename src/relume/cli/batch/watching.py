@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from relume.cli.batch.writing import hash_files
+from relume.cli.batch.records import hash_files
 from relume.types.errors import InputError
 
 
