@@ -1,25 +1,34 @@
-"""Runs steps on meta tensors, with each launch replaced by compiling its kernel for an H100. Prints what was built.
+"""Runs steps on meta tensors, with each launch replaced by compiling its kernel for a card. Prints what was built.
 
 It is a program of its own because a process has either Triton's interpreter or its compiler.
+With no argument it builds each kernel for an H100, and the tightest cases for smaller cards. `sweep 80 120` builds all
+sizes for those compute capabilities, in a few minutes each, and fails if one does not fit.
 """
 
 import json
+import sys
+from itertools import product
 from types import SimpleNamespace
 
 import numpy as np
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
+from triton.backends.nvidia.compiler import CUDABackend
 
 from relume.backends.backend import PackedRows
 from relume.backends.caches import KVGroup
 from relume.backends.ops import Attention, Batch, LayerCache
+from relume.backends.torch.kernels import linear
+from relume.backends.torch.kernels import ops as kernel_ops
 from relume.backends.torch.kernels.ops import TritonOps
 from relume.backends.torch.storage import TorchKVCache
 from relume.backends.torch.weights import Planes, Quantised, quantised_matrix
 from relume.formats.tensors import TensorType
 
 META = torch.device("meta")
+# The most shared memory of a thread block, from the CUDA programming guide's table of compute capabilities.
+SHARED_KIB = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
 built = {}
 
 
@@ -71,38 +80,86 @@ def launch_all():
     for activation in ("gelu", "gelu_tanh", "quick_gelu", "sigmoid"):
         ops.activate(x, activation, x)
 
-    for attention, count, wanted in ((Attention(128, 0.1), 1, 1), (Attention(256, 0.1, 4096, 50.0), 512, 1)):
-        cache = TorchKVCache(KVGroup(1, 8, attention.head_size), 64, 32, META)
-        column = integers(count)
-        batch = Batch(column, integers(count, 3), column, column, integers(wanted), column, [integers(64)])
-        kv = floats(count, 8 * attention.head_size)
-        ops.store_kv(kv, kv, batch, LayerCache(cache, 0, *batch.tables))
-        ops.attend(floats(count, 32 * attention.head_size), attention, batch, LayerCache(cache, 0, *batch.tables))
-    x = floats(1024, 16 * 72)
-    ops.full_attention(x, x, x, Attention(72, 0.1), integers(1024), integers(1024))
+    paged_attention(Attention(128, 0.1), 4, 1, decoding=True)
+    paged_attention(Attention(256, 0.1, 4096, 50.0), 4, 512, decoding=False)
+    full_attention(72)
 
 
-def target_an_h100():
+def paged_attention(attention, group, count, decoding):
+    ops, head, column = TritonOps(True), attention.head_size, integers(count)
+    logit_rows = integers(count if decoding else 1)
+    batch = Batch(column, integers(count, 3), column, column, logit_rows, column, [integers(64)])
+    cache = LayerCache(TorchKVCache(KVGroup(1, 8, head), 64, 32, META), 0, *batch.tables)
+    ops.store_kv(floats(count, 8 * head), floats(count, 8 * head), batch, cache)
+    ops.attend(floats(count, 8 * group * head), attention, batch, cache)
+
+
+def full_attention(head):
+    x = floats(1024, 16 * head)
+    TritonOps(True).full_attention(x, x, x, Attention(head, 0.1), integers(1024), integers(1024))
+
+
+def gemm(kind, count, experts=1):
+    routes = (integers(count * experts).long(), integers(experts + 1)) if experts > 1 else None
+    (run,) = matrix(TensorType[kind], experts * 1024, 4096)
+    linear.gemm(floats(count * experts, 1024), floats(count * experts, 4096), run, routes=routes)
+
+
+def sweep():
+    launch_all()
+    for head in (64, 72, 96, 128, 256, 512, 576):
+        full_attention(head)
+        for group, count, decoding in [(4, 1, True), (16, 256, True), (4, 512, False)]:
+            paged_attention(Attention(head, 0.1), group, count, decoding)
+    for head, group in [(64, 71), (128, 48), (256, 32), (512, 32)]:
+        paged_attention(Attention(head, 0.1), group, 512, decoding=False)
+    for kind, count, experts in product(["F32", "F16", "Q8_0", "Q5_K"], [16, 32, 64, 128], [1, 8]):
+        gemm(kind, count, experts)
+
+
+def build(capability, launch, *arguments):
+    """The facts of the kernels that `launch` uses."""
+    limit = SHARED_KIB[capability] * 1024
     triton.runtime.driver.set_active(
         SimpleNamespace(
-            get_current_device=lambda: 0,
+            get_current_device=lambda: capability,  # Triton keeps a target for each device
             get_current_stream=lambda device: 0,
-            get_current_target=lambda: GPUTarget("cuda", 90, 32),
+            get_current_target=lambda: GPUTarget("cuda", capability, 32),
         )
     )
-    triton.JITFunction.__getitem__ = compile_instead
-
-
-if __name__ == "__main__":
-    target_an_h100()
-    launch_all()
-    facts = [
+    linear.shared_bytes = kernel_ops.shared_bytes = lambda device: limit
+    built.clear()
+    launch(*arguments)
+    return [
         {
             "name": kernel.name,
+            "capability": capability,
             "bytes": len(kernel.asm["cubin"]),
             "shared": kernel.metadata.shared,
+            "limit": limit,
+            "tensor_memory": kernel.metadata.tmem_size or 0,
             "tensor_cores": "mma" in kernel.asm["ptx"],
         }
         for kernel in built.values()
     ]
-    print(json.dumps(facts))
+
+
+def leave_out_the_assembler():
+    """It takes half of the time, and shared memory is laid out before it. Such kernels get a cache key of their own."""
+    CUDABackend.make_cubin, own_hash = lambda *arguments: b"", CUDABackend.hash
+    CUDABackend.hash = lambda backend: own_hash(backend) + "-unassembled"
+
+
+if __name__ == "__main__":
+    triton.JITFunction.__getitem__ = compile_instead
+    if sys.argv[1:2] == ["sweep"]:
+        for capability in map(int, sys.argv[2:]):
+            facts = build(capability, sweep)
+            print(len(facts), "kernels; the largest:", max(facts, key=lambda kernel: kernel["shared"]), flush=True)
+            assert all(kernel["shared"] <= kernel["limit"] and kernel["tensor_memory"] <= 512 for kernel in facts)
+    else:
+        every_kernel = build(90, launch_all)
+        leave_out_the_assembler()
+        tightest = build(86, paged_attention, Attention(512, 0.1), 8, 512, False) + build(86, full_attention, 512)
+        tightest += build(89, full_attention, 256) + build(89, gemm, "F16", 128)
+        print(json.dumps({"every kernel": every_kernel, "tightest": tightest}))

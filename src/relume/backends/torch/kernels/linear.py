@@ -1,10 +1,10 @@
-"""Launches the matmul kernels, with tiles chosen from the shapes alone."""
+"""Launches the matmul kernels, with tiles chosen from the shapes and the card's shared memory."""
 
 import torch
 from torch import Tensor
 
 from relume.backends.torch.kernels import matmul
-from relume.backends.torch.kernels.grids import PROGRAMS, ceil_div, power_of_two
+from relume.backends.torch.kernels.grids import PROGRAMS, ceil_div, power_of_two, shared_bytes, stages_within
 from relume.backends.torch.weights import PANEL_ROWS, WORD_CODES, DeviceRun, Quantised
 
 _EMBED_WORDS = 128
@@ -52,6 +52,7 @@ def gemm(
         *(sums, x, bias, *(routes or (None, None)), *_planes(run), sums.stride(0), x.stride(0), count),
         *(_format(run), outputs, tile_m, tile_n, tile_k, span),
         num_warps=8 if tile_m >= 64 else 4,
+        num_stages=stages_within(shared_bytes(x.device), (tile_m + tile_n) * tile_k * x.element_size()),
     )
     if spans > 1:
         torch.sum(sums.view(spans, count, outputs), 0, out=out)

@@ -9,7 +9,7 @@ from torch import Tensor
 from relume.backends.ops import Activation, Attention, Batch, LayerCache, Selection
 from relume.backends.torch.attention import to_stored
 from relume.backends.torch.kernels import flash, linear, rowwise
-from relume.backends.torch.kernels.grids import PROGRAMS, ceil_div, power_of_two
+from relume.backends.torch.kernels.grids import PROGRAMS, ceil_div, power_of_two, shared_bytes, stages_within
 from relume.backends.torch.ops import TorchOps
 from relume.backends.torch.weights import Quantised, TorchMatrix
 from relume.types.errors import ModelError
@@ -17,6 +17,7 @@ from relume.types.errors import ModelError
 _TILE = 1024  # columns a program, in the kernels that work along a row
 _MOST_SPLITS = 32
 _NO_WINDOW = 2**31 - 1
+_SMALL_BUFFERS = 2048  # bytes of shared memory, for block numbers and reductions
 
 
 class TritonOps(TorchOps):
@@ -128,6 +129,19 @@ def _along_rows(x: Tensor) -> tuple[int, int]:
     return len(x), ceil_div(x.shape[1], _TILE)
 
 
+def _key_tiles(rows: int, dimensions: int, limit: int) -> tuple[int, int]:
+    """The keys in a tile, and the stages. Shared memory holds queries, their weights, and each stage's keys and values.
+
+    Loading one tile while another is used matters more than their size.
+    """
+    for least_stages in (2, 1):
+        for keys in (64, 32, 16) if dimensions <= 128 else (32, 16):
+            room = limit - 2 * rows * (dimensions + keys) - _SMALL_BUFFERS
+            if (stages := stages_within(room, 2 * 2 * keys * dimensions)) >= least_stages:
+                return keys, stages
+    raise ModelError("this model's attention heads do not fit in the card's shared memory; use \"TORCH:CUDA\"")
+
+
 def _attend(
     q: Tensor,
     keys: Tensor,
@@ -142,7 +156,9 @@ def _attend(
     count, (_, kv_heads, head) = len(q), keys.shape
     heads, dimensions = q.shape[1] // head, max(16, power_of_two(head))
     group = heads // kv_heads
-    rows = max(16 if decoding else 64, power_of_two(group))
+    # A program keeps its rows' sums in registers, so wider heads leave room for fewer.
+    rows = max(16 if decoding else min(64, 64 * 256 // dimensions), 16, power_of_two(group))
+    tile_keys, stages = _key_tiles(rows, dimensions, shared_bytes(q.device))
     tokens = 1 if decoding else rows // group
     # A few decoding tokens would leave most of the card idle, so several programs share each one's keys.
     splits = min(_MOST_SPLITS, power_of_two(ceil_div(PROGRAMS, count * kv_heads))) if decoding else 1
@@ -153,7 +169,8 @@ def _attend(
     flash.attend[ceil_div(count, tokens) if block_table is None else count, kv_heads, splits](
         *(parts, log_sums, q, keys, values, anchors, lasts, table_starts, block_table, sinks),
         *(q.stride(0), count, window, float(attention.scale), float(attention.softcap)),
-        *(kv_heads, group, head, block_size, tokens, rows, dimensions, 64 if dimensions <= 128 else 32),
+        *(kv_heads, group, head, block_size, tokens, rows, dimensions, tile_keys),
+        num_stages=stages,
     )
     if splits > 1:
         flash.merge[(count * heads,)](out, parts, log_sums, head, dimensions, splits)
