@@ -1,5 +1,7 @@
 import subprocess
 import sys
+from contextlib import nullcontext
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -8,6 +10,8 @@ import relume
 from relume import ConfigError, RelumeError
 from relume.backends.caches import KVGroup
 from relume.backends.devices import open_backend
+from relume.backends.torch.device import find_device
+from relume.backends.torch.products import held_as
 from relume.engine.cache.sizing import GIB
 
 
@@ -77,6 +81,29 @@ def test_users_of_intels_devices_are_told_what_to_use(monkeypatch, name, absent)
     monkeypatch.setitem(sys.modules, absent, None)
     with pytest.raises(ConfigError, match='Intel\'s GPUs and NPUs; on such a machine, use "CPU"'):
         open_backend(name)
+
+
+@pytest.mark.parametrize(("has_bf16", "dtype"), [(True, torch.bfloat16), (False, torch.float16)])
+def test_an_ascend_card_runs_built_ops_on_plain_layouts(monkeypatch, has_bf16, dtype):
+    def take_defaults():
+        """As on the first Atlas cards, by torch_npu's manual. They are set when the card is first used."""
+        npu.config.jit_compile = npu.config.allow_internal_format = True
+
+    npu = SimpleNamespace(
+        config=SimpleNamespace(),
+        init=take_defaults,
+        set_compile_mode=lambda jit_compile: setattr(npu.config, "jit_compile", jit_compile),
+        is_available=lambda: True,
+        is_bf16_supported=lambda: has_bf16,
+        device_count=lambda: 2,
+        device=nullcontext,
+    )
+    monkeypatch.setitem(sys.modules, "torch_npu", SimpleNamespace(npu=npu))
+    monkeypatch.setattr(torch, "get_device_module", {"npu": npu}.get)
+    monkeypatch.setattr(torch, "device", lambda kind, index: SimpleNamespace(type=kind, index=index))
+    device = find_device("npu", 1)
+    assert vars(npu.config) == {"jit_compile": False, "allow_internal_format": False}
+    assert held_as(torch.bfloat16, device) == dtype
 
 
 def test_too_many_threads():

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from importlib import import_module
 from importlib.util import find_spec
+from types import ModuleType
 
 import torch
 
@@ -30,7 +31,24 @@ def find_device(kind: str, index: int) -> torch.device:
         )
     if index >= count:
         raise ConfigError(f"there is no {kind.upper()} device {index}; PyTorch finds {count}, numbered from 0")
+    if kind == "npu":
+        _set_up_ascend(module, index)
     return torch.device(kind) if kind == "cpu" else torch.device(kind, index)
+
+
+def _set_up_ascend(npu: ModuleType, index: int) -> None:
+    """Both settings hold for the whole process, and their defaults depend on the card."""
+    with npu.device(index):
+        npu.init()  # which sets those defaults
+        npu.set_compile_mode(jit_compile=False)  # or an op is compiled for each new shape, as in almost every step
+        npu.config.allow_internal_format = False  # ops on Ascend's own layouts cannot be captured
+
+
+def has_bf16(device: torch.device) -> bool:
+    """In hardware. A T4 or V100 has none, although `torch.cuda.is_bf16_supported` says yes."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device) >= _LEAST_CAPABILITY
+    return device.type != "npu" or bool(torch.get_device_module("npu").is_bf16_supported())
 
 
 def require_triton(device: torch.device) -> None:

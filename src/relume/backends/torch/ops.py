@@ -23,6 +23,7 @@ from relume.backends.ops import (
 from relume.backends.torch import recurrent
 from relume.backends.torch.adapters import TorchAdapterSlots
 from relume.backends.torch.attention import attend, attend_by_row, attend_by_sequence, to_stored, within_window
+from relume.backends.torch.products import multiply
 
 _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
@@ -34,13 +35,6 @@ _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "identity": torch.clone,
     "signed_root": lambda x: x.abs().sqrt().copysign(x),
 }
-
-
-def multiply(x: Tensor, weights: Tensor) -> Tensor:
-    """`x @ weights.T`, in the weights' precision."""
-    if x.is_cuda and len(x) and weights.dtype != torch.float32:
-        return torch.mm(x.to(weights.dtype), weights.T, out_dtype=torch.float32)
-    return torch.mm(x.to(weights.dtype), weights.T).float()
 
 
 class TorchChoices(NamedTuple):
@@ -234,8 +228,8 @@ class TorchOps:
         def by_row(x: Tensor, weights: Sequence[Tensor]) -> Tensor:
             stack = torch.unflatten(weights[0], 0, (count, -1))
             # Each row gets a copy of its expert; `count` at a time, the copies are no larger than the stack.
-            pieces = zip(torch.split(choices, count), torch.split(x.to(stack.dtype), count), strict=True)
-            return torch.cat([torch.bmm(stack[chosen], rows[:, :, None]) for chosen, rows in pieces]).squeeze(2).float()
+            pieces = zip(torch.split(choices, count), torch.split(x[:, None], count), strict=True)
+            return torch.cat([multiply(rows, stack[chosen]) for chosen, rows in pieces]).squeeze(1)
 
         if self._capturable:
             return by_row

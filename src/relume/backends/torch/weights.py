@@ -9,6 +9,7 @@ from torch import Tensor
 
 from relume.backends.backend import PackedRows
 from relume.backends.torch.blocks import Blocks, expand, take_apart
+from relume.backends.torch.products import held_as, suits_f16
 from relume.formats.tensors import TensorType
 from relume.types.errors import ModelError
 
@@ -40,17 +41,27 @@ TorchMatrix: TypeAlias = Sequence[DeviceRun]
 
 
 def float_matrix(parts: Sequence[PackedRows], device: torch.device) -> TorchMatrix:
-    """One run of floats: float32 on a CPU, and elsewhere the stored float type, or BF16 in place of codes."""
-    types = {_FLOATS.get(part.type, torch.bfloat16) for part in parts}
-    dtype = types.pop() if len(types) == 1 and device.type != "cpu" else torch.float32
+    """One run of floats: the stored float type, or BF16 in place of codes, as far as the device can use those."""
+    types = {held_as(_FLOATS.get(part.type, torch.bfloat16), device) for part in parts}
+    matrix, longest_row = _floats(parts, types.pop() if len(types) == 1 else torch.float32, device)
+    if matrix.dtype == torch.float16 and not suits_f16(longest_row):
+        matrix, _ = _floats(parts, torch.float32, device)
+    return [matrix]
+
+
+def _floats(parts: Sequence[PackedRows], dtype: torch.dtype, device: torch.device) -> tuple[Tensor, float]:
+    """With the length of the longest row, if `dtype` is F16."""
     matrix = torch.empty(sum(part.rows for part in parts), parts[0].columns, dtype=dtype, device=device)
-    done = 0
+    done, longest_row = 0, 0.0
     for part in parts:
         for data in _pieces(part, torch.device("cpu")):  # not every device can shift bytes
             values = data.view(_FLOATS[part.type]) if part.type.is_float else expand(take_apart(data, part.type))
-            matrix[done : done + len(data)] = values.reshape(len(data), -1)
+            values = values.reshape(len(data), -1)
+            if dtype == torch.float16:
+                longest_row = max(longest_row, float(torch.linalg.vector_norm(values.float(), dim=1).max()))
+            matrix[done : done + len(data)] = values.to(dtype)
             done += len(data)
-    return [matrix]
+    return matrix, longest_row
 
 
 def quantised_matrix(parts: Sequence[PackedRows], device: torch.device) -> TorchMatrix:

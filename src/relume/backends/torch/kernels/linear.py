@@ -5,6 +5,7 @@ from torch import Tensor
 
 from relume.backends.torch.kernels import matmul
 from relume.backends.torch.kernels.grids import PROGRAMS, ceil_div, power_of_two, shared_bytes, stages_within
+from relume.backends.torch.products import rounded
 from relume.backends.torch.weights import PANEL_ROWS, WORD_CODES, DeviceRun, Quantised
 
 _EMBED_WORDS = 128
@@ -39,7 +40,7 @@ def gemm(
     (count, outputs), columns = out.shape, run.shape[1]
     experts = run.shape[0] // outputs
     # BF16 has float32's range, which the activations of some families need.
-    x = x.to(torch.bfloat16 if isinstance(run, Quantised) else run.dtype)
+    x, factors = rounded(x, torch.bfloat16 if isinstance(run, Quantised) else run.dtype)
     tile_m = min(max(16, power_of_two(ceil_div(count, experts))), 64 if x.dtype == torch.float32 else 128)
     tile_n, tile_k = (128, 64) if tile_m >= 64 else (64, 128)
     tiles = experts if routes else ceil_div(count, tile_m), ceil_div(outputs, tile_n)
@@ -49,8 +50,8 @@ def gemm(
     spans = ceil_div(columns, span)
     sums = out if spans == 1 else out.new_empty(spans * count, outputs)
     matmul.gemm[(*tiles, spans)](
-        *(sums, x, bias, *(routes or (None, None)), *_planes(run), sums.stride(0), x.stride(0), count),
-        *(_format(run), outputs, tile_m, tile_n, tile_k, span),
+        *(sums, x, factors, bias, *(routes or (None, None)), *_planes(run), sums.stride(0), x.stride(0), count, span),
+        *(_format(run), outputs, tile_m, tile_n, tile_k),
         num_warps=8 if tile_m >= 64 else 4,
         num_stages=stages_within(shared_bytes(x.device), (tile_m + tile_n) * tile_k * x.element_size()),
     )

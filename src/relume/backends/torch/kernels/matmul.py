@@ -123,13 +123,14 @@ def gemv(
 
 @triton.jit(do_not_specialize=["count"])
 def gemm(
-    out, x, bias, order, bounds, low, high, scales, minima, group_scales, group_minima, out_stride, x_stride, count,
+    out, x, factors, bias, order, bounds, low, high, scales, minima, group_scales, group_minima,
+    out_stride, x_stride, count, span_columns,
     FORMAT: tl.constexpr, OUTPUTS: tl.constexpr, TILE_M: tl.constexpr, TILE_N: tl.constexpr, TILE_K: tl.constexpr,
-    SPAN: tl.constexpr,
 ):  # fmt: skip
     """The grid is (tiles of tokens, tiles of outputs, spans of columns); each span has its own `count` rows of `out`.
 
     With `order`, the first axis counts experts, and expert e has the tokens `order[bounds[e] : bounds[e + 1]]`.
+    `factors` has one for each token's sums. `span_columns` is no constant, so that a new batch size compiles nothing.
     """
     COLUMNS: tl.constexpr = FORMAT[2]
     outputs = tl.program_id(1) * TILE_N + tl.arange(0, TILE_N)
@@ -148,8 +149,8 @@ def gemm(
         if order is not None:
             tokens = tl.load(order + tokens, live, other=0)
         sums = tl.zeros((TILE_M, TILE_N), tl.float32)
-        for step in range(0, SPAN, TILE_K):
-            first = span * SPAN + step
+        for step in range(0, span_columns, TILE_K):
+            first = span * span_columns + step
             columns = first + tl.arange(0, TILE_K)
             inputs = tl.load(x + tokens * x_stride + columns[None, :], live & (columns[None, :] < COLUMNS), other=0)
             if FORMAT[0] == 0:
@@ -163,6 +164,8 @@ def gemm(
                 )
                 tile = tl.reshape(tile.to(inputs.dtype), (TILE_K, TILE_N))
             sums = tl.dot(inputs, tile, sums, input_precision="ieee")
+        if factors is not None:
+            sums *= tl.load(factors + tokens, live, other=0)
         if bias is not None:
             sums += tl.load(bias + outputs, outputs < tl.where(span == 0, OUTPUTS, 0), other=0)[None, :]
         places = (span * count + tokens).to(tl.int64) * out_stride + outputs[None, :]
