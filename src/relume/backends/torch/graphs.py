@@ -1,6 +1,7 @@
 """Capture and replay: graphs of fixed shapes, whose inputs and output never move."""
 
 import gc
+import logging
 import threading
 from collections.abc import Callable
 from types import ModuleType
@@ -11,6 +12,8 @@ import torch
 from torch import Tensor
 
 from relume.backends.backend import Inputs
+
+log = logging.getLogger("relume")
 
 Step: TypeAlias = Callable[[], Tensor]
 
@@ -36,15 +39,34 @@ class Rerun:
 
 
 class StreamCapture:
-    """Graphs in one memory pool, from `torch.cuda` or from `torch.npu`, which mirrors it."""
+    """Graphs in one memory pool, from `torch.cuda` or from `torch.npu`, which mirrors it.
+
+    Once a capture has failed, no other is tried: the allocator may still count the pool as being recorded to.
+    """
 
     def __init__(self, module: ModuleType, graph_class: str) -> None:
         self._module, self._graph_class = module, getattr(module, graph_class)
         self._stream: Any = None
         # A pool dies with its last graph and cannot be named again, so one graph outlives its eviction.
         self._latest: Any = None
+        self._failed = False
 
     def record(self, step: Step) -> Step:
+        if self._failed:
+            return step
+        try:
+            return self._capture(step)
+        except Exception as error:  # what was recorded up to there has not run, so the caches are as they were
+            self._failed = True
+            cause = error.__context__ or error  # ending a broken capture fails too, and says less
+            log.warning(
+                "A graph could not be captured, so steps that have none run op by op, which is slower. "
+                "graph_cache_capacity=0 turns graphs off. The cause: %s",
+                str(cause).strip().partition("\n")[0] or repr(cause),
+            )
+            return step
+
+    def _capture(self, step: Step) -> Step:
         module = self._module
         if self._stream is None:
             self._stream = module.Stream()
@@ -52,7 +74,7 @@ class StreamCapture:
         # can go on using only if it was allocated in a capture, and so lies in their pool.
         graph, pool = self._graph_class(), None if self._latest is None else self._latest.pool()
         with _capturing:
-            collecting = gc.isenabled()
+            collecting, previous = gc.isenabled(), module.current_stream()
             gc.disable()  # destroying a dead graph would break the capture
             try:
                 with module.graph(graph, pool=pool, stream=self._stream, capture_error_mode="thread_local"):
@@ -60,6 +82,7 @@ class StreamCapture:
             finally:
                 if collecting:
                     gc.enable()
+                module.set_stream(previous)  # `graph` does not, if the capture fails to begin or to end
         self._latest = graph
 
         def replay() -> Tensor:
