@@ -121,10 +121,17 @@ class Accelerator(Protocol):
     """What a back end adds if its graphs have fixed shapes and its results are costly to fetch."""
 
     steps: Executor[Rows]  # leaves results on the device; of a graph's inputs, only flat block tables may be shorter
-    rectangular_tables: bool  # whether a graph needs a block table with a row for each token
+    needs_warm_up: bool  # whether kernels are compiled or loaded, or graphs captured, at their first use
+
+    def needs_rectangular_table(self, group: CacheGroup) -> bool:
+        """Whether a graph needs this group's block table with a row for each token."""
 
     def free_memory(self) -> int | None:
         """Bytes, or None if the device uses the host's memory."""
 
     def read_logits(self, logits: Rows, draws: Sequence[Draw | None]) -> Sequence[NDArray[np.float32] | Drawn]:
         """For each draw, its row's token. The row itself where there is no draw, or no finite best logit."""
+
+
+def needs_warm_up(backend: Backend) -> bool:
+    return isinstance(backend, Accelerator) and backend.needs_warm_up

@@ -36,6 +36,7 @@ class DeviceSteps:
         self._device, self._graphs, self._forward = device, graphs, forward
         self._groups, self._block_size, self._longest_table = groups, block_size, longest_table
         self._recurrent = recurrent
+        self._rectangular = any(device.needs_rectangular_table(group) for group, _ in groups)
 
     def run(self, batch: Batch, draws: Sequence[Draw | None]) -> Sequence[Logits | Drawn]:
         """`draws` has an entry for each row of logits."""
@@ -58,7 +59,7 @@ class DeviceSteps:
         table_end = int(batch.table_starts[-1] + batch.cache_indices[-1] // self._block_size + 1)
         starts = _padded(batch.table_starts, size, table_end)
         width = 0
-        if self._device.rectangular_tables:
+        if self._rectangular:
             more_blocks = int(batch.last_visible.max()) // self._block_size
             width = min(max(_NARROWEST_TABLE, 1 << more_blocks.bit_length()), self._longest_table)
         padded = Batch(

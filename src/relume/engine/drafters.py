@@ -29,6 +29,9 @@ class Drafter(Protocol):
     def review(self, plan: StepPlan) -> None:
         """Called when the plan has run."""
 
+    def warm_up(self, most_tokens: int) -> None:
+        """As `Runner.warm_up`."""
+
 
 def limit_for_model(config: GenerationConfig, takes_ngrams: bool = False) -> int:
     """`Drafter.limit`, for drafts that come from logits."""
@@ -72,6 +75,9 @@ class PromptLookup:
     def review(self, plan: StepPlan) -> None:
         pass
 
+    def warm_up(self, most_tokens: int) -> None:
+        pass
+
     def _guess(self, work: Work, plan: StepPlan, to_beat: float) -> list[int]:
         job, tokens = work.job, work.sequence.tokens
         if (repeats := self._repeats.get(job)) is None:
@@ -112,6 +118,9 @@ class ModelDrafter:
         chunks = [self._tail(work, 1, False) for work in plan.works if work.drafted and work.accepted == work.drafted]
         for _ in self._runner.run(chunks):
             pass
+
+    def warm_up(self, most_tokens: int) -> None:
+        self._runner.warm_up(most_tokens)
 
     def _draft(self, work: Work, row: Logits) -> bool:
         """Add a draft, and tell whether to go on."""

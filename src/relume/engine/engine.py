@@ -71,7 +71,7 @@ class Engine:
         models = _models(model, draft)
         runners, cache, self._allowance = assemble(models, config, graphs, replicas)
         self._prompt_cache = prompt_cache.open(cache, models) if prompt_cache else None
-        self._step_seconds = 0.0
+        self._step_seconds, self._most_tokens = 0.0, config.max_num_batched_tokens
         self._runner: Runner | None = runners[0]
         self._drafter = _drafter(model, draft, prompt_lookup, runners, config.block_size)
         self._scheduler, self._cache = Scheduler(config, cache), cache
@@ -119,6 +119,14 @@ class Engine:
         """False if a sequence of this length is too long even for an empty KV cache."""
         with self._lock:
             return self._cache.could_hold(tokens)
+
+    def warm_up(self) -> None:
+        """Compile an accelerator's kernels and capture its graphs now. No block of a request or metric changes."""
+        with self._lock, self._graphs.uncounted():
+            runner = self.require_open()
+            if self._drafter:  # first, so that a graph cache too small for both keeps the model's
+                self._drafter.warm_up(self._most_tokens)
+            runner.warm_up(self._most_tokens)
 
     def has_unfinished(self) -> bool:
         """Whether any request is not yet `done`."""

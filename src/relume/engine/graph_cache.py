@@ -2,7 +2,8 @@
 
 import os
 from collections import OrderedDict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -67,6 +68,15 @@ class GraphCache:
                 self._bound_sized(key)
         graph: Graph[Result] = self._graphs[key]
         return graph.replay(inputs)
+
+    @contextmanager
+    def uncounted(self) -> Iterator[None]:
+        """For passes that no request asked for."""
+        counts = self.captures, self.hits, self.evictions
+        try:
+            yield
+        finally:
+            self.captures, self.hits, self.evictions = counts
 
     def clear(self) -> None:
         self._graphs.clear()

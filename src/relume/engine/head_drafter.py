@@ -79,6 +79,9 @@ class HeadDrafter:
                     self._requests[work.job] = _Request(self._latest.copy(), [])
                 self._requests[work.job].tables = work.sequence.tables
 
+    def warm_up(self, most_tokens: int) -> None:
+        self._runner.warm_up(most_tokens)
+
     def _plan(self, work: Work, plan: StepPlan, scheduler: Scheduler) -> _Round | None:
         request, job = self._requests.get(work.job), work.job
         is_decoding = job.stats.generated_tokens and len(work.chunk.tokens) == work.chunk.logit_rows == 1

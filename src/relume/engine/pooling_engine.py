@@ -14,7 +14,7 @@ from time import perf_counter
 import numpy as np
 from numpy.typing import NDArray
 
-from relume.backends.backend import Forward, Inputs
+from relume.backends.backend import Forward, Inputs, needs_warm_up
 from relume.engine.engine import Totals
 from relume.engine.graph_cache import GraphCache
 from relume.engine.guards import TurnLock, fork_watchers, interrupts_held
@@ -22,6 +22,7 @@ from relume.engine.intake import checked_tokens
 from relume.engine.jobs.pooling import Floats, PoolingJob
 from relume.engine.request import Request, RequestStats
 from relume.engine.submission import Pooling, Submission
+from relume.engine.warm_up import warm_up_encoder
 from relume.loading.encoder import LoadedEncoder
 from relume.models.encoder import Text
 from relume.types.errors import ConfigError, InputError, RelumeError
@@ -60,6 +61,12 @@ class PoolingEngine:
         if self._model is None:  # closed meanwhile
             self.close()
         return job.request
+
+    def warm_up(self) -> None:
+        """As `Engine.warm_up`."""
+        with self._lock:
+            if needs_warm_up((model := self.require_open()).backend):
+                warm_up_encoder(model, STEP_TOKENS)
 
     def has_unfinished(self) -> bool:
         return bool(self._jobs)

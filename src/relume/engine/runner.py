@@ -1,5 +1,6 @@
 """Runs a step's chunks through the decoder, in replays of bounded size."""
 
+import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from copy import copy
 from functools import partial
@@ -10,15 +11,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from relume.backends.adapters import ADAPTER_SLOTS, AdapterSlots
-from relume.backends.backend import Accelerator, Backend, Draw, Drawn, Exact, Inputs
+from relume.backends.backend import Accelerator, Backend, Draw, Drawn, Exact, Inputs, needs_warm_up
 from relume.backends.caches import KVGroup, StateGroup
 from relume.backends.ops import Batch, Cache, Ops, Rows
 from relume.engine.device_steps import PADDED_SIZES, DeviceSteps
 from relume.engine.graph_cache import GraphCache
 from relume.engine.replay import Chunk, Replay
+from relume.engine.warm_up import decoding_passes, prompt_passes
 from relume.models.decoder import Decoder
 from relume.models.drafting import DraftingDecoder
 from relume.sampling.logits import Logits
+
+logger = logging.getLogger("relume")
 
 STEP_TOKENS = 512
 # On a CPU. Longer replays are no faster there, and their buffers take more memory.
@@ -79,13 +83,24 @@ class Runner:
         self._new_replay = partial(Replay, self.groups, block_size, *limits, decoder.look_up_ngrams)
         self._slots = backend.adapter_slots()
         self.can_draw = device is not None
+        self._warm_up_sizes, self._takes_prompts = (sized, block_size, decoder.context_length), True
         self._use(decoder.forward, sees_own_token=True)
 
     def for_head(self, decoder: DraftingDecoder) -> "Runner":
         """A runner of the decoder's draft head, on the same caches."""
         runner = copy(self)
         runner._use(decoder.draft, sees_own_token=decoder.has_own_keys)
+        runner._takes_prompts = False
         return runner
+
+    def warm_up(self, most_tokens: int) -> None:
+        """Run each shape of pass, if the device gains by that. They write only to the null blocks."""
+        if not needs_warm_up(self._backend):
+            return
+        logger.info("Warming up %s", self._backend.describe())
+        sizes = *self._warm_up_sizes, min(most_tokens, STEP_TOKENS)
+        for chunks in chain(prompt_passes(*sizes) if self._takes_prompts else (), decoding_passes(*sizes)):
+            list(self.run(chunks, chain([Draw(temperature=1.0, top_p=0.9)], repeat(Draw()))))
 
     def _use(self, model: _Pass, sees_own_token: bool) -> None:
         self._forward = partial(_forward, model, [storage.cache for storage in self.storages], self._slots)

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from relume.engine.graph_cache import GraphCache
 from relume.engine.pictures import Pictures, Tile
+from relume.engine.warm_up import warm_up_tower
 
 if TYPE_CHECKING:
     from relume.loading.vision import LoadedTower
@@ -26,6 +27,9 @@ class TileEncoder:
         self.tower, self._backend, self._graphs = loaded.tower, loaded.backend, graphs
         self._cache: OrderedDict[int, NDArray[np.float32]] = OrderedDict()  # least recently used first
         self._cached_bytes = 0
+
+    def warm_up(self, most_tokens: int | None) -> None:
+        warm_up_tower(self.tower, self._backend, most_tokens)
 
     def supply(self, pictures: Pictures, wanted: Tile) -> bool:
         """Fill in all the tiles that are cached, and `wanted`. Returns whether that took the tower."""

@@ -1,22 +1,27 @@
 """A model's vision tower, loaded when it is first needed: a program that sends only text pays nothing for it."""
 
+import logging
 import threading
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+from relume.backends.backend import needs_warm_up
+from relume.backends.devices import is_native
 from relume.engine.engine import Engine
 from relume.loading.loader import Loader
 from relume.loading.model import LoadedModel
 from relume.prompts.inputs import Input
 from relume.runtime.properties import TowerOptions
 from relume.types.chat_history import ChatHistory
-from relume.types.errors import ConfigError, InputError, ModelError
+from relume.types.errors import ConfigError, InputError, ModelError, RelumeError
 
 if TYPE_CHECKING:
     from relume.models.towers.tower import Tower
     from relume.prompts.picture_prompts import PicturePrompter
     from relume.prompts.picture_tags import PictureBinder
+
+logger = logging.getLogger("relume")
 
 
 class TowerSlot:
@@ -37,6 +42,17 @@ class TowerSlot:
 
         most = self._options.max_image_tokens
         return PicturePrompter(self._tokenizer, self._require_tower(), most, self._context_length)
+
+    def warm_up(self) -> None:
+        """On an accelerator, load it now and compile its kernels. A tower that fails must not stop the text."""
+        load = self._options.load
+        try:
+            if not is_native(load.device) and needs_warm_up(load.open_backend()):
+                self._tower()
+                if encoder := self._engine.tile_encoder:
+                    encoder.warm_up(self._options.max_image_tokens)
+        except RelumeError as error:
+            logger.warning("The vision tower of %s is not ready: %s", self._text_part[0], error)
 
     def bind(self, prompt: Input, images: Sequence[Any], open_chat: ChatHistory | None) -> Input:
         """The prompt with these pictures at their places."""

@@ -22,6 +22,7 @@ class Served:
     def __init__(self, card: ModelCard, core: Core | Retriever, listener: StepListener) -> None:
         self.card, self.engine, self.tokenizer = card, core.engine, core.tokenizer
         core.tokenizer.warm_up()
+        core.engine.warm_up()
         self.engine_loop = EngineLoop(core.engine, listener)
         self._adapters: AdapterConfig | None = None
 
@@ -53,6 +54,7 @@ class ServedModel(Served):
     def __init__(self, card: ModelCard, core: Core, listener: StepListener) -> None:
         self.core, self.form = core, AnswerFormat(core.tokenizer)
         _index_vocabulary(core)
+        core.tower.warm_up()
         super().__init__(card, core, listener)
 
 

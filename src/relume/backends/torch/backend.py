@@ -84,7 +84,7 @@ class TorchBackend:
 
     def __init__(self, device: torch.device, threads: int | None = None, triton: bool = False) -> None:
         self._device, self._triton, self._noted = device, triton, set[TensorType]()
-        self.rectangular_tables = not triton
+        self.needs_warm_up = triton or device.type != "cpu"
         ops = TorchOps
         if triton:
             require_triton(device)
@@ -103,6 +103,10 @@ class TorchBackend:
 
     def free_memory(self) -> int | None:
         return free_memory(self._device)
+
+    def needs_rectangular_table(self, group: CacheGroup) -> bool:
+        """Plain attention does, and latent or sparse attention is plain on every device."""
+        return isinstance(group, KVGroup) and bool(not self._triton or group.latent_size or group.note_size)
 
     def packed_size(self, stored_as: TensorType, rows: int, columns: int) -> int:
         return rows * stored_as.row_bytes(columns)
