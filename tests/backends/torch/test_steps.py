@@ -18,7 +18,7 @@ from relume.types.statuses import GenerationStatus
 from relume.types.structured_output import StructuredOutputConfig
 from tests.support.accelerators import BATCHING_TOLERANCE
 from tests.support.fake_engine import add, finish, generate
-from tests.support.logits import distance
+from tests.support.logits import distance, load_transformers, transformers_logits
 from tests.support.passes import PlainRunner
 from tests.support.tiny_models import CONFIGS, tiny_model
 
@@ -54,11 +54,14 @@ def test_every_family_agrees_with_the_native_back_end(family, backend, native, t
 
 
 @pytest.mark.parametrize("family", ["qwen3_moe", "gemma2"])
-def test_a_model_on_the_kernels_agrees_with_the_plain_ops(family, kernels, plain, tmp_path, monkeypatch):
+def test_a_model_on_the_kernels_agrees_with_plain_ops_and_transformers(family, kernels, plain, tmp_path, monkeypatch):
     monkeypatch.setattr("relume.backends.torch.kernels.ops.PROGRAMS", 16)  # the interpreter runs them one by one
     path = tiny_model(family, num_hidden_layers=1).save(tmp_path)
     ours, expected = (logits(load(path, each), [26, 3, 4], GraphCache(), steps=1) for each in (kernels, plain))
     assert distance(ours, expected) < TOLERANCE
+    reference = load_transformers(path)  # the two back ends share the model's code, so they could be wrong alike
+    last_two = np.array([transformers_logits(reference, [*TOKENS[:length], 5])[-2:] for length in (26, 3, 4)])
+    assert distance(ours, np.concatenate([last_two[:, 0], last_two[:, 1]])) < TOLERANCE
 
 
 @pytest.mark.parametrize("family", ["llama", "mixtral", "gemma2", "gpt2"])
