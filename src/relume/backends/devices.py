@@ -18,6 +18,13 @@ def is_native(device: str) -> bool:
     return device.upper() in ("CPU", "AUTO")
 
 
+def card_of(device: str) -> tuple[str, int]:
+    """PyTorch's name for the kind of device, and the card's number. "cpu" for a name that is not PyTorch's."""
+    if not (name := _TORCH_NAME.fullmatch(device.lower())):
+        return "cpu", 0
+    return "cuda" if name["own"] == "gpu" else name["own"] or name["plain"], int(name["index"] or 0)
+
+
 def open_backend(
     device: str = "CPU",
     threads: int | None = None,
@@ -54,6 +61,4 @@ def _open_torch(
     from relume.backends.torch.storage import require_f16
 
     require_f16(kv_precision)
-    on_cuda = name["own"] in ("cuda", "gpu")
-    found = find_device("cuda" if on_cuda else name["own"] or name["plain"], int(name["index"] or 0))
-    return TorchBackend(found, threads, triton=on_cuda)
+    return TorchBackend(find_device(*card_of(device)), threads, triton=name["own"] in ("cuda", "gpu"))

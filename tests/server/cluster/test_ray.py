@@ -150,3 +150,17 @@ def test_a_replica_gets_as_many_cores_as_lets_all_fit():
     for count, threads, device in ((23, None, "CPU"), (2, 9, "CPU"), (2, None, "GPU")):
         with pytest.raises(ConfigError, match=f"no room for {count} replicas"):
             share_out(nodes, count, threads, device)
+
+
+@pytest.mark.parametrize("devices", [["NPU"], ["torch:npu"], ["NPU:0"], ["CPU", "NPU"]], ids=str)
+def test_a_replica_on_ascend_gets_an_npu(devices):
+    nodes = [{"CPU": 16.0, "NPU": 2.0}, {"CPU": 64.0, "GPU": 8.0}]
+    assert share_out(nodes, 2, None, *devices) == {"num_cpus": 8, "num_gpus": 0, "resources": {"NPU": 1}}
+    with pytest.raises(ConfigError, match="no room for 3 replicas of 1 cores and one NPU"):
+        share_out(nodes, 3, None, *devices)
+
+
+@pytest.mark.parametrize("device", ["NPU:1", "GPU.1", "TORCH:XPU:1"])
+def test_replicas_cannot_name_their_card(device):
+    with pytest.raises(ConfigError, match="a card of its own; leave the number out"):
+        share_out([{"CPU": 4.0, "GPU": 2.0, "NPU": 2.0}], 2, None, device)

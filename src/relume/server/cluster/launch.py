@@ -13,6 +13,7 @@ from unittest.mock import patch
 from urllib.parse import urlsplit
 
 from relume.backends.cores import default_threads
+from relume.backends.devices import card_of
 from relume.runtime.core import Core
 from relume.runtime.properties import Model, Properties
 from relume.runtime.retriever import Retriever
@@ -23,6 +24,7 @@ from relume.types.settings import require
 
 _Result = TypeVar("_Result")
 
+_CARD_RESOURCES = {"cuda": "GPU", "xpu": "GPU", "npu": "NPU"}  # from PyTorch's names to Ray's
 _LOCAL_STORE_BYTES = 256 * 2**20  # only requests and answers pass through Ray; weights are mapped from the cache
 _LOCAL_SETTINGS = {
     # Despite its name this holds on Linux too. Without it Ray swaps 127.0.0.1 for an address that others can reach.
@@ -81,7 +83,8 @@ def on_ray(address: str | None, count: int, model: str, properties: Properties, 
         else:
             _join(address, log)
         nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-        resources = share_out(nodes, count, properties.load.threads, properties.load.device)
+        devices = properties.load.device, properties.tower.load.device
+        resources = share_out(nodes, count, properties.load.threads, *devices)
         load = replace(properties.load, threads=resources["num_cpus"], progress=False)
         path = Path(model).expanduser()
         crowd = min(count, max(int(node.get("CPU", 0)) // resources["num_cpus"] for node in nodes))
@@ -91,19 +94,30 @@ def on_ray(address: str | None, count: int, model: str, properties: Properties, 
         ray.shutdown()
 
 
-def share_out(nodes: list[dict[str, float]], count: int, threads: int | None, device: str) -> dict[str, int]:
-    """The resources of one replica: by default, as many cores as still lets all of them fit."""
-    gpus = int(device.lower().removeprefix("torch:").startswith(("gpu", "cuda")))
+def share_out(nodes: list[dict[str, float]], count: int, threads: int | None, *devices: str) -> dict[str, Any]:
+    """The resources of one replica: by default, as many cores as still lets all of them fit.
+
+    Ray shows a process only the card that it was given, so each replica opens its card 0.
+    """
+    cards = sorted({card for device in devices if (card := _card_resource(device))})
 
     def room(node: dict[str, float], cores: int) -> float:
-        return min(node.get("CPU", 0) // cores, node.get("GPU", 0) if gpus else count)
+        return min(node.get("CPU", 0) // cores, count, *(node.get(card, 0) for card in cards))
 
     choices = [threads] if threads else range(int(max(node.get("CPU", 0) for node in nodes)), 0, -1)
     for cores in choices:
         if sum(room(node, cores) for node in nodes) >= count:
-            return {"num_cpus": cores, "num_gpus": gpus}
-    each = f"{threads or 1} cores{' and a GPU' * gpus}"
+            custom = {"resources": {"NPU": 1}} if "NPU" in cards else {}
+            return {"num_cpus": cores, "num_gpus": int("GPU" in cards), **custom}
+    each = f"{threads or 1} cores" + "".join(f" and one {card}" for card in cards)
     raise ConfigError(f"the Ray cluster has no room for {count} replicas of {each}; lower --replicas or --threads")
+
+
+def _card_resource(device: str) -> str | None:
+    kind, index = card_of(device)
+    card = _CARD_RESOURCES.get(kind)
+    require(not (card and index), f"Ray gives each replica a card of its own; leave the number out of {device!r}")
+    return card
 
 
 def _start_locally(cores: int, log: dict[str, Any]) -> None:
