@@ -1,7 +1,6 @@
 """The server on Ray Serve: this process takes HTTP requests, and Ray hands each to a replica."""
 
 import asyncio
-import json
 import logging
 import os
 from collections.abc import Iterator
@@ -11,7 +10,6 @@ from typing import Any
 
 from prometheus_client import CONTENT_TYPE_LATEST, Metric, generate_latest
 from prometheus_client.parser import text_string_to_metric_families
-from pydantic_core import from_json
 from ray import serve
 from ray.exceptions import RayError
 from ray.serve.config import RequestRouterConfig
@@ -23,6 +21,7 @@ from starlette.types import Receive, Scope, Send
 from relume.server.apis import dialect_of
 from relume.server.auth import check_key
 from relume.server.budget import Account, MemoryBudget
+from relume.server.cluster.affinity import routing_text
 from relume.server.cluster.launch import Replicas
 from relume.server.cluster.replica import Forwarded, Replica
 from relume.server.errors import ApiError, as_api_error, queue_full
@@ -34,7 +33,6 @@ from relume.server.transport import client_left, json_response, read_body
 # Its public name, in ray.serve.llm, cannot be imported without vLLM.
 _ROUTER = "ray.llm._internal.serve.routing_policies.prefix_aware.prefix_aware_router.PrefixCacheAffinityRouter"
 _IMBALANCE = 4  # once a replica has this many requests more than another, load counts and prefixes do not
-_ROUTED_CHARACTERS = 8192
 _BROADCAST_SECONDS = 5
 
 
@@ -158,17 +156,6 @@ class _Relay:
             await self._send(message)
             if self.complete:
                 return
-
-
-def routing_text(body: bytes) -> str:
-    """Stands for the beginning of the prompt. What is wrong with a body is for the replica to say."""
-    try:
-        value = from_json(body)
-        messages = [message.get("content") for message in value.get("messages") or ()]
-        parts = [value.get("tools"), value.get("instructions"), *messages, value.get("input"), value.get("prompt")]
-    except (ValueError, AttributeError, TypeError):
-        return ""
-    return "".join(part if isinstance(part, str) else json.dumps(part) for part in parts if part)[:_ROUTED_CHARACTERS]
 
 
 def _explain(error: Exception) -> ApiError:

@@ -27,7 +27,7 @@ Placed = tuple[Block, str]  # with its path in the body
 Part = str | bytes  # a text or a picture
 
 # Claude Code's note to Anthropic's billing. It changes from request to request, so no prefix after it would be reused.
-_BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
+BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
 
 
 def read_messages(body: CountRequest) -> list[Message]:
@@ -56,7 +56,7 @@ def _placed(content: str | Sequence[Block], param: str) -> list[Placed]:
 
 
 def _system_turn(blocks: list[Placed]) -> list[Message]:
-    text = _content(_BILLING_LINE.sub("", block.text) for block, _ in blocks if isinstance(block, TextBlock))
+    text = _content(BILLING_LINE.sub("", block.text) for block, _ in blocks if isinstance(block, TextBlock))
     return [{"role": "system", "content": text}] if text else []
 
 
