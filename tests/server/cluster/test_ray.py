@@ -96,6 +96,7 @@ def test_a_server_routes_by_prefix_and_outlives_a_replica(model, environment):
         assert server.call("/health") == (200, {"status": "ok", "replicas": 2})
         assert server.call("/v1/models", headers={})[0] == 401
         assert server.call("/v1/completions", b"{")[0] == 400
+        assert [server.call(f"/v1/responses/resp_0{query}")[0] for query in ("", "?stream=true")] == [404, 400]
         assert "<title>Relume" in server.call("/", headers={})[1]
 
         sockets = [each for process in processes for each in process.net_connections() if each.status == "LISTEN"]

@@ -109,7 +109,7 @@ class Proxy:
         finally:
             self._arriving -= 1
         account.hold("body", 2 * len(body))  # with Ray's copy
-        return Forwarded(request.method, request.scope["path"], body, text)
+        return Forwarded(request.method, request.scope["path"], request.scope["query_string"], body, text)
 
     async def _forward(self, request: Forwarded, receive: Receive, relay: "_Relay") -> None:
         messages = self._answer.remote(request)

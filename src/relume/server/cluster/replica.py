@@ -23,6 +23,7 @@ class Forwarded:
 
     method: str
     path: str
+    query: bytes
     body: bytes
     prompt: str  # Ray's router looks for this attribute, and prefers the replica that has seen its beginning
 
@@ -37,7 +38,8 @@ class Replica:
 
     async def answer(self, request: Forwarded) -> AsyncIterator[Message]:
         """The application's ASGI messages. Cancelling this call cancels the request."""
-        scope = {"type": "http", "method": request.method, "path": request.path, "headers": [], "query_string": b""}
+        target = {"method": request.method, "path": request.path, "query_string": request.query}
+        scope = {"type": "http", "headers": [], **target}
         received: asyncio.Queue[Message] = asyncio.Queue()
         sent: asyncio.Queue[Message] = asyncio.Queue(1)  # while Ray is busy, tokens gather into fewer messages
         received.put_nowait({"type": "http.request", "body": request.body})
