@@ -6,6 +6,7 @@ import pytest
 import torch
 from tokenizers import Tokenizer, processors
 
+from relume.backends.cpu import _native
 from tests.support.logits import load_transformers, transformers_logits
 from tests.support.tiny_models import tiny_model
 from tests.support.tiny_tokenizer import BOS_ID, CHAT_TEMPLATE, VOCAB_SIZE, tokenizer_json
@@ -129,6 +130,14 @@ def test_the_reference_runs_as_it_is_stored(measure, tiny_llama, option):
     found = measure(tiny_llama, *option, "--against", tiny_llama)
     assert found["Reference"] == measure(tiny_llama)["Perplexity"]
     assert found["Perplexity"] == measure(tiny_llama, *option)["Perplexity"] != found["Reference"]
+
+
+@pytest.mark.skipif("avx512-bf16" not in _native.instruction_sets(), reason="this CPU has no products in bf16")
+def test_products_in_bf16_are_measured_against_f32(measure, tmp_path, monkeypatch):
+    monkeypatch.delenv("RELUME_ISA", raising=False)
+    model = tiny_model().save_gguf(tmp_path / "model.gguf", "BF16")
+    found = measure(model, "--precision", "bf16", "--against", model)
+    assert found["Reference"] == measure(model, "--precision", "f32")["Perplexity"] != found["Perplexity"]
 
 
 def test_max_tokens_takes_the_beginning(measure, tiny_llama):

@@ -72,7 +72,8 @@ def perplexity(
         note("warning: the models do not start a text with the same BOS token, which adds to the difference", dim=False)
 
     own = replace(own, max_context=size)
-    as_stored = replace(own, quantize=None, kv_cache_type="f16", precision=None)
+    # Where bf16 is the default, a reference left at it would hide what --precision bf16 costs.
+    as_stored = replace(own, quantize=None, kv_cache_type="f16", precision="f32" if own.precision else None)
     models = [load_model(each.name, options) for each, options in zip(candidates, (own, as_stored), strict=False)]
     loading.report(next((each.report for each in models if each.report.cache == "miss"), models[0].report))
     windows = Windows(tokens, size, first=0 if all(openings) else 1)
