@@ -86,7 +86,7 @@ def batch(
     watch = InputWatch(source)
     total = _count_rows(input_file)  # a fault of the whole file shows now, not hours later
     if output.suffix.lower() in (".csv", ".tsv", *WORKBOOK_SUFFIXES):  # scripts and files with such names must go on
-        note(f"warning: {output} gets JSON Lines; for a spreadsheet, give -o NAME.jsonl --csv NAME.csv", dim=False)
+        note(f"warning: {output} gets JSON Lines; for a spreadsheet, add --csv with another name", dim=False)
     settings: dict[str, Any] = {"system": chat.system or None, "thinking": chat.thinking, "raw": raw or None}
     settings |= {"reasoning_effort": chat.reasoning_effort, "template": template}
     settings |= _plain(fields) | _model_settings(options, properties)

@@ -24,7 +24,7 @@ from relume.cli.terminal import note
 from relume.types.errors import InputError
 
 _WAITING = "not answered yet; run the command with --retry-errors"
-_MAX_TRIALS = 10**8  # enough to sort 10,000 rows without ids, or to insert 1,000 among 100,000
+_MAX_TRIALS = 10**8  # enough to sort 10,000 rows without ids
 
 
 def realign(out: OutputFile, source: InputFile, settings: Mapping[str, Any]) -> None:
