@@ -44,7 +44,9 @@ def perplexity(
 
     --quantize, --kv-cache-type and --precision change MODEL alone, and the reference runs as it is stored.
 
-    So this shows what quantising costs:
+    With either --precision, the reference runs in f32.
+
+    This shows what quantising costs:
 
     relume perplexity NAME text.txt --quantize q4_0 --against NAME
     """
