@@ -10,7 +10,9 @@ import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing, suppress
 
+import numpy as np
 import pytest
+from PIL import Image
 
 import relume
 from relume import StreamingStatus
@@ -96,6 +98,19 @@ def test_pictures_and_the_batching_pipeline(tmp_path):
         [plain] = asyncio.run(pipe.agenerate(["Hm?"], **fields))
         assert plain.m_generation_ids == pipe.generate(["Hm?"], **fields)[0].m_generation_ids
         assert asyncio.run(pipe.agenerate([])) == []
+
+
+def test_tasks_share_a_picture_that_pillow_has_not_read_yet(tmp_path):
+    path, fields = tmp_path / "noise.png", {"max_new_tokens": 3, "ignore_eos": True}
+    Image.fromarray(np.random.default_rng(0).integers(0, 256, (900, 900, 3), np.uint8)).save(path)
+
+    async def main():
+        with Image.open(path) as image:
+            return await asyncio.gather(*(pipe.agenerate("Hm?", image=image, **fields) for _ in range(4)))
+
+    with relume.VLMPipeline(tiny_vlm("idefics3").save(tmp_path / "model"), threads=1) as pipe:
+        expected = pipe.generate("Hm?", image=path, **fields).texts
+        assert [answer.texts for answer in asyncio.run(main())] == [expected] * 4
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ from contextlib import suppress
 from functools import cached_property
 from hashlib import sha256
 from pathlib import Path
+from threading import RLock
 from typing import Any, BinaryIO, Self
 
 import numpy as np
@@ -33,6 +34,15 @@ _TURNS = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
+
+# Pillow reads an opened image's file on first use, and two requests that share the image would both read at once.
+_callers_images_lock = RLock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_callers_images_lock.acquire,
+        after_in_parent=_callers_images_lock.release,
+        after_in_child=_callers_images_lock.release,
+    )
 
 
 class Picture:
@@ -105,7 +115,9 @@ class PictureReader:
 
 def _images(source: Any) -> Iterator[Image.Image]:
     if isinstance(source, Image.Image):
-        yield _decode(source, "the picture")
+        with _callers_images_lock:
+            image = _decode(source, "the picture")
+        yield image
     elif isinstance(source, PictureFile):
         yield _decode(source, "the picture's data")
     elif isinstance(source, bytes | bytearray | memoryview):
