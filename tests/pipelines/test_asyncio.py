@@ -280,6 +280,19 @@ def test_a_loop_that_closes_ends_its_calls(pipe, monkeypatch):
     assert steps(pipe) == 3 and not task.done()
 
 
+def test_the_halt_at_exit_raises_nothing_in_a_stream(pipe):
+    async def main():
+        stream = pipe.astream("Hi", **LONG)
+        await anext(stream)
+        pipe._core.stepper.halt()
+        reading = asyncio.ensure_future(anext(stream))
+        await asyncio.sleep(0)
+        assert not reading.done()
+
+    asyncio.run(main())
+    assert_at_rest(pipe)
+
+
 def test_loops_and_threads_share_a_pipeline(pipe):
     ways = [
         pipe.generate,
@@ -430,7 +443,7 @@ def test_a_stream_that_fails_keeps_nothing_alive(tiny_llama):
 
 def test_only_the_task_that_makes_steps_fail_gets_the_error(pipe, monkeypatch):
     expected, engine = pipe.generate([5]).tokens, pipe._core.engine
-    run = engine._run
+    run, step = engine._run, engine.step
 
     def failing(runner, plan):
         if any(work.job.stats.prompt_tokens == 2 for work in plan.works):
@@ -451,11 +464,21 @@ def test_only_the_task_that_makes_steps_fail_gets_the_error(pipe, monkeypatch):
     with pytest.raises(ZeroDivisionError):
         asyncio.run(pipe.agenerate("Hi"))
     assert_at_rest(pipe)
+    outcomes = iter([engine.step])  # that fault once more is again worth a retry
+    monkeypatch.setattr(engine, "step", lambda: next(outcomes, step)())
+    assert asyncio.run(pipe.agenerate([5])).tokens == expected
 
 
 PROGRAM = """
-import os, signal, sys, threading
+import atexit, os, signal, sys, threading
 import relume
+
+
+@atexit.register  # so it runs after Relume's own
+def ask_at_exit():
+    print(asyncio.run_coroutine_threadsafe(pipe.agenerate([5]), loop).exception())
+    print(asyncio.run(pipe.agenerate([5], max_new_tokens=3)).tokens == expected)
+
 
 pipe = relume.LLMPipeline(sys.argv[1], threads=1)
 expected = pipe.generate([5], max_new_tokens=3).tokens
@@ -491,4 +514,6 @@ os.wait()
 def test_ctrl_c_a_fork_and_an_exit_in_mid_answer(tiny_llama):
     command = [sys.executable, "-W", "ignore", "-c", PROGRAM, tiny_llama]
     done = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE)
-    assert (done.returncode, done.stdout, done.stderr) == (0, "interrupted\nleft behind\nTrue\n", "")
+    refusal = "Python is exiting, so only the main thread can start a call"
+    assert (done.returncode, done.stderr) == (0, "")
+    assert done.stdout.splitlines() == ["interrupted", "left behind", "True", refusal, "True"]

@@ -79,7 +79,7 @@ class AsyncCall:
     async def wait_until_ended(self) -> None:
         """For the running step, after which the blocks are free. A worker that is still busy frees its own."""
         if self._submitted and not self.is_over():
-            self._stepper.follow(self)  # in a forked child, it has let go of this call
+            self._stepper.follow(self)  # a fork or a halt has made it let go of this call
             await self._wait_for_news()
 
     def end_turn(self) -> GenerateCall:

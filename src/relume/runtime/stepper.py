@@ -16,6 +16,7 @@ from weakref import WeakSet
 from relume.engine.engine import Engine
 from relume.engine.guards import fork_watchers
 from relume.engine.suspects import MOST_FAILED_TRIALS
+from relume.types.errors import RelumeError
 from relume.types.statuses import GenerationStatus
 
 if TYPE_CHECKING:
@@ -42,6 +43,9 @@ class Stepper:
 
     def follow(self, call: "AsyncCall") -> None:
         with self._lock:
+            # Python waits for no other thread's call now. One that has requests already is only here to end them.
+            if _exiting.is_set() and threading.current_thread() is not threading.main_thread() and not call.requests:
+                raise RelumeError("Python is exiting, so only the main thread can start a call")
             if not self._thread:
                 thread = threading.Thread(target=self._run, name="relume-stepper", daemon=True)
                 thread.start()
@@ -53,10 +57,10 @@ class Stepper:
         self._wakes.put(None)
 
     def halt(self) -> None:
-        """Give up all calls, and wait for the running step."""
+        """Wait for the running step, and take no more. Calls stall, since an error would be printed as Python ends."""
         with self._lock:
             thread = self._thread
-            self._give_up_calls()
+            self._calls.clear()
         if thread:
             self.wake()
             thread.join()
@@ -65,9 +69,6 @@ class Stepper:
         self._lock = threading.Lock()
         self._wakes: SimpleQueue[None] = SimpleQueue()
         self._thread = None
-        self._give_up_calls()
-
-    def _give_up_calls(self) -> None:
         for call in self._calls:
             call.cancel()
         self._calls.clear()
@@ -147,10 +148,12 @@ def _resolve(waiters: "list[Future[None]]") -> None:
 
 
 _steppers: WeakSet[Stepper] = WeakSet()
+_exiting = threading.Event()
 
 
 @atexit.register
 def _halt_all() -> None:
     """A thread that comes back from the kernels while Python ends would abort the process."""
+    _exiting.set()
     for stepper in list(_steppers):
         stepper.halt()
