@@ -39,8 +39,9 @@ def reranker(folder):
     return TinyReranker(folder / "reranker")
 
 
-def service_of(*paths, queue_bytes=2**31):
-    return Service(several_models(find_places(list(map(str, paths))), Properties()), "key", 8, queue_bytes, 2**30)
+def service_of(*paths, queue_bytes=2**31, pooling=None):
+    listed = several_models(find_places(list(map(str, paths))), Properties(pooling=pooling))
+    return Service(listed, "key", 8, queue_bytes, 2**30)
 
 
 @pytest.fixture(scope="module")
@@ -195,9 +196,30 @@ def test_an_embedder_takes_no_adapter(embedder, tmp_path):
         load_for_own_task(embedder.path, Properties(adapters=adapters))
 
 
-def test_a_lone_embedder_whose_operator_cuts_long_texts(embedder):
-    with serving(embedder.path, "--truncate-inputs") as server:
-        embedder.assert_embeds(client_of(server).embed("any", LONG).embeddings, [LONG])
+def test_the_operators_pooling_is_the_embedders_alone(embedder, reranker, tmp_path):
+    path = shutil.copytree(embedder.path, tmp_path / "wide")
+    (path / "1_Pooling/config.json").write_text('{"pooling_mode_mean_tokens": true, "pooling_mode_max_tokens": true}')
+    with running(service_of(path, reranker.path, pooling="lasttoken"), "key") as server:
+        embedder.assert_embeds(embed(server, TEXTS), TEXTS, pooled=slice(-1, None))
+        assert client_of(server).show("wide").modelinfo["bert.embedding_length"] == WIDTH
+        assert server.call("/v1/embeddings", {"input": "a", "dimensions": WIDTH + 1})[0] == 400
+        [result] = rank(server, documents=["a"])
+        assert result["relevance_score"] == pytest.approx(reranker.score("sky", "a"), abs=1e-3)
+
+
+def test_pooling_needs_one_embedder(embedder, reranker, tiny_llama, tmp_path):
+    for path in (reranker.path, tiny_llama):
+        with pytest.raises(ConfigError, match="--pooling is for an embedder"):
+            load_for_own_task(path, Properties(pooling="mean"))
+    other = shutil.copytree(embedder.path, tmp_path / "other")
+    for count, paths in {0: (reranker.path, tiny_llama), 2: (embedder.path, other)}.items():
+        with pytest.raises(ConfigError, match=f"--pooling goes with one embedder, not with {count}"):
+            service_of(*paths, pooling="mean")
+
+
+def test_a_lone_embedder_whose_operator_cuts_long_texts_and_chooses_the_pooling(embedder):
+    with serving(embedder.path, "--truncate-inputs", "--pooling", "cls") as server:
+        embedder.assert_embeds(client_of(server).embed("any", LONG).embeddings, [LONG], pooled=slice(1))
         assert server.call("/api/embed", {"input": LONG, "truncate": False})[0] == 400
         with pytest.raises(openai.BadRequestError, match="is a model for embeddings, not for text generation"):
             server.chat()

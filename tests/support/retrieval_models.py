@@ -40,9 +40,10 @@ class TinyEmbedder(_Tiny):
         for name, content in files.items():
             (folder / name).write_text(json.dumps(content))
 
-    def assert_embeds(self, vectors, texts, dimensions=WIDTH):
-        """Texts are cut to the model's limit."""
-        means = np.stack([self._run(text).last_hidden_state[0].mean(0).numpy()[:dimensions] for text in texts])
+    def assert_embeds(self, vectors, texts, dimensions=WIDTH, pooled=slice(None)):
+        """Texts are cut to the model's limit. A vector is the mean of the tokens in `pooled`."""
+        rows = [self._run(text).last_hidden_state[0, pooled] for text in texts]
+        means = np.stack([each.mean(0).numpy()[:dimensions] for each in rows])
         np.testing.assert_allclose(vectors, means / np.linalg.norm(means, axis=1, keepdims=True), atol=1e-3)
 
 

@@ -35,6 +35,10 @@ ModelArgument = Annotated[
         "or a huggingface.co address.",
     ),
 ]
+Pooling = Annotated[
+    Literal["cls", "mean", "lasttoken"] | None,
+    Option(help="How an embedder makes one vector of a text's tokens. Default: as its files say."),
+]
 CacheDir = Annotated[Path | None, _option(_MODEL, "Where converted models are kept.", envvar="RELUME_CACHE_DIR")]
 KVCacheType = Annotated[str, _option(_MODEL, "f16, the default, or u8 for about half the memory.", metavar="f16|u8")]
 Precision = Annotated[

@@ -11,6 +11,7 @@ from typer import Argument, Option
 from relume.cli.options import (
     ChatTemplate,
     ModelOptions,
+    Pooling,
     RayOptions,
     template_property,
     with_option_groups,
@@ -75,6 +76,7 @@ def serve(
     truncate_inputs: Annotated[
         bool, Option("--truncate-inputs", help="Cut texts too long to embed or rank, unless a request says no.")
     ] = False,
+    pooling: Pooling = None,
     chat_template: ChatTemplate = None,
     lora_model: Annotated[
         list[str] | None,
@@ -113,7 +115,7 @@ def serve(
     origins = [read_origin(origin) for origin in allow_origin or ()]
     scheduler = engine.scheduler_config(options.kv_cache_size)
     keywords = options.properties(interactive=True) | template_property(chat_template)
-    properties = read_properties((), (), keywords | {"scheduler_config": scheduler})
+    properties = replace(read_properties((), (), keywords | {"scheduler_config": scheduler}), pooling=pooling)
     named = read_named_adapters(lora_model or (), properties.adapters)
     queue_bytes = queue_memory * 2**20
     with process.listen(host, port) as listener, ExitStack() as stack:

@@ -1,7 +1,7 @@
 """A model that reads whole texts: an embedding and a stack with no cache, and a head for what is pooled of its rows."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Literal, NamedTuple, TypeAlias, cast
 
 import numpy as np
@@ -13,6 +13,7 @@ from relume.models.blocks.norm import Norm
 from relume.models.blocks.packed_attention import PackedAttention
 from relume.models.blocks.projection import Projection
 from relume.models.stack import Stack
+from relume.types.settings import require
 
 if TYPE_CHECKING:
     from relume.formats.rows import SourceRows
@@ -44,6 +45,14 @@ class EncoderConfig:
     @property
     def output_width(self) -> int:
         return self.head[-1].outputs if self.head else self.width * max(len(self.pooling), 1)
+
+    def pooled_by(self, mode: PoolingMode | None) -> "EncoderConfig":
+        """With `mode` in place of the model's own pooling, unless it is None."""
+        if mode is None:
+            return self
+        fits = not self.head or self.head[0].inputs == self.width
+        require(fits, "this model's dense layers need its own pooling; leave --pooling out")
+        return replace(self, pooling=(mode,))
 
     def take(self, take: "Taker", unused_positions: int = 0) -> None:
         """All but the head. RoBERTa's table of positions starts with rows that only padding uses."""

@@ -9,6 +9,7 @@ from relume.backends.devices import is_native
 from relume.engine.cache.disk.options import PromptCacheOptions
 from relume.engine.graph_cache import choose_capacity
 from relume.loading.options import DEFAULT_PROMPT_CACHE_LIMIT, LoadOptions, parse_kv_precision, parse_size
+from relume.models.encoder import PoolingMode
 from relume.sources.source import Source
 from relume.text.tokenizer import Tokenizer
 from relume.types.adapters import AdapterConfig
@@ -89,6 +90,7 @@ class Properties:
     allow_control_tokens: bool = False  # whether the text of a message may spell special tokens
     prompt_cache: bool | Literal["auto"] = False  # whether long prompts are kept on disk; "auto" is if they can be
     prompt_cache_limit: int | str | None = None  # bytes, or a size such as "20GB"
+    pooling: PoolingMode | None = None  # the server's, for an embedder. No keyword: a pipeline has it in its config
 
     def __post_init__(self) -> None:
         for name, kind, description in (
@@ -141,7 +143,7 @@ def read_properties(names: Sequence[str], arguments: Sequence[Any], keywords: Ma
     for_tokenizer, for_tower, by_device = (_take_dict(given, name) for name in _OTHER_DICTS)
     for_tokenizer = without_hints(for_tokenizer)
     require(not for_tokenizer, f"tokenizer_properties can hold only performance hints, not {brief(for_tokenizer)}")
-    own = {each.name for each in fields(Properties)} - {"load", "tower"}
+    own = {each.name for each in fields(Properties)} - {"load", "tower", "pooling"}
     known = {*own, *_LOAD_OPTIONS, *_TOWER_OPTIONS, *_OTHER_DICTS}
     for name in given.keys() - known:
         raise unknown_name("property", str(name), {*known, *HINTS})

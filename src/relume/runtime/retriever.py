@@ -33,7 +33,7 @@ class Retriever:
     """
 
     def __init__(self, model: LoadedEncoder, properties: Properties) -> None:
-        config, self.settings = model.encoder.config, model.settings
+        config, self.settings = model.encoder.config.pooled_by(properties.pooling), model.settings
         self.name, self.task, self.tokenizer, self.load_report = model.name, model.task, model.tokenizer, model.report
         self.dimensions = config.output_width
         self.context_length = config.context_length  # the most that `max_length` may be
@@ -150,7 +150,7 @@ class Retriever:
             logger.warning(
                 "%s does not say how to pool its tokens, so its %s token is taken. If its card asks for the mean, copy "
                 "modules.json and 1_Pooling/ from the original model into its folder, or set pooling_type in a "
-                "pipeline or --pooling in `relume embed`.",
+                "pipeline or --pooling in a command.",
                 self.name,
                 "last" if self.asks_question else "first",
             )

@@ -72,7 +72,8 @@ def read_card(source: Source, properties: Properties, tokenizer: Tokenizer | Non
         card = _with_tokens(_weights_card(source, encoder, encoder.settings.max_length, properties), tokenizer)
         if task == "rerank":
             return replace(card, task=Task.RERANK)
-        return replace(card, task=Task.EMBED, dimensions=encoder.settings.dimensions or encoder.config.output_width)
+        width = encoder.config.pooled_by(properties.pooling).output_width
+        return replace(card, task=Task.EMBED, dimensions=encoder.settings.dimensions or width)
     checkpoint, plan = plan_decoder(source)
     tokenizer = tokenizer or Tokenizer.from_spec(read_tokenizer_spec(source, checkpoint))
     card = _with_tokens(_weights_card(source, plan, plan.config.context_length, properties), tokenizer)

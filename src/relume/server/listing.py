@@ -104,6 +104,8 @@ def several_models(places: Sequence[Place], properties: Properties) -> list[List
         listed[card.name] = Listed(card, load, card.weight_bytes + cache_bytes * generates, place.is_default)
     if not listed:
         raise ModelError("none of these models can be run; the warnings above say why")
+    embedders = sum(each.card.task is Task.EMBED for each in listed.values())
+    require(embedders == 1 or not properties.pooling, f"--pooling goes with one embedder, not with {embedders}")
     return [replace(each, is_default=each.is_default or len(listed) == 1) for each in listed.values()]
 
 
@@ -120,7 +122,7 @@ def _fitted(properties: Properties, card: ModelCard) -> Properties:
         quantize=None if card.is_quantized else properties.load.quantize,
     )
     tower = replace(properties.tower, required=properties.tower.required and card.reads_pictures)
-    return replace(properties, load=load, tower=tower)
+    return replace(properties, load=load, tower=tower, pooling=properties.pooling if card.task is Task.EMBED else None)
 
 
 def _models_in(folder: Path, depth: int) -> Iterator[Path]:

@@ -10,7 +10,9 @@ from relume.types.settings import require
 
 def load_for_own_task(model: Model, properties: Properties, replicas: int = 1) -> Core | Retriever:
     source = resolve(model, refresh=properties.load.refresh, download=False)
-    if not (task := retrieval_task(source)):
+    task = retrieval_task(source)
+    require(task == "embed" or not properties.pooling, f"--pooling is for an embedder, and {source.name} is none")
+    if not task:
         return Core.load(model, properties, replicas)
     for flag, value in {
         "--chat-template": properties.chat_template,

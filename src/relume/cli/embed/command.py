@@ -13,7 +13,7 @@ from typer import Argument, Option
 
 from relume.cli.batch.reading import Format, InputFile
 from relume.cli.embed.reading import STANDARD_INPUT, Text, open_texts
-from relume.cli.options import LoadingOptions, ModelArgument, with_option_groups
+from relume.cli.options import LoadingOptions, ModelArgument, Pooling, with_option_groups
 from relume.cli.terminal import note
 from relume.types.errors import ContextLengthError, InputError
 from relume.types.settings import require
@@ -29,12 +29,6 @@ _TEXTS_AT_ONCE = 512
 class Role(StrEnum):
     QUERY = "query"
     DOCUMENT = "document"
-
-
-class Pooling(StrEnum):
-    CLS = "cls"
-    MEAN = "mean"
-    LAST = "lasttoken"
 
 
 @with_option_groups
@@ -55,7 +49,7 @@ def embed(
     truncate: Annotated[bool, Option("--truncate", help="Cut a text that is too long, and do not stop.")] = False,
     max_length: Annotated[int | None, Option(help="In tokens. Default: the model's limit.", min=1)] = None,
     dimensions: Annotated[int | None, Option(help="Keep this many of a vector's first values.", min=1)] = None,
-    pooling: Annotated[Pooling | None, Option(help="Default: the model's.")] = None,
+    pooling: Pooling = None,
     normalize: Annotated[
         bool | None, Option("--normalize/--no-normalize", help="To length 1. Default: as the model does.")
     ] = None,
