@@ -86,6 +86,16 @@ def test_dimensions_and_prompts(server, embedder):
     embedder.assert_embeds(embed(server, "sky", extra_body={"input_type": "passage"}), ["d: sky"])
 
 
+def test_input_type_is_named_as_ignored_if_the_model_has_no_prompts(embedder, tmp_path):
+    plain = shutil.copytree(embedder.path, tmp_path / "plain")
+    (plain / "config_sentence_transformers.json").unlink()
+    with running(service_of(embedder.path, plain), "key") as server:
+        for model, ignored in {"embedder": None, "plain": "input_type"}.items():
+            create = server.lenient.embeddings.with_raw_response.create
+            answer = create(model=model, input="sky", extra_body={"input_type": "query"})
+            assert answer.headers.get("x-relume-ignored") == ignored
+
+
 def test_a_long_text_is_cut_only_on_request(server, embedder):
     client = client_of(server)
     with pytest.raises(openai.BadRequestError, match=rf"input\[1\].*maximum is {MAX_LENGTH}") as refusal:

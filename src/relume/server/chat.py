@@ -1,5 +1,6 @@
 """A chat in any API: from its messages, tools and options to a prompt, a config and readers for its answers."""
 
+import re
 import secrets
 import string
 from collections.abc import Sequence
@@ -21,6 +22,7 @@ from relume.server.pictures import expect_pictures, keep_small
 from relume.server.preparation import Preparation
 from relume.server.sampling import Sampling, control_tokens_among
 from relume.server.served import ServedModel
+from relume.server.unknown_fields import NAME_CHARACTERS
 from relume.text.incremental import IncrementalDecoder
 from relume.types.chat_history import ChatHistory
 from relume.types.errors import InputError
@@ -157,6 +159,26 @@ def reasoning_variables(template: str, effort: str | None) -> dict[str, Any]:
     if "enable_thinking" in template and thinks_only_if_asked(template):
         return {"enable_thinking": True}
     return {}
+
+
+def template_variables(
+    template: str, given: dict[str, Any], effort: str | None, effort_field: str, ignored: list[str]
+) -> dict[str, Any]:
+    """From a client's `chat_template_kwargs` and its effort. `ignored` is given what has no effect."""
+    of_effort = reasoning_variables(template, effort)
+    if of_effort.get("enable_thinking") and "enable_thinking" in given:
+        of_effort = {}  # some clients send an effort whatever their user has set
+    ignored += [effort_field] * bool(effort and not of_effort)
+    overruled = [name for name, value in of_effort.items() if given.get(name, value) != value]
+    ignored += unread_variables(template, given, overruled)
+    return given | of_effort
+
+
+def unread_variables(template: str, given: dict[str, Any], overruled: Sequence[str] = ()) -> list[str]:
+    """The paths of those `chat_template_kwargs` that the template never names, or that are `overruled`."""
+    words = set(re.findall(r"\w+", template)) if given else set()
+    unread = (name for name in given if name not in words or name in overruled)
+    return [f"chat_template_kwargs.{name[:NAME_CHARACTERS]}" for name in unread]
 
 
 def _grammar(model: ServedModel, task: ChatTask, prompt: Prompt) -> str | None:

@@ -146,6 +146,7 @@ def test_thinking_is_off_unless_it_is_asked_for(server):
 def test_what_a_template_cannot_be_asked_for_is_named(server, tmp_path):
     fields = {"thinking": {"type": "enabled", "budget_tokens": 1024}, "output_config": {"effort": "max"}}
     assert ignored_in(server, **fields) == {"thinking.budget_tokens", "output_config.effort"}
+    assert ignored_in(server, thinking={"type": "adaptive", "display": "titles"}) == {"thinking.display"}
     with acting(tmp_path, "Effort: {{ reasoning_effort }}. " + CHAT_TEMPLATE) as other:
         assert ignored_in(other, **fields) == {"thinking", "thinking.budget_tokens"}
         assert prompt_of(other).startswith("Effort: high.")

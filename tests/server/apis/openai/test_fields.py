@@ -9,6 +9,7 @@ from relume.server.apis.openai.messages import unheeded_details
 from relume.server.apis.openai.schemas import ChatRequest
 from relume.server.errors import ApiError
 from tests.support.server import HELLO, make_tokenizer, scripted
+from tests.support.tiny_tokenizer import CHAT_TEMPLATE
 
 CHAT, COMPLETE = "/v1/chat/completions", "/v1/completions"
 
@@ -39,11 +40,23 @@ def ignored(server, path, body):
         ({"tools": [{"type": "function", "function": {"name": "f", "type": "function"}}]}, "tools[].function.type"),
         ({"mirostat": 0, "mirostat_tau": 5, "typical_p": 1.0}, "mirostat_tau"),
         ({"reasoning_effort": "high"}, "reasoning_effort"),
+        ({"chat_template_kwargs": {"enable_thinking": True}}, "chat_template_kwargs.enable_thinking"),
+        (
+            {"chat_template_kwargs": {"enable_thinking": True}, "reasoning_effort": "none"},
+            "chat_template_kwargs.enable_thinking",
+        ),
         ({"a\r\nSet-Cookie: é\x1b": 1}, "a%0D%0ASet-Cookie%3A%20%C3%A9%1B"),
     ],
 )
 def test_a_field_without_effect_is_named_in_a_header(actor_server, fields, names):
     assert ignored(actor_server, CHAT, {"messages": HELLO, "max_tokens": 1} | fields) == names
+
+
+def test_a_variable_counts_as_read_only_by_its_whole_name(tmp_path):
+    body = {"messages": HELLO, "chat_template_kwargs": {"enable_thinking": True, "thinking": True}}
+    with scripted(make_tokenizer(tmp_path, "{{ enable_thinking }}" + CHAT_TEMPLATE)) as server:
+        for path in (CHAT, "/tokenize"):
+            assert ignored(server, path, body) == "chat_template_kwargs.thinking"
 
 
 def test_it_is_logged_once_and_reaches_no_template(actor_server, caplog):

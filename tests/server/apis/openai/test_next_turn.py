@@ -64,3 +64,7 @@ def test_an_effort_turns_on_thinking_that_is_off_by_default(tmp_path):
 
         assert [thinks(), thinks(reasoning_effort="none"), thinks(reasoning_effort="low")] == [False, False, True]
         assert not thinks(reasoning_effort="low", chat_template_kwargs={"enable_thinking": False})
+        off = {"chat_template_kwargs": {"enable_thinking": False}}
+        server.actor.learn("")
+        server.client.responses.create(model="any", input="Hello", reasoning={"effort": "low"}, extra_body=off)
+        assert not server.core.tokenizer.decode(server.actor.prompt).startswith("Think.")

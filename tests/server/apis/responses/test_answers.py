@@ -131,6 +131,16 @@ def test_what_has_no_effect_is_named(agent):
     assert names == {"reasoning.effort", "reasoning.summary", "text.verbosity", "truncation", "tools[].web_search"}
 
 
+def test_an_effort_and_the_templates_variables_meet_as_in_a_chat(agent):
+    for effort, wanted, loser in [
+        ("high", False, "reasoning.effort"),
+        ("none", True, "chat_template_kwargs.enable_thinking"),
+    ]:
+        fields = {"reasoning": {"effort": effort}, "extra_body": {"chat_template_kwargs": {"enable_thinking": wanted}}}
+        assert ignored_by(agent, **fields) == {loser}
+        assert prompt_of(agent).endswith("<think></think>")
+
+
 def test_a_call_that_is_held_back_is_kept_alive_with_events_and_a_failure_ends_the_stream(agent, monkeypatch):
     monkeypatch.setattr(limits, "KEEP_ALIVE_SECONDS", 0.02)
     monkeypatch.setattr(agent.actor, "before_pass", lambda: threading.Event().wait(0.005))

@@ -30,6 +30,7 @@ def thinking_variables(body: CountRequest, card: ModelCard, ignored: list[str]) 
         unheeded = {"thinking": is_given and not variables}
     unheeded["output_config.effort"] = effort and variables.get("reasoning_effort") != effort
     unheeded["thinking.budget_tokens"] = thinking.budget_tokens is not None
+    unheeded["thinking.display"] = thinking.display not in ("summarized", "omitted")
     ignored += [name for name in unheeded if unheeded[name]]
     return variables
 

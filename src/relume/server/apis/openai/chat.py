@@ -9,7 +9,7 @@ from relume.server.apis.openai.choices import ChoicesWriter, ObjectNames, token_
 from relume.server.apis.openai.messages import check_ending, read_chat, unheeded_details
 from relume.server.apis.openai.options import answer_schema, begin, read_sampling
 from relume.server.apis.openai.schemas import ChatRequest, NamedChoice
-from relume.server.chat import ChatTask, choose_tools, new_call_id, prepare_chat, read_output, reasoning_variables
+from relume.server.chat import ChatTask, choose_tools, new_call_id, prepare_chat, read_output, template_variables
 from relume.server.errors import ApiError
 from relume.server.generation import Generation, finite
 from relume.server.preparation import Preparation
@@ -32,11 +32,10 @@ def chat_generation(body: ChatRequest, preparation: Preparation) -> Generation:
     ignored += unheeded_details(body.messages)
     model = begin(body, preparation)
     tokenizer = model.core.tokenizer
-    effort = reasoning_variables(tokenizer.chat_template, body.reasoning_effort)
-    if effort.get("enable_thinking") and "enable_thinking" in body.chat_template_kwargs:
-        effort = {}  # some clients send an effort whatever their user has set
-    ignored += ["reasoning_effort"] * bool(body.reasoning_effort and not effort)
-    chat = read_chat(body.messages, body.tools if use.tools else [], body.chat_template_kwargs | effort)
+    variables = template_variables(
+        tokenizer.chat_template, body.chat_template_kwargs, body.reasoning_effort, "reasoning_effort", ignored
+    )
+    chat = read_chat(body.messages, body.tools if use.tools else [], variables)
     task = ChatTask(chat, sampling, use, schema, body.grammar, body.continue_final_message, body.add_generation_prompt)
     prepared = prepare_chat(model, task, preparation)
 

@@ -24,6 +24,8 @@ def embeddings(body: EmbeddingRequest, preparation: Preparation) -> Pooling:
     inputs = cast("list[str | list[int]]", [given] if is_one else given)
     model = preparation.retriever(body.model, Task.EMBED)
     role = "document" if body.input_type == "passage" else body.input_type
+    if role and not any(model.retriever.settings.prompts.values()):
+        preparation.exchange.ignored.append("input_type")
     submissions = prepare_embedding(model, inputs, preparation, body.truncate, body.dimensions, role)
 
     def write(pooled: Pooled) -> Response:

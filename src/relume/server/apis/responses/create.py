@@ -13,7 +13,7 @@ from relume.server.apis.responses.schemas import BuiltInTool, ResponseRequest, T
 from relume.server.apis.responses.store import ResponseStore, StoredResponse
 from relume.server.apis.responses.tools import Toolbox
 from relume.server.apis.responses.writer import Writer
-from relume.server.chat import ChatTask, prepare_chat, reasoning_variables
+from relume.server.chat import ChatTask, prepare_chat, template_variables
 from relume.server.errors import ApiError
 from relume.server.generation import Generation
 from relume.server.preparation import Preparation
@@ -35,10 +35,15 @@ def response_generation(store: ResponseStore, body: ResponseRequest, preparation
 
     preparation.exchange.streaming = body.stream
     model = preparation.model(body.model)
-    effort = reasoning_variables(model.core.tokenizer.chat_template, body.reasoning.effort)
-    ignored += ["reasoning.effort"] * bool(body.reasoning.effort and not effort)
+    variables = template_variables(
+        model.core.tokenizer.chat_template,
+        body.chat_template_kwargs,
+        body.reasoning.effort,
+        "reasoning.effort",
+        ignored,
+    )
     chat.set_tools(toolbox.shown)
-    chat.set_extra_context(body.chat_template_kwargs | effort)
+    chat.set_extra_context(variables)
     sampler = {name: getattr(body, name) for name in SAMPLER_FIELDS}
     sampling = Sampling(**sampler, seed=body.seed, max_tokens=body.max_output_tokens)
     try:
