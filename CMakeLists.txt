@@ -15,12 +15,13 @@ find_package(nanobind CONFIG REQUIRED)
 find_package(Threads REQUIRED)
 
 # nanobind leaves the stable ABI out where Python has none that suits it: before 3.12, and without the GIL.
-nanobind_add_module(_native STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS csrc/bindings.cpp csrc/instruction_sets.cpp csrc/pool.cpp)
+nanobind_add_module(_native STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS csrc/bindings.cpp csrc/block_fit.cpp csrc/instruction_sets.cpp csrc/pool.cpp)
 if(TARGET nanobind-static-abi3)
     # nanobind 3.1 uses stderr, which neither the limited Python.h nor libc++ 16 declares for it.
     target_compile_options(nanobind-static-abi3 PUBLIC "SHELL:-include stdio.h")
 endif()
 target_compile_options(_native PRIVATE ${warnings})
+set_source_files_properties(csrc/block_fit.cpp PROPERTIES COMPILE_OPTIONS -ffp-contract=off)
 target_link_libraries(_native PRIVATE Threads::Threads)
 install(TARGETS _native LIBRARY DESTINATION relume/backends/cpu)
 

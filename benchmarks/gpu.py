@@ -36,8 +36,8 @@ from relume.engine.submission import Submission  # noqa: E402
 from relume.formats.checkpoint import Checkpoint  # noqa: E402
 from relume.formats.tensors import StoredTensor, TensorType  # noqa: E402
 from relume.loading.model import LoadedModel  # noqa: E402
-from relume.loading.placement import target_type  # noqa: E402
 from relume.loading.quantize import quantize  # noqa: E402
+from relume.loading.type_mix import target_types  # noqa: E402
 from relume.models.decoder import Decoder  # noqa: E402
 from relume.models.families import plan_model  # noqa: E402
 from relume.types.metrics import LoadReport  # noqa: E402
@@ -74,7 +74,7 @@ def random_model(config, backend, quantization=None):
     weights, streamed = {name: backend.vector(vector) for name, vector in plan.vectors.items()}, 0
     weight_bytes = sum(vector.nbytes for vector in plan.vectors.values())
     for name, parts in plan.matrices.items():
-        kind, columns = target_type(name, parts[0], quantization), parts[0].columns
+        kind, columns = target_types(plan, name, quantization)[0], parts[0].columns
         rows = sum(part.rows for part in parts)
         data = np.resize(stock[kind], rows * kind.row_bytes(columns))
         weights[name] = backend.matrix([PackedRows(kind, rows, columns, data)])

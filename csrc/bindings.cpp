@@ -1,5 +1,7 @@
-// The Python module: lists of kernel calls, and their replay.
+// The Python module: lists of kernel calls, their replay, and the quantiser's search.
 #include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/array.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
@@ -9,6 +11,7 @@
 #include <span>
 #include <stdexcept>
 
+#include "block_fit.h"
 #include "instruction_sets.h"
 #include "pool.h"
 
@@ -79,6 +82,21 @@ class Program {
     std::vector<uint64_t> words_;
 };
 
+template <typename T>
+using Array = nb::ndarray<T, nb::c_contig, nb::device::cpu>;
+
+void fit_blocks(std::array<int, 5> fields, Array<const float> values, Array<float> units, Array<int8_t> scales,
+                Array<uint8_t> codes) {
+    const block_fit::Format format{fields[0], fields[1], fields[2], fields[3], fields[4]};
+    const size_t count = units.size() / 2;
+    if (format.groups < 1 || format.groups > block_fit::kMostGroups || format.group_size < 1 ||
+        format.group_size > block_fit::kLargestGroup || values.size() != count * format.block_size() ||
+        scales.size() != count * 2 * format.groups || codes.size() != values.size())
+        throw std::invalid_argument("the arrays do not fit the format");
+    nb::gil_scoped_release released;
+    block_fit::fit(format, values.data(), count, {units.data(), scales.data(), codes.data()});
+}
+
 }  // namespace
 
 NB_MODULE(_native, module) {
@@ -88,6 +106,7 @@ NB_MODULE(_native, module) {
         return names;
     });
     module.def("cpu_model", cpu_model);
+    module.def("fit_blocks", fit_blocks);
     module.attr("MAX_THREADS") = kMostThreads;
     nb::class_<Program>(module, "Program")
         .def(nb::init<const std::string&>())

@@ -14,16 +14,8 @@ from relume.loading.store import writer
 from relume.models.families import plan_model
 from relume.sources.resolve import resolve
 from relume.types.errors import ConfigError
-from tests.support.loading import PlainBackend, load, logit_bits, warnings_in
+from tests.support.loading import PlainBackend, load, logit_bits, plain_weights, read_recipe, warnings_in
 from tests.support.tiny_models import tiny_model
-
-
-def read_recipe(checkpoint):
-    return Recipe(plan_model(checkpoint), {})
-
-
-def plain_weights(model, **options):
-    return Loader(LoadOptions(**options)).load(resolve(model), "decoder", read_recipe, PlainBackend()).weights
 
 
 @pytest.mark.parametrize("cached", [False, True])

@@ -111,7 +111,9 @@ def test_quantize_reaches_the_tower_of_a_quantised_model(tmp_path):
         return [weights[name].runs[0].type for name in ("layers.0.qkv", "patches")]
 
     assert types() == [TensorType.F32] * 2
-    assert types(quantize="q8_0") == types(quantize="q4_0") == [TensorType.Q8_0, TensorType.F32]
+    assert (
+        types(quantize="q8_0") == types(quantize="q4_k") == types(quantize="q4_0") == [TensorType.Q8_0, TensorType.F32]
+    )
     assert types(vision_encoder_properties={"quantize": "q4_0"}) == [TensorType.Q4_0, TensorType.F32]
     with pytest.raises(ConfigError, match="already quantised"):
         relume.LLMPipeline(model, quantize="q8_0")

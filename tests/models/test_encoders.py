@@ -153,6 +153,15 @@ def test_quantised_through_the_model_cache(tmp_path, family):
     assert np.multiply(vectors, floats).sum(1).min() > 0.995
 
 
+@pytest.mark.parametrize("family", ["bert", "qwen3"])
+def test_q4_k_is_closer_than_q4_0(tmp_path, family):
+    path = save_folder(tiny_encoder(family), tmp_path, MEAN)
+    floats, q4_k, q4_0 = (
+        np.array(TextEmbeddingPipeline(path, quantize=each).embed_documents(TEXTS)) for each in (None, "q4_k", "q4_0")
+    )
+    assert 0 < np.linalg.norm(q4_k - floats) < np.linalg.norm(q4_0 - floats)
+
+
 @pytest.mark.peer
 @pytest.mark.parametrize("family", [name for name, (architecture, _) in FAMILIES.items() if architecture])
 def test_llama_cpp_reads_the_same_files_alike(tmp_path, family):

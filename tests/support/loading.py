@@ -2,13 +2,25 @@
 
 from relume.engine.graph_cache import GraphCache
 from relume.engine.replay import Chunk
+from relume.loading.loader import Loader
 from relume.loading.model import load_model
 from relume.loading.options import LoadOptions
+from relume.loading.recipe import Recipe
+from relume.models.families import plan_model
+from relume.sources.resolve import resolve
 from tests.support.passes import PlainRunner
 
 
 def load(model, cache_dir=None, tokenizer=None, **options):
     return load_model(model, LoadOptions(**{"cache_dir": cache_dir, "threads": 1, **options}), tokenizer)
+
+
+def read_recipe(checkpoint):
+    return Recipe(plan_model(checkpoint), {})
+
+
+def plain_weights(model, **options):
+    return Loader(LoadOptions(**options)).load(resolve(model), "decoder", read_recipe, PlainBackend()).weights
 
 
 def logit_bits(loaded):

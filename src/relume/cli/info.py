@@ -30,7 +30,7 @@ _BLOCK = 32  # tokens; a back end gives the KV cache's size by the block
 def info(
     model: ModelArgument,
     device: Annotated[str, Option(help="The device to run on.")] = "CPU",
-    quantize: Annotated[str | None, Option(help="Show the model as quantised to q8_0 or q4_0.")] = None,
+    quantize: Annotated[str | None, Option(help="Show the model as quantised to q8_0, q4_k or q4_0.")] = None,
     max_context: Annotated[int | None, Option(help="Show the memory for this many tokens.", min=1)] = None,
     kv_cache_type: Annotated[str, Option(help="Show the memory for this KV cache.", metavar="f16|u8")] = "f16",
     precision: Annotated[

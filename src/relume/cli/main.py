@@ -77,7 +77,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             _drop_output()
         return _fail(f"{error.filename}: {error.strerror}" if error.filename else error.strerror or str(error))
     except MemoryError:
-        return _fail("out of memory; take a smaller model, or try --quantize q4_0 or --max-context")
+        return _fail("out of memory; take a smaller model, or try --quantize q4_k or --max-context")
     return status
 
 

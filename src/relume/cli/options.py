@@ -99,7 +99,7 @@ class LoadingOptions:
 
     device: Annotated[str, _option(_MODEL, "The device to run on. Default: CPU.")] = "CPU"
     threads: Annotated[int | None, _option(_MODEL, "Default: one for each fast physical core.", min=1)] = None
-    quantize: Annotated[str | None, _option(_MODEL, "Quantise a float model: q8_0 or q4_0.")] = None
+    quantize: Annotated[str | None, _option(_MODEL, "Quantise a float model: q8_0, q4_k or q4_0.")] = None
     cache_dir: CacheDir = None
     cache_limit: Annotated[
         str | None, _option(_MODEL, "The most that the model cache holds, such as 20GB.", envvar="RELUME_CACHE_LIMIT")

@@ -22,10 +22,11 @@ from relume.loading.bf16 import as_bf16_where_exact
 from relume.loading.options import LoadOptions
 from relume.loading.pieces import cut
 from relume.loading.placement import place
-from relume.loading.recipe import Recipe
+from relume.loading.recipe import PlannedWeights, Recipe
 from relume.loading.stages import Stages
 from relume.loading.store.digests import Identity
 from relume.loading.store.entry import Contents
+from relume.loading.type_mix import count_substituted
 from relume.sources.resolve import Source
 from relume.types.errors import ModelError
 
@@ -65,6 +66,8 @@ class Conversion:
                 matrices = as_bf16_where_exact(recipe.plan.matrices, self._checkpoint.release)
                 self._plan = _Weights(matrices, recipe.plan.vectors)
             self._placement = place(self._plan, backend, self._quantize)
+            if self._quantize == "q4_k":
+                _warn_of_substitutes(source.name, self._plan)
         # Through JSON, so that the details are just what the cache would give back.
         self.contents = Contents(self._placement, json.loads(json.dumps(recipe.details)), recipe.tokenizer)
 
@@ -72,7 +75,8 @@ class Conversion:
         """All the converted bytes, in order. Close it to stop its threads early."""
         threads = self._options.threads or default_threads()
         done = 0
-        progress = _progress_bar(self.source.name, self._placement.size, self._options.progress)
+        label = f"{'Quantising' if self._quantize else 'Converting'} {self.source.name}"
+        progress = _progress_bar(label, self._placement.size, self._options.progress)
         with ThreadPoolExecutor(threads) as pool, progress as show:
             for offset, data in chain(self._matrices(pool, ahead=threads + 1), self._vectors()):
                 yield np.zeros(offset - done, np.uint8)
@@ -118,8 +122,18 @@ def _warn_of_expanded(model: str, matrices: Mapping[str, Sequence[SourceRows]]) 
         log.warning("%d matrices of %s become F32, as no quantised type fits their groups of weights.", count, model)
 
 
+def _warn_of_substitutes(model: str, plan: PlannedWeights) -> None:
+    if count := count_substituted(plan):
+        log.warning(
+            "%d of the %d matrices of %s become the larger Q5_0 or Q8_0, as their row length is no multiple of 256.",
+            count,
+            len(plan.matrices),
+            model,
+        )
+
+
 @contextmanager
-def _progress_bar(name: str, size: int, shown: bool) -> Iterator[Callable[[int], None]]:
+def _progress_bar(label: str, size: int, shown: bool) -> Iterator[Callable[[int], None]]:
     if not shown:
         yield lambda done: None
         return
@@ -128,7 +142,7 @@ def _progress_bar(name: str, size: int, shown: bool) -> Iterator[Callable[[int],
 
     columns = TextColumn("{task.description}", markup=False), BarColumn(), DownloadColumn(), TimeRemainingColumn()
     with Progress(*columns, console=Console(stderr=True), redirect_stdout=False) as bar:
-        task = bar.add_task(f"Converting {name}", total=size)
+        task = bar.add_task(label, total=size)
         yield lambda done: bar.update(task, completed=done)
 
 

@@ -11,7 +11,7 @@ from relume.backends.devices import open_backend
 from relume.types.errors import ConfigError
 from relume.types.settings import flag
 
-QUANTIZATIONS = ("q8_0", "q4_0")
+QUANTIZATIONS = ("q8_0", "q4_k", "q4_0")
 DEFAULT_CACHE_LIMIT = "50GB"
 DEFAULT_PROMPT_CACHE_LIMIT = "10GB"
 _Name = TypeVar("_Name", bound=str)

@@ -3,7 +3,7 @@
 import logging
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,10 +12,8 @@ from relume.backends.backend import PACK_ROWS, Backend, PackedRows
 from relume.backends.ops import Matrix, Vector
 from relume.formats.tensors import TensorType
 from relume.loading.recipe import PlannedWeights
+from relume.loading.type_mix import stays_float, target_types
 from relume.types.errors import ConfigError
-
-if TYPE_CHECKING:
-    from relume.formats.rows import SourceRows
 
 log = logging.getLogger("relume")
 
@@ -67,8 +65,7 @@ def place(plan: PlannedWeights, backend: Backend, quantize: str | None) -> Place
     for name, parts in plan.matrices.items():
         end += -end % ALIGNMENT
         runs = matrices[name] = []
-        for part in parts:
-            kind = target_type(name, part, quantize)
+        for part, kind in zip(parts, target_types(plan, name, quantize), strict=True):
             start, end = end, end + backend.packed_size(kind, part.rows, part.columns)
             if runs and runs[-1].type == kind.name and runs[-1].rows % PACK_ROWS == 0:
                 # One run for all of a layer's experts keeps the manifest, and so a warm start, short.
@@ -82,30 +79,8 @@ def place(plan: PlannedWeights, backend: Backend, quantize: str | None) -> Place
     return Placement(matrices, vectors, end)
 
 
-def target_type(matrix: str, part: "SourceRows", quantize: str | None) -> TensorType:
-    """The type that a part of a matrix has after conversion."""
-    if quantize is None or _stays_float(matrix) or part.columns % 32:
-        return part.type
-    # Four bits cost most in the tables that tokens enter and leave by.
-    return TensorType.Q8_0 if matrix in ("embedding", "layer_embedding", "output") else TensorType[quantize.upper()]
-
-
 def is_quantized(plan: PlannedWeights) -> bool:
     return not all(part.type.is_float for parts in plan.matrices.values() for part in parts)
-
-
-def _stays_float(matrix: str) -> bool:
-    """Rounding would cost these much, and save little."""
-    return matrix.rpartition(".")[2] in (
-        "router",
-        "beta_alpha",
-        "indexer",
-        "positions",
-        "types",
-        "pooled",
-        "patches",
-        "class",
-    )
 
 
 def _check_quantizable(plan: PlannedWeights, quantize: str) -> None:
@@ -115,5 +90,5 @@ def _check_quantizable(plan: PlannedWeights, quantize: str) -> None:
             f"The model is already quantised ({', '.join(quantized)}), and quantising twice loses quality. "
             f"Leave out quantize={quantize}, or use the model's safetensors or F16 file."
         )
-    if ragged := [name for name, parts in plan.matrices.items() if parts[0].columns % 32 and not _stays_float(name)]:
+    if ragged := [name for name, parts in plan.matrices.items() if parts[0].columns % 32 and not stays_float(name)]:
         log.warning("These matrices stay float, as their row length is no multiple of 32: %s.", ", ".join(ragged))

@@ -1,16 +1,19 @@
-"""Float rows to Q8_0 or Q4_0 blocks, the same bits as llama.cpp's reference quantisers give."""
+"""Float rows to blocks. Those of Q8_0 and Q4_0 are the same bits as llama.cpp's reference quantisers give."""
 
 import numpy as np
 from numpy.typing import NDArray
 
 from relume.formats.tensors import TensorType
+from relume.loading.k_quants import fit_blocks
 
 Floats = NDArray[np.float32]
 
 
 def quantize(values: Floats, target: TensorType) -> NDArray[np.uint8]:
-    """Quantise rows whose length is a multiple of 32. A block is an F16 scale followed by its codes."""
-    encode = {TensorType.Q8_0: _encode_q8_0, TensorType.Q4_0: _encode_q4_0}[target]
+    """Quantise rows of whole blocks."""
+    encode = {TensorType.Q8_0: _encode_q8_0, TensorType.Q4_0: _encode_q4_0}.get(target)
+    if encode is None:
+        return fit_blocks(values, target).reshape(len(values), -1)
     # Blocks too faint for F16 overflow the inverse of their scale. The scale is stored as 0, so their codes are moot.
     with np.errstate(over="ignore", invalid="ignore"):
         scales, codes = encode(values.reshape(-1, target.block_values))

@@ -2,8 +2,8 @@
 
 from typing import TYPE_CHECKING, NamedTuple
 
-from relume.loading.placement import target_type
 from relume.loading.recipe import PlannedWeights
+from relume.loading.type_mix import target_types
 
 if TYPE_CHECKING:
     from relume.models.blocks.experts import Experts
@@ -17,7 +17,10 @@ class StepBytes(NamedTuple):
 
 def step_bytes(plan: PlannedWeights, mixture: "Experts | None", quantize: str | None) -> StepBytes:
     sizes = {
-        name: sum(part.rows * target_type(name, part, quantize).row_bytes(part.columns) for part in parts)
+        name: sum(
+            part.rows * kind.row_bytes(part.columns)
+            for part, kind in zip(parts, target_types(plan, name, quantize), strict=True)
+        )
         for name, parts in plan.matrices.items()
     }
     output = sizes.pop("output", sizes.get("embedding", 0))

@@ -1,6 +1,17 @@
+import numpy as np
+from numpy.typing import NDArray
+
 MAX_THREADS: int
 
 def cpu_model() -> str: ...
+def fit_blocks(
+    format: tuple[int, int, int, int, int],
+    values: NDArray[np.float32],
+    units: NDArray[np.float32],
+    scales: NDArray[np.int8],
+    codes: NDArray[np.uint8],
+    /,
+) -> None: ...
 def instruction_sets() -> list[str]: ...
 
 class Program:

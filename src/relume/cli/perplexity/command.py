@@ -48,7 +48,7 @@ def perplexity(
 
     This shows what quantising costs:
 
-    relume perplexity NAME text.txt --quantize q4_0 --against NAME
+    relume perplexity NAME text.txt --quantize q4_k --against NAME
     """
     from relume.cli.perplexity.measuring import Windows, measure
     from relume.cli.perplexity.vetting import Candidate, encode_for_all
