@@ -10,7 +10,7 @@ import pytest
 
 from relume import Adapter, AdapterConfig, ConfigError
 from relume.engine.pooling_engine import PoolingEngine
-from relume.runtime.properties import Properties
+from relume.runtime.properties import Properties, read_properties
 from relume.server.app import Service
 from relume.server.listing import find_places, several_models
 from relume.server.loading import load_for_own_task
@@ -204,6 +204,22 @@ def test_an_embedder_takes_no_adapter(embedder, tmp_path):
     adapters = AdapterConfig(Adapter(save_peft(tmp_path, random_modules(tiny_model()))))
     with pytest.raises(ConfigError, match="adapters are for models that generate"):
         load_for_own_task(embedder.path, Properties(adapters=adapters))
+
+
+@pytest.mark.parametrize(
+    "keywords",
+    [
+        {"chat_template": "{{ messages }}"},
+        {"mtp": True},
+        {"max_context": 16},
+        {"kv_cache_type": "u8"},
+        {"max_image_tokens": 16},
+    ],
+)
+def test_a_lone_embedder_refuses_what_is_for_generating(embedder, keywords):
+    [name] = keywords
+    with pytest.raises(ConfigError, match=f"--{name.replace('_', '-')} is for a model that generates text"):
+        load_for_own_task(embedder.path, read_properties((), (), keywords))
 
 
 def test_the_operators_pooling_is_the_embedders_alone(embedder, reranker, tmp_path):
