@@ -161,6 +161,12 @@ def reasoning_variables(template: str, effort: str | None) -> dict[str, Any]:
     return {}
 
 
+def template_of(model: ServedModel, has_tools: bool) -> str:
+    """The one that will render the chat, as some models have another for tools. Empty if the model has none."""
+    tokenizer = model.core.tokenizer
+    return tokenizer.chat_template and tokenizer.choose_template(has_tools)
+
+
 def template_variables(
     template: str, given: dict[str, Any], effort: str | None, effort_field: str, ignored: list[str]
 ) -> dict[str, Any]:

@@ -5,11 +5,12 @@ import json
 import pytest
 from openai.types.chat.completion_create_params import CompletionCreateParamsStreaming
 
+import relume
 from relume.server.apis.openai.messages import unheeded_details
 from relume.server.apis.openai.schemas import ChatRequest
 from relume.server.errors import ApiError
 from tests.support.server import HELLO, make_tokenizer, scripted
-from tests.support.tiny_tokenizer import CHAT_TEMPLATE
+from tests.support.tiny_tokenizer import CHAT_TEMPLATE, write_hf_tokenizer
 
 CHAT, COMPLETE = "/v1/chat/completions", "/v1/completions"
 
@@ -57,6 +58,17 @@ def test_a_variable_counts_as_read_only_by_its_whole_name(tmp_path):
     with scripted(make_tokenizer(tmp_path, "{{ enable_thinking }}" + CHAT_TEMPLATE)) as server:
         for path in (CHAT, "/tokenize"):
             assert ignored(server, path, body) == "chat_template_kwargs.thinking"
+
+
+def test_a_variable_of_the_template_for_tools_is_read_only_with_tools(tmp_path):
+    write_hf_tokenizer(tmp_path)
+    (tmp_path / "additional_chat_templates").mkdir()
+    (tmp_path / "additional_chat_templates/tool_use.jinja").write_text("{{ tools }}{{ mood }}" + CHAT_TEMPLATE)
+    body = {"messages": HELLO, "chat_template_kwargs": {"mood": "calm"}}
+    with scripted(relume.Tokenizer(tmp_path)) as server:
+        for path in (CHAT, "/tokenize"):
+            assert ignored(server, path, body) == "chat_template_kwargs.mood"
+            assert not ignored(server, path, body | {"tools": [{"type": "function", "function": {"name": "f"}}]})
 
 
 def test_it_is_logged_once_and_reaches_no_template(actor_server, caplog):

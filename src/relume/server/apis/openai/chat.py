@@ -9,7 +9,15 @@ from relume.server.apis.openai.choices import ChoicesWriter, ObjectNames, token_
 from relume.server.apis.openai.messages import check_ending, read_chat, unheeded_details
 from relume.server.apis.openai.options import answer_schema, begin, read_sampling
 from relume.server.apis.openai.schemas import ChatRequest, NamedChoice
-from relume.server.chat import ChatTask, choose_tools, new_call_id, prepare_chat, read_output, template_variables
+from relume.server.chat import (
+    ChatTask,
+    choose_tools,
+    new_call_id,
+    prepare_chat,
+    read_output,
+    template_of,
+    template_variables,
+)
 from relume.server.errors import ApiError
 from relume.server.generation import Generation, finite
 from relume.server.preparation import Preparation
@@ -32,8 +40,9 @@ def chat_generation(body: ChatRequest, preparation: Preparation) -> Generation:
     ignored += unheeded_details(body.messages)
     model = begin(body, preparation)
     tokenizer = model.core.tokenizer
+    template = template_of(model, bool(use.tools))
     variables = template_variables(
-        tokenizer.chat_template, body.chat_template_kwargs, body.reasoning_effort, "reasoning_effort", ignored
+        template, body.chat_template_kwargs, body.reasoning_effort, "reasoning_effort", ignored
     )
     chat = read_chat(body.messages, body.tools if use.tools else [], variables)
     task = ChatTask(chat, sampling, use, schema, body.grammar, body.continue_final_message, body.add_generation_prompt)

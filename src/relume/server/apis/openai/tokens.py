@@ -7,7 +7,7 @@ from starlette.requests import Request
 from relume.server.apis.openai.messages import check_ending, read_chat
 from relume.server.apis.openai.schemas import ChatEnding, DetokenizeRequest, TokenizeRequest
 from relume.server.catalog import Catalog
-from relume.server.chat import encode_chat, unread_variables
+from relume.server.chat import encode_chat, template_of, unread_variables
 from relume.server.errors import ApiError
 from relume.server.limits import check_text_length
 from relume.server.preparation import Preparation
@@ -31,7 +31,9 @@ def tokenize(body: TokenizeRequest, preparation: Preparation) -> dict[str, Any]:
             add_generation_prompt=body.add_generation_prompt,
             continue_final_message=body.continue_final_message,
         ).tokens
-        preparation.exchange.ignored += unread_variables(model.tokenizer.chat_template, body.chat_template_kwargs)
+        preparation.exchange.ignored += unread_variables(
+            template_of(model, bool(body.tools)), body.chat_template_kwargs
+        )
     else:
         raise ApiError("give prompt (with add_special_tokens), or messages (with tools and chat_template_kwargs)")
     return {"tokens": tokens, "count": len(tokens), "max_model_len": model.card.context_length}

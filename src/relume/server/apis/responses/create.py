@@ -13,7 +13,7 @@ from relume.server.apis.responses.schemas import BuiltInTool, ResponseRequest, T
 from relume.server.apis.responses.store import ResponseStore, StoredResponse
 from relume.server.apis.responses.tools import Toolbox
 from relume.server.apis.responses.writer import Writer
-from relume.server.chat import ChatTask, prepare_chat, template_variables
+from relume.server.chat import ChatTask, prepare_chat, template_of, template_variables
 from relume.server.errors import ApiError
 from relume.server.generation import Generation
 from relume.server.preparation import Preparation
@@ -35,12 +35,9 @@ def response_generation(store: ResponseStore, body: ResponseRequest, preparation
 
     preparation.exchange.streaming = body.stream
     model = preparation.model(body.model)
+    template = template_of(model, bool(toolbox.shown))
     variables = template_variables(
-        model.core.tokenizer.chat_template,
-        body.chat_template_kwargs,
-        body.reasoning.effort,
-        "reasoning.effort",
-        ignored,
+        template, body.chat_template_kwargs, body.reasoning.effort, "reasoning.effort", ignored
     )
     chat.set_tools(toolbox.shown)
     chat.set_extra_context(variables)
