@@ -115,6 +115,14 @@ def test_batch(relume_command, model, paths, tmp_path, name, content, options):
     assert relume_command(*command).status == 1
 
 
+def test_a_tag_in_a_templates_cell_is_text(relume_command, model, paths, tmp_path):
+    (source := tmp_path / "in.csv").write_text("q,image\nOne?,dog.png\nOne? <ov_genai_image_7>,dog.png\n")
+    assert relume_command("batch", model, source, "-o", tmp_path / "o.jsonl", "--template", "{q}", *SHORT).status == 0
+    plain, tagged = map(json.loads, (tmp_path / "o.jsonl").read_bytes().splitlines())
+    assert plain["text"] == answer(model, "One?", paths[1:])
+    assert tagged["error"] is None and tagged["prompt_tokens"] > plain["prompt_tokens"]
+
+
 def test_batch_goes_on_only_with_the_pictures_that_it_answered(relume_command, model, paths, tmp_path):
     (source := tmp_path / "in.csv").write_text("prompt,image\nOne?,dog.png\nTwo?,late.png\n")
     command = ("batch", model, source, "-o", tmp_path / "out.jsonl", *SHORT)

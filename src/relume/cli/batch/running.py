@@ -74,6 +74,9 @@ class Answerer:
         tokenizer = self._core.tokenizer
         if self._template and (self._raw or not tokenizer.chat_template):  # it may spell control tokens; cells may not
             return self._template.fill({key: tokenizer.escape_control_tokens(row.filling[key]) for key in row.filling})
+        if self._template and row.images:  # in parts, so that nothing in a cell is a picture's tag
+            places = [{"type": "image"} for _ in row.images]
+            prompt = [{"role": "user", "content": [*places, {"type": "text", "text": prompt}]}]
         if isinstance(prompt, str) and not self._chat.given:
             return prompt
         if self._raw:
