@@ -85,7 +85,7 @@ def test_a_change_costs_only_its_rows(batch, afresh, out, ids, letters, asked, g
     done = batch(letters, RETRY, ids=ids)
     assert (done.status, done.asked) == (0, asked) and out.read_bytes() == afresh(letters, ids=ids)
     assert [copy.read_bytes() for copy in out.parent.glob("out-before-*.jsonl")] == ([before] if gone else [])
-    assert not gone or f"no longer has what was {gone}." in done.err
+    assert not gone or f"changed or deleted what was {gone}." in done.err
 
 
 def test_a_retry_refuses_another_input_and_other_options(batch, out, monkeypatch):
@@ -107,6 +107,7 @@ def test_a_higher_limit_finishes_only_the_answers_that_were_cut_off(batch, afres
     records = map(json.loads, out.read_bytes().splitlines())
     cut_off = "".join(each for each, record in zip(letters, records, strict=True) if record["text"] != "x")
     assert 0 < len(cut_off) < len(letters)
+    assert f"--max-new-tokens needs {RETRY}" in batch(letters, *options, limit=60).err
     assert batch(letters, *options, RETRY, limit=60).asked == cut_off
     assert out.read_bytes() == afresh(letters, *options, limit=60)
 
@@ -123,7 +124,8 @@ def test_a_crash_in_the_middle_of_a_retry_loses_nothing(batch, afresh, out, monk
 
     with monkeypatch.context() as patch:
         patch.setattr(OutputFile, "write", write_and_crash)
-        assert batch("abcd", RETRY).status
+        stopped = batch("abcd", RETRY)
+    assert stopped.status == 130 and "same command again" in stopped.err
     journal = out.with_name("out.jsonl.retry")
     assert out.read_bytes() == before
     journal.write_bytes(entries := journal.read_bytes() + torn)

@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import os
 import zipfile
 
 import pytest
@@ -81,9 +82,25 @@ def test_a_malformed_row_keeps_its_text_and_moves_no_column(batch, tmp_path):
 
 def test_formulas_become_text_and_numbers_stay():
     for text in ("=1+1", "+1", "-1+1", "@SUM(A1)", "-A1", "- a list", " =1", "\t1", "\r1", "\uff1d1", "-1e", "-1-1"):
-        assert as_cell(text, decimal_comma=False) == f"'{text}"
+        assert as_cell(text, ",") == f"'{text}"
     for text in ("-1", "-0.5", "-,5", "-1.234,56", "-1,234.56", "-1e-9", "-12%", "a=b", "4.5", ""):
-        assert as_cell(text, decimal_comma=True) == text
+        assert as_cell(text, ";") == text
+
+
+@pytest.mark.parametrize(("written", "opened"), [(",", ";"), (";", ",")])
+def test_a_sheet_that_is_opened_with_the_other_delimiter_has_no_formula(batch, tmp_path, written, opened):
+    pieces = "=1+1", " =A1", '"=A1', "+SUM(A1)", "-1+cmd|x!A0", "@SUM(A1)"
+    review = "Fine" + "".join(split + piece for piece in pieces for split in (opened, "\n"))
+    csv.writer(content := io.StringIO(), delimiter=written).writerows([["prompt", "review"], ["Hi", review]])
+    batch(content.getvalue(), "--csv", "out.csv")
+    cells = [cell.strip(' "') for row in table(tmp_path / "out.csv", opened) for cell in row]
+    assert len(cells) > 2 * len(pieces) and not [cell for cell in cells if cell.startswith(tuple("=+-@"))]
+    assert table(tmp_path / "out.csv", written)[1][1].replace("'", "") == review
+
+
+def test_lists_and_signs_inside_a_cell_stay_as_they_are():
+    for text in ("Pros:\n- cheap (mostly)\n+ quiet\n@home", "cold; -5 degrees", "f(a,-g(b)), =x", "f(x); -1"):
+        assert as_cell(text, ",") == text
 
 
 def test_a_cell_too_long_for_excel_is_cut_with_a_warning(batch, tmp_path):
@@ -105,6 +122,7 @@ def test_answers_cut_off_in_mid_json_are_counted_also_by_a_later_run(batch, tmp_
     for options in ((), ("--csv", "out.csv")):
         done = batch("id,prompt\na,Hi\nb,\nc,Ho\n", *constant(word="a long one"), *options)
         assert "1 of them failed and 2 cut off" in done.err
+        assert "Row 1 is the first below the header" in done.err
         assert "Failed: row 2." in done.err and "Cut off: rows 1, 3. Run again with a higher" in done.err
     assert table(tmp_path / "out.csv")[1] == ["a", "Hi", done.records[0]["text"], "", "length", ""]
 
@@ -139,9 +157,19 @@ def test_a_bad_place_for_the_sheet_is_refused_before_the_run(batch, tmp_path, na
     assert (tmp_path / "in.csv").read_text() == "prompt\nHi\n"
 
 
-def test_an_output_named_csv_still_gets_json_lines_and_a_pointer(batch):
+def test_a_read_only_sheet_is_refused_before_the_run(batch, tmp_path, monkeypatch):
+    (kept := tmp_path / "out.csv").write_text("mine")
+    monkeypatch.setattr(os, "access", lambda path, mode: (str(path), mode) != ("out.csv", os.W_OK))  # as root, too
+    done = batch("prompt\nHi\n", "--csv", "out.csv")
+    assert done.status == 1 and "read-only" in done.err and not done.records and kept.read_text() == "mine"
+
+
+def test_an_output_named_csv_still_gets_json_lines_and_is_never_taken_for_a_sheet(batch, tmp_path):
     done = batch("prompt\nHi\n", output="out.csv")
     assert done.status == 0 and done.records[0]["relume_batch"] == 1 and "--csv" in done.err
+    before = (tmp_path / "out.csv").read_bytes()
+    assert "a batch's answers" in batch("prompt\nHi\n", "--csv", "out.csv").err
+    assert (tmp_path / "out.csv").read_bytes() == before
 
 
 @pytest.mark.parametrize("name", ["in.xlsx", "in.ODS", "in.xls", "renamed.csv"])

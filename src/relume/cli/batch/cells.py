@@ -6,7 +6,9 @@ from typing import Any
 
 EXCEL_CELL = 32_767  # in UTF-16 units; Excel spills the rest of a longer cell into others, formulas and all
 _CUT = " [cut to fit Excel]"
-_FORMULA = re.compile(r"[\t\r\n]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")  # East Asian Excel also takes the wide signs
+_SIGN = r"[=+\-@\uff1d\uff0b\uff0d\uff20]"  # East Asian Excel also takes the wide ones
+_FORMULA = re.compile(rf"[\t\r\n]|\s*{_SIGN}")
+_CALL = re.compile(r"\w\(|\|")  # of a function, or of another program
 _NEGATIVE_NUMBER = re.compile(r" *-(?=[.,]?\d)(\d*|\d{1,3}([.,]\d{3})+)([.,]\d+)?([eE][+-]?\d+)?%? *", re.ASCII)
 
 
@@ -15,12 +17,30 @@ def as_text(value: Any) -> str:
     return "" if value is None else value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
-def as_cell(value: Any, decimal_comma: bool) -> str:
-    """Never a formula. An Excel that writes decimal commas would read 4.5 as the fourth of May."""
+def as_cell(value: Any, delimiter: str) -> str:
+    """Never a formula."""
     text = as_text(value)
-    if decimal_comma and isinstance(value, float):
+    if delimiter == ";" and isinstance(value, float):  # such an Excel would read 4.5 as the fourth of May
         text = text.replace(".", ",")
-    return f"'{text}" if _FORMULA.match(text) and not _NEGATIVE_NUMBER.fullmatch(text) else text
+    if _FORMULA.match(text) and not _NEGATIVE_NUMBER.fullmatch(text):
+        text = f"'{text}"
+    first, *others = re.split(r"(?<=[\r\n])", text)
+    foreign = ",;".replace(delimiter, "")
+    after_delimiter = f"(?<=[{foreign}])"
+    return _guard(first, after_delimiter) + "".join(_guard(line, f"^|{after_delimiter}") for line in others)
+
+
+def _guard(line: str, splits: str) -> str:
+    """A program that expects another delimiter ignores our quotes, and begins cells at the pattern `splits`.
+
+    Dashes and plus signs are common there in plain text, so they are guarded only where they could call something.
+    """
+    last_call = max((call.start() for call in _CALL.finditer(line)), default=-1)
+
+    def guarded(start: re.Match[str]) -> str:
+        return f"'{start[0]}" if start[0].endswith("=") or start.start() < last_call else start[0]
+
+    return re.sub(rf'(?:{splits})[\s"]*{_SIGN}', guarded, line)
 
 
 def fit_to_excel(text: str) -> str:

@@ -87,9 +87,7 @@ def batch(
     total = _count_rows(input_file)  # a fault of the whole file shows now, not hours later
     if output.suffix.lower() in (".csv", ".tsv", *WORKBOOK_SUFFIXES):  # scripts and files with such names must go on
         note(f"warning: {output} gets JSON Lines; for a spreadsheet, add --csv with another name", dim=False)
-    settings: dict[str, Any] = {"system": chat.system or None, "thinking": chat.thinking, "raw": raw or None}
-    settings |= {"reasoning_effort": chat.reasoning_effort, "template": template}
-    settings |= _plain(fields) | _model_settings(options, properties)
+    settings = _prompt_settings(chat, raw, template) | _plain(fields) | _model_settings(options, properties)
     if generation.seed == RANDOM_SEED:  # the same command must go on with its file
         settings["rng_seed"] = RANDOM_SEED
     weights = _weight_files(model, options, properties)
@@ -133,10 +131,14 @@ def batch(
             if not (chat_template or raw):
                 warn_of_no_template(model)
             started = perf_counter()
-            for row, answer in _with_progress(answers, earlier, total):
-                watch.check()
-                out.write(row, answer)
-                tokens += answer.generated_tokens
+            try:
+                for row, answer in _with_progress(answers, earlier, total):
+                    watch.check()
+                    out.write(row, answer)
+                    tokens += answer.generated_tokens
+            except KeyboardInterrupt:
+                note("Stopped. The answers so far are kept; run the same command again to go on.", dim=False)
+                raise
         out.finish()
         watch.check(thoroughly=True)
         if out.rows != total or out.to_retry:  # it was read while it was being saved again
@@ -152,6 +154,8 @@ def batch(
     note(f"{total} rows in {output}{f' and {sheet}' if sheet else ''}{summary.counts}{speed}", dim=not summary.counts)
     for line in summary.advice(generation.max_new_tokens):
         note(line, dim=False)
+    if summary.counts and input_file.chosen_format is Format.CSV:
+        note("Row 1 is the first below the header, so a spreadsheet's numbers are higher.")
 
 
 def _count_rows(input_file: InputFile) -> int:
@@ -168,6 +172,11 @@ def _count_rows(input_file: InputFile) -> int:
     if with_gaps.count:
         note(f"warning: in {with_gaps}, a cell that --template names is empty; the prompt goes without it", dim=False)
     return total
+
+
+def _prompt_settings(chat: ChatOptions, raw: bool, template: str | None) -> dict[str, Any]:
+    settings: dict[str, Any] = {"system": chat.system or None, "thinking": chat.thinking, "raw": raw or None}
+    return settings | {"reasoning_effort": chat.reasoning_effort, "template": template}
 
 
 def _model_settings(options: ModelOptions, properties: "Properties") -> dict[str, Any]:

@@ -37,7 +37,7 @@ def realign(out: OutputFile, source: InputFile, settings: Mapping[str, Any]) -> 
         raise InputError(f"{out.path} answers another input: no row of {source.path} is the same; {START_AFRESH}")
     if lost.count:
         copy = out.save_copy("before")
-        note(f"The input no longer has what was {lost}. {copy} keeps {out.path} as it was.", dim=False)
+        note(f"You changed or deleted what was {lost}. The earlier answers are kept in {copy}.", dim=False)
 
     def fitted(row: InputRow) -> Record:
         if row.number not in kept:

@@ -17,6 +17,7 @@ import xxhash
 from relume.cli.batch.reading import InputRow
 
 VERSION = 1
+OPENING = b'{"relume_batch":'  # of every line
 Record = dict[str, Any]
 
 

@@ -13,7 +13,7 @@ from urllib.parse import unquote
 from relume.cli.batch.cells import EXCEL_CELL, as_cell, fit_to_excel
 from relume.cli.batch.header import column_name
 from relume.cli.batch.reading import WORKBOOK_SUFFIXES, InputFile
-from relume.cli.batch.records import Record
+from relume.cli.batch.records import OPENING, Record
 from relume.cli.batch.summary import SomeRows
 from relume.cli.terminal import note
 from relume.types.settings import require
@@ -30,6 +30,12 @@ def check_sheet_path(path: Path, others: Mapping[str, Path]) -> None:
     is_misnamed = path.suffix.lower() in (".jsonl", *WORKBOOK_SUFFIXES)  # it may be a batch's record, or a workbook
     require(not is_misnamed, f"--csv writes CSV, not {path.suffix}; end its name in .csv")
     require(not path.is_dir(), f"--csv {path} is a folder; name a file")
+    if path.is_file():
+        require(os.access(path, os.W_OK), f"--csv {path} is read-only; give it another name")
+        with path.open("rb") as file:
+            is_record = file.read(len(OPENING)) == OPENING  # from `-o x.csv`
+        advice = "rename it to end in .jsonl, and give that as --output"
+        require(not is_record, f"--csv {path} would overwrite a batch's answers; {advice}")
     if path.is_file() or not path.exists():
         folder = path.resolve().parent
         require(folder.is_dir(), f"--csv {path}: the folder {folder} does not exist")
@@ -50,7 +56,7 @@ def write_sheet(file: BinaryIO, path: Path, source: InputFile, records: Iterable
     )
     shortened = SomeRows()
     for number, values in enumerate(chain([titles], rows)):
-        cells = [as_cell(value, decimal_comma=delimiter == ";") for value in values]
+        cells = [as_cell(value, delimiter) for value in values]
         writer.writerow(fitted := list(map(fit_to_excel, cells)))
         if fitted != cells:
             shortened.add(number)

@@ -52,7 +52,7 @@ class Summary:
     def advice(self, max_new_tokens: int | None) -> list[str]:
         lines = []
         if self.failed.count:
-            lines += [f"Failed: {self.failed}. Mend them and run again with --retry-errors. {self._first_error}"]
+            lines += [f"Failed: {self.failed}. Mend the input and run again with --retry-errors. {self._first_error}"]
         if self.cut_off.count:
             remedy = "Run again with a higher --max-new-tokens and --retry-errors to finish them."
             cause = "They filled the context, or reached the model's own limit on new tokens."

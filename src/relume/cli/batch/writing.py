@@ -15,6 +15,7 @@ import xxhash
 from relume.cli.batch.journal import RetryJournal, is_torn
 from relume.cli.batch.reading import MAX_LINE, InputRow
 from relume.cli.batch.records import (
+    OPENING,
     VERSION,
     Record,
     RowResult,
@@ -30,9 +31,11 @@ from relume.cli.whole_files import whole_or_not_at_all
 from relume.cli.writing_errors import writing_to
 from relume.types.errors import InputError
 
-_OPENING = b'{"relume_batch":'
 START_AFRESH = "choose another output file, or delete this one to start afresh"
-_IF_ROWS_MOVED = f"add --retry-errors to keep the answers that still fit, or {START_AFRESH}"
+_IF_ROWS_MOVED = "add --retry-errors to keep the answers that still fit, or choose another output file"
+_IF_OPTIONS_DIFFER = (
+    "give the same again, or choose another output file. A higher --max-new-tokens needs --retry-errors"
+)
 _FIELDS: Record = {"row": int, "id": str | int, "input_hash": str, "generated_tokens": int}  # what is relied on
 
 
@@ -75,7 +78,7 @@ class OutputFile:
         self._file.seek(0)
         rows = 0
         while line := self._file.readline(16 * MAX_LINE):
-            if not line.endswith(b"\n") and (rows or line.strip(b"\0")) and is_torn(line, _OPENING):
+            if not line.endswith(b"\n") and (rows or line.strip(b"\0")) and is_torn(line, OPENING):
                 return
             yield line, self._parse(line, rows) if line.strip() else None
             rows += bool(line.strip())
@@ -99,7 +102,7 @@ class OutputFile:
         if record.get("model_hash") != self.hashes["model_hash"]:
             raise InputError(f"{self.path} was written with another model; {START_AFRESH}")
         if record.get("settings_hash") != self.hashes["settings_hash"]:
-            raise MismatchError(f"{self.path} was written with other options; {START_AFRESH}")
+            raise MismatchError(f"{self.path} was written with other options; {_IF_OPTIONS_DIFFER}")
 
     def _check(self, record: Record, row: InputRow | None, retry_errors: bool) -> None:
         self.check_origin(record)
