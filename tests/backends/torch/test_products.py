@@ -103,6 +103,14 @@ def test_weights_at_the_ends_of_f16s_range(card, kind, size, rng):
     assert_product(result.numpy(), x, values, matrix[0].dtype)
 
 
+def test_rows_whose_squares_vanish_give_next_to_nothing(card, rng):
+    data, values = weights_of(TensorType.F16, rng)
+    x = rng.standard_normal((24, 256), np.float32) * np.logspace(-21, -44, 24, dtype=np.float32)[:, None]
+    with card:
+        result = TorchOps(False).linear(torch.tensor(x), on_card(card, TensorType.F16, data))
+    assert np.abs(result.numpy() - x @ values.T).max() < 1e-22
+
+
 def test_the_kernels_f16_products_do_not_overflow(kernels, rng, monkeypatch):
     monkeypatch.setattr("relume.backends.torch.weights.held_as", lambda stored, device: stored)  # as on a card
     (data, values), x = weights_of(TensorType.F16, rng), inputs_of(rng)

@@ -8,6 +8,7 @@ from relume.backends.torch.device import has_bf16
 # Before a row of activations is rounded to F16, it is scaled to this length. No result then passes this times the
 # length of a row of weights, and small values stay far from F16's smallest.
 _ROW_LENGTH = 16.0
+_SHORTEST_ROW = 1e-18  # a shorter one's squares may vanish in float32, so that its length seems to be 0
 _LONGEST_WEIGHTS = 4000.0  # 65,504 / _ROW_LENGTH, less room for rounding
 _SHORTEST_WEIGHTS = 2.0**-8  # the values and results of a matrix with no longer row would lose their digits
 
@@ -26,7 +27,7 @@ def rounded(x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
     """The rows in `dtype`, and for F16 the factor by which each row's results must be multiplied."""
     if dtype != torch.float16:
         return x.to(dtype), None
-    factors = torch.linalg.vector_norm(x, dim=-1, keepdim=True).clamp_(min=1e-30).div_(_ROW_LENGTH)
+    factors = torch.linalg.vector_norm(x, dim=-1, keepdim=True).clamp_(min=_SHORTEST_ROW).div_(_ROW_LENGTH)
     return (x / factors).half(), factors
 
 
