@@ -149,6 +149,7 @@ def _try_out(replicas: "Replicas") -> tuple[str, LoadReport]:
     from relume.server.listing import check_named_adapters
 
     check_named_adapters(core := replicas.load_for_own_task(), replicas.named_adapters or {})
+    core.engine.warm_up()  # a card may have room for the weights, yet none for a step
     return core.name, core.load_report
 
 

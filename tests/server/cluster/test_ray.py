@@ -7,13 +7,14 @@ import sys
 from contextlib import suppress
 from importlib import import_module
 from importlib.util import find_spec
+from unittest.mock import Mock
 
 import openai
 import pytest
 
 from relume.cli.main import main
 from relume.server.cluster.launch import share_out
-from relume.types.errors import ConfigError
+from relume.types.errors import ConfigError, RelumeError
 from tests.support.server import serving, until
 from tests.support.tiny_models import tiny_model
 
@@ -142,6 +143,47 @@ def test_an_address_without_a_cluster_is_one_line(model, capsys):
         address = f"127.0.0.1:{silent.getsockname()[1]}"
         assert main(["serve", str(model), "--port", "0", "--replicas", "2", "--ray-address", address]) == 1
     assert capsys.readouterr().err.endswith("check --ray-address\n")
+
+
+@pytest.fixture
+def no_cluster(monkeypatch):
+    """Nothing starts, and a task runs in this process."""
+    for name in ("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "RAY_USAGE_STATS_ENABLED"):
+        monkeypatch.setenv(name, "0")  # as the command will, but for this test only
+    for name in ("ray.init", "ray.serve.start", "ray.serve.run", "ray.serve.delete"):
+        monkeypatch.setattr(name, lambda *arguments, **options: None)
+    monkeypatch.setattr("ray.nodes", lambda: [{"Alive": True, "Resources": {"CPU": 2.0}}])
+    monkeypatch.setattr("ray.remote_function.RemoteFunction._remote", lambda task, **options: task._function())
+    monkeypatch.setattr("ray.get", lambda result: result)
+
+
+@on_ray
+@pytest.mark.parametrize(
+    ("command", "failing", "purpose"),
+    [
+        ("serve", "ray.init", "start"),
+        ("batch", "ray.init", "start"),
+        ("serve", "ray.get", "load the model"),
+        ("serve", "ray.serve.start", "start Serve"),
+        ("serve", "ray.serve.run", "start the replicas"),
+        ("batch", "ray.data.from_items", "run the replicas"),
+    ],
+)
+def test_a_failure_of_ray_is_one_line(command, failing, purpose, no_cluster, model, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(failing, Mock(side_effect=Exception("The node timed out.\nAnd pages of its log.")))
+    (prompts := tmp_path / "prompts.txt").write_text("Hello\n")
+    more = ["--port", "0"] if command == "serve" else [str(prompts), "-o", str(tmp_path / "out.jsonl")]
+    assert main([command, str(model), *more, "--replicas", "2"]) == 1
+    line = capsys.readouterr().err.splitlines()[-1]
+    assert line.startswith(f"error: Ray could not {purpose} (The node timed out.); try again")
+
+
+@on_ray
+def test_a_warm_up_that_fails_is_one_line_before_any_replica_starts(no_cluster, model, monkeypatch, capsys):
+    monkeypatch.setattr("relume.engine.engine.Engine.warm_up", Mock(side_effect=RelumeError("too little memory")))
+    monkeypatch.setattr("ray.serve.start", Mock(side_effect=AssertionError))
+    assert main(["serve", str(model), "--port", "0", "--replicas", "2"]) == 1
+    assert capsys.readouterr().err.endswith("error: too little memory\n")
 
 
 def test_a_replica_gets_as_many_cores_as_lets_all_fit():

@@ -13,7 +13,7 @@ from relume.cli.batch.reading import InputRow
 from relume.cli.batch.records import RowResult
 from relume.cli.batch.running import Answerer
 from relume.runtime.core import Core
-from relume.server.cluster.launch import Replicas
+from relume.server.cluster.launch import Replicas, asking_ray
 
 _WAVE_ROWS = 2**15  # read ahead and given to Ray at once; the replicas start afresh for each wave
 _TURNS = 4  # how many times a task fills a replica's batch: its last rows run with little company
@@ -42,14 +42,15 @@ def answer_on_replicas(
     while wave := list(islice(remaining, _WAVE_ROWS)):
         size = min(concurrency * _TURNS, -(-len(wave) // replicas.count))
         shares = [wave[start : start + size] for start in range(0, len(wave), size)]
-        tasks = ray.data.from_items(
-            [{"rows": pickle.dumps(share)} for share in shares], override_num_blocks=len(shares)
-        )
-        results = tasks.map(
-            _Worker,
-            fn_constructor_args=(replicas, make_answerer, concurrency),
-            compute=ray.data.ActorPoolStrategy(size=replicas.count),
-            **replicas.resources,
-        )
-        for share, result in zip(shares, results.iter_rows(), strict=True):
-            yield from zip(share, pickle.loads(result["answers"]), strict=True)
+        with asking_ray("run the replicas"):
+            tasks = ray.data.from_items(
+                [{"rows": pickle.dumps(share)} for share in shares], override_num_blocks=len(shares)
+            )
+            results = tasks.map(
+                _Worker,
+                fn_constructor_args=(replicas, make_answerer, concurrency),
+                compute=ray.data.ActorPoolStrategy(size=replicas.count),
+                **replicas.resources,
+            )
+            for share, result in zip(shares, results.iter_rows(), strict=True):
+                yield from zip(share, pickle.loads(result["answers"]), strict=True)

@@ -59,13 +59,27 @@ class Replicas:
         import ray
 
         task = ray.remote(max_calls=1, **self.resources)(lambda: work())
-        try:
+        with asking_ray("load the model"):
             result: _Result = ray.get(task.remote())
-        except ray.exceptions.RayTaskError as error:
-            if isinstance(error.cause, RelumeError | OSError):
-                raise error.cause from None
-            raise
         return result
+
+
+@contextmanager
+def asking_ray(purpose: str) -> Iterator[None]:
+    """Makes one line of a failure of Ray's own, and brings back an error that Relume raised in a task."""
+    import ray
+
+    try:
+        yield
+    except ray.exceptions.RayTaskError as error:
+        if isinstance(error.cause, RelumeError | OSError):
+            raise error.cause from None
+        raise
+    except RelumeError:
+        raise
+    except Exception as error:  # a start that times out raises just this class
+        cause = str(error).strip().partition("\n")[0][:200] or type(error).__name__
+        raise RelumeError(f"Ray could not {purpose} ({cause}); try again, with --verbose for Ray's log") from error
 
 
 @contextmanager
@@ -78,11 +92,12 @@ def on_ray(address: str | None, count: int, model: str, properties: Properties, 
 
     log: dict[str, Any] = {"logging_level": logging.INFO if verbose else logging.ERROR, "log_to_driver": verbose}
     try:
-        if address is None:
-            _start_locally(count * (properties.load.threads or max(1, default_threads() // count)), log)
-        else:
-            _join(address, log)
-        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+        with asking_ray("start"):
+            if address is None:
+                _start_locally(count * (properties.load.threads or max(1, default_threads() // count)), log)
+            else:
+                _join(address, log)
+            nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
         devices = properties.load.device, properties.tower.load.device
         resources = share_out(nodes, count, properties.load.threads, *devices)
         load = replace(properties.load, threads=resources["num_cpus"], progress=False)

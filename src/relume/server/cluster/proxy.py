@@ -22,7 +22,7 @@ from relume.server.apis import dialect_of
 from relume.server.auth import check_key
 from relume.server.budget import Account, MemoryBudget
 from relume.server.cluster.affinity import routing_text
-from relume.server.cluster.launch import Replicas
+from relume.server.cluster.launch import Replicas, asking_ray
 from relume.server.cluster.replica import Forwarded, Replica
 from relume.server.errors import ApiError, as_api_error, queue_full
 from relume.server.json_size import checked_size
@@ -55,13 +55,16 @@ def deployed(
     log = {"log_level": "INFO" if verbose else "ERROR", "enable_access_log": False}
     logging.getLogger("ray.serve").setLevel(logging.INFO if verbose else logging.ERROR)
     name = f"relume-{os.urandom(4).hex()}"  # a cluster may have other applications
-    serve.start(proxy_location="Disabled", logging_config=log)
+    with asking_ray("start Serve"):
+        serve.start(proxy_location="Disabled", logging_config=log)
     try:
         application = deployment.bind(replicas, max_queue, queue_bytes)
-        handle = serve.run(application, name=name, route_prefix=None, logging_config=log)
+        with asking_ray("start the replicas"):
+            handle = serve.run(application, name=name, route_prefix=None, logging_config=log)
         yield Proxy(handle, api_key, max_queue, MemoryBudget(queue_bytes))
     finally:
-        serve.delete(name)
+        with asking_ray("stop the replicas"):
+            serve.delete(name)
 
 
 class Proxy:
