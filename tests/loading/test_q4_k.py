@@ -44,6 +44,19 @@ def test_an_embedding_that_gives_the_logits_gets_six_bits(tmp_path):
     assert types_of(weights, "embedding") == ["Q6_K"] and "output" not in weights
 
 
+@pytest.mark.parametrize(
+    ("family", "config", "matrix", "expected"),
+    [
+        ("glm4_moe_lite", {"kv_lora_rank": 256}, "layers.0.head_values", "Q5_K"),
+        ("glm4_moe_lite", {"kv_lora_rank": 32}, "layers.0.head_values", "Q8_0"),
+        ("gemma4_text", {"hidden_size_per_layer_input": 256}, "layer_embedding", "Q6_K"),
+    ],
+)
+def test_the_matrices_that_only_one_family_has(tmp_path, family, config, matrix, expected):
+    weights = plain_weights(tiny_model(family, **config).save(tmp_path), quantize="q4_k")
+    assert types_of(weights, matrix) == [expected]
+
+
 def test_rows_that_are_no_multiple_of_256_get_other_types_with_a_warning(tmp_path, caplog):
     weights = plain_weights(tiny_model("llama", intermediate_size=256).save(tmp_path), quantize="q4_k")
     names = "embedding", "layers.0.qkv", "layers.0.gate_up", "layers.0.down", "output"

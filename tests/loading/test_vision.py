@@ -115,6 +115,7 @@ def test_quantize_reaches_the_tower_of_a_quantised_model(tmp_path):
         types(quantize="q8_0") == types(quantize="q4_k") == types(quantize="q4_0") == [TensorType.Q8_0, TensorType.F32]
     )
     assert types(vision_encoder_properties={"quantize": "q4_0"}) == [TensorType.Q4_0, TensorType.F32]
+    assert types(vision_encoder_properties={"quantize": "q4_k"}) == [TensorType.Q5_0, TensorType.F32]
     with pytest.raises(ConfigError, match="already quantised"):
         relume.LLMPipeline(model, quantize="q8_0")
 

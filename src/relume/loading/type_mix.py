@@ -28,7 +28,9 @@ def _q4_k_choice(plan: PlannedWeights, matrix: str, is_last: bool) -> tuple[Tens
     is_only_looked_up = matrix == "embedding" and "output" in plan.matrices
     if matrix in _TABLES and not is_only_looked_up:
         return TensorType.Q6_K, TensorType.Q8_0
-    if role in ("qkv", "kv") and is_last:  # the values, or all three if the file has them as one tensor
+    if role == "head_values":  # of MLA
+        return TensorType.Q5_K, TensorType.Q8_0
+    if role in ("qkv", "kv") and is_last:  # the values, all three as one tensor, or queries that stand alone
         return TensorType.Q5_K, TensorType.Q8_0 if len(plan.matrices[matrix]) > 1 else TensorType.Q5_0
     return TensorType.Q5_K if role == "down" else TensorType.Q4_K, TensorType.Q5_0
 
