@@ -5,7 +5,6 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from relume.backends.cpu import _native
 from relume.formats.tensors import TensorType
 
 Bytes = NDArray[np.uint8]
@@ -34,6 +33,8 @@ _FORMATS = {
 
 def fit_blocks(values: Floats, target: TensorType) -> Bytes:
     """As (blocks, bytes a block). No value may be NaN or beyond `LARGEST_WEIGHT`."""
+    from relume.backends.cpu import _native  # all else that the PyTorch back end loads works without it
+
     form, count = _FORMATS[target], values.size // target.block_values
     units = np.empty((count, 2), np.float32)
     factors = np.empty((count, 2 * form.groups), np.int8)
