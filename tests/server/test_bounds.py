@@ -8,7 +8,7 @@ import threading
 from http.client import HTTPResponse
 
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from PIL import Image
 from pydantic import ValidationError
@@ -104,6 +104,7 @@ def test_a_body_that_is_costly_to_parse_is_not_parsed(server):
 
 
 @given(VALUES, st.integers(0, 60))
+@example([[0]], 3)
 def test_a_length_is_exact_up_to_its_limit_and_never_too_high(value, limit):
     exact = len(json.dumps(value, ensure_ascii=False))
     assert min(exact, limit + 1) <= limits.json_length(value, limit) <= exact

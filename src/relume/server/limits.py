@@ -43,7 +43,7 @@ def json_length(value: Any, limit: int) -> int:
     least, left = 0, [value]
     while left:
         if isinstance(item := left.pop(), str | list | dict):
-            least += len(item) * (1 if isinstance(item, str) else 3)
+            least += len(item) * (1 if isinstance(item, str) else 2)  # brackets, and ", " between members
         elif isinstance(item, int | float):
             least += item.bit_length() // 4 if isinstance(item, int) else 2
         if least > limit:
