@@ -58,6 +58,7 @@ def serve(tokenizer, *others, api_key=None, max_queue=8):
 def site(tokenizer, tmp_path_factory):
     """A scripted model, a tiny one that sees, and one that cannot chat."""
     folder, may_load = tiny_vlm("idefics3").save(tmp_path_factory.mktemp("vlm") / "model"), threading.Event()
+    (folder / "generation_config.json").write_text('{"do_sample": true, "top_k": 1}')  # or it may stop by chance
 
     def load_seer():
         may_load.wait(60)
