@@ -73,7 +73,8 @@ def test_both_precisions_share_the_model_caches_entry(tiny_llama, tmp_path, grou
 
 def test_info_shows_the_price(tmp_path, capsys, monkeypatch):
     monkeypatch.setattr("relume.cli.info.show_log", lambda verbose: None)  # its handler would outlive the test
-    assert main(["info", str(tiny_model(num_hidden_layers=8).save(tmp_path)), "--kv-cache-type", "u8"]) == 0
+    options = "--kv-cache-type", "u8", "--device", "AUTO"  # the CPU back end, whichever device is under test
+    assert main(["info", str(tiny_model(num_hidden_layers=8).save(tmp_path)), *options]) == 0
     assert f"{8 * 2 * 40} B a token" in capsys.readouterr().out
 
 
