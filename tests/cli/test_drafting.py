@@ -204,3 +204,4 @@ print(*sys.modules)
 """
     modules = subprocess.run([sys.executable, "-c", script], capture_output=True, check=True).stdout.split()
     assert not {b"relume.models.families", b"huggingface_hub", b"filelock", b"jinja2", b"torch"} & set(modules)
+    assert b"relume.models.encoder" not in modules

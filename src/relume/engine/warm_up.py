@@ -11,7 +11,6 @@ import numpy as np
 from relume.backends.caches import CacheGroup, StateGroup
 from relume.engine.device_steps import PADDED_SIZES
 from relume.engine.replay import Chunk
-from relume.models.encoder import Text
 
 if TYPE_CHECKING:
     from relume.backends.backend import Backend
@@ -48,6 +47,8 @@ def _chunk(groups: NullBlocks, block_size: int, indices: range, logit_rows: int)
 
 
 def warm_up_encoder(model: "LoadedEncoder", most_tokens: int) -> None:
+    from relume.models.encoder import Text  # a model that generates starts without it
+
     encoder, backend = model.encoder, model.backend
     for count in (1 << power for power in range(most_tokens.bit_length())):
         for wanted in ((), range(count)):

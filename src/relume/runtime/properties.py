@@ -3,13 +3,12 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from os import PathLike
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from relume.backends.devices import is_native
 from relume.engine.cache.disk.options import PromptCacheOptions
 from relume.engine.graph_cache import choose_capacity
 from relume.loading.options import DEFAULT_PROMPT_CACHE_LIMIT, LoadOptions, parse_kv_precision, parse_size
-from relume.models.encoder import PoolingMode
 from relume.sources.source import Source
 from relume.text.tokenizer import Tokenizer
 from relume.types.adapters import AdapterConfig
@@ -18,6 +17,9 @@ from relume.types.generation_config import GenerationConfig
 from relume.types.hints import HINTS, without_hints
 from relume.types.scheduler_config import SchedulerConfig
 from relume.types.settings import MAX, brief, flag, require, unknown_name, unsupported
+
+if TYPE_CHECKING:
+    from relume.models.encoder import PoolingMode
 
 Model = str | PathLike[str] | bytes  # a GGUF file, a Hugging Face folder, a hub name, or a GGUF's content
 
@@ -90,7 +92,7 @@ class Properties:
     allow_control_tokens: bool = False  # whether the text of a message may spell special tokens
     prompt_cache: bool | Literal["auto"] = False  # whether long prompts are kept on disk; "auto" is if they can be
     prompt_cache_limit: int | str | None = None  # bytes, or a size such as "20GB"
-    pooling: PoolingMode | None = None  # the server's, for an embedder. No keyword: a pipeline has it in its config
+    pooling: "PoolingMode | None" = None  # the server's, for an embedder. No keyword: a pipeline has it in its config
 
     def __post_init__(self) -> None:
         for name, kind, description in (
