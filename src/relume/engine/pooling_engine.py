@@ -133,7 +133,7 @@ class PoolingEngine:
         config, pooling = self.require_open().encoder.config, submission.pooling or Pooling()
         tokens = checked_tokens(submission.tokens, config.vocab_size, config.context_length)
         modes = pooling.modes or config.pooling or ("cls",)
-        if config.head and len(modes) * config.width != config.head[0].inputs:
+        if not config.head_takes(modes):
             raise ConfigError("this model's dense layers need its own pooling; leave pooling_type out")
         if not 0 <= pooling.skipped < len(tokens):
             raise InputError("the text has no tokens after its prompt; give a longer one")

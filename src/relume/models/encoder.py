@@ -46,12 +46,15 @@ class EncoderConfig:
     def output_width(self) -> int:
         return self.head[-1].outputs if self.head else self.width * max(len(self.pooling), 1)
 
+    def head_takes(self, modes: Sequence[PoolingMode]) -> bool:
+        """Whether the dense layers, if there are any, fit these poolings' rows laid end to end."""
+        return not self.head or self.head[0].inputs == len(modes) * self.width
+
     def pooled_by(self, mode: PoolingMode | None) -> "EncoderConfig":
         """With `mode` in place of the model's own pooling, unless it is None."""
         if mode is None:
             return self
-        fits = not self.head or self.head[0].inputs == self.width
-        require(fits, "this model's dense layers need its own pooling; leave --pooling out")
+        require(self.head_takes([mode]), "this model's dense layers need its own pooling; leave --pooling out")
         return replace(self, pooling=(mode,))
 
     def take(self, take: "Taker", unused_positions: int = 0) -> None:
